@@ -1,0 +1,7 @@
+#include "bindings/python.h"
+
+namespace gapless {
+
+void bind_mailbox(nb::module_) {}
+
+}  // namespace gapless

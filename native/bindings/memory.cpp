@@ -1,0 +1,77 @@
+#include <nanobind/stl/vector.h>
+
+#include "bindings/python.h"
+#include "driver/pages.h"
+
+namespace gapless {
+namespace {
+
+using namespace nb::literals;
+
+// Part of some pages, lent as a buffer. Every view of it holds it, and when the last one has gone
+// it puts `token` back on `shelf`, without a lock and without running Python code.
+struct Lease {
+  char* data;
+  std::size_t size;
+  nb::object token, shelf;
+
+  ~Lease() {
+    nb::error_scope pending;
+    if (!shelf.is_none()) PyList_Append(shelf.ptr(), token.ptr());
+  }
+};
+
+int lend(PyObject* self, Py_buffer* view, int flags) {
+  const Lease& lease = *nb::inst_ptr<Lease>(self);
+  return PyBuffer_FillInfo(view, self, lease.data, lease.size, 0, flags);
+}
+
+PyType_Slot lease_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(lend)}, {0, nullptr}};
+
+HostBlock view_array(nb::object array, int swap) {
+  Buffer buffer(array, PyBUF_STRIDES);
+  const Py_buffer& view = buffer.view;
+  std::vector<Axis> axes;
+  for (int i = 0; i < view.ndim; ++i) axes.push_back({view.shape[i], view.strides[i]});
+  return {Block(reinterpret_cast<std::int64_t>(view.buf), axes, view.itemsize, swap), array};
+}
+
+HostBlock view_file(nb::object file, std::int64_t offset, const std::vector<std::int64_t>& shape,
+                    const std::vector<std::int64_t>& strides, std::size_t item_size, int swap) {
+  std::vector<Axis> axes;
+  for (std::size_t i = 0; i < shape.size(); ++i) axes.push_back({shape[i], strides.at(i)});
+  return {Block(offset, axes, item_size, swap, nb::cast<int>(file.attr("fileno")())), file};
+}
+
+}  // namespace
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Pages>(module, "Pages", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](Pages* self, std::size_t size, ContextRef* context, int threads) {
+            WithoutGil released;
+            new (self) Pages(size, context ? context->ptr : nullptr, threads);
+          },
+          "size"_a, "context"_a.none(), "threads"_a)
+      .def_prop_ro("size", &Pages::size)
+      .def_static("defer_frees", Pages::defer_frees)
+      .def_static("resume_frees", Pages::resume_frees, NoGil());
+
+  nb::class_<Lease>(module, "Lease", nb::type_slots(lease_slots))
+      .def(
+          "__init__",
+          [](Lease* self, nb::tuple token, std::size_t size, nb::object shelf) {
+            const Pages& pages = nb::cast<const Pages&>(token[0]);
+            auto offset = nb::cast<std::size_t>(token[1]);
+            if (offset + size > pages.size()) throw nb::value_error("the lease overruns its pages");
+            new (self) Lease{pages.data() + offset, size, token, shelf};
+          },
+          "token"_a, "size"_a, "shelf"_a.none());
+
+  nb::class_<HostBlock>(module, "Block")
+      .def_static("of_array", view_array)
+      .def_static("of_file", view_file);
+}
+
+}  // namespace gapless

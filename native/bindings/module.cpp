@@ -1,0 +1,38 @@
+#include <cerrno>
+#include <system_error>
+
+#include "bindings/python.h"
+
+namespace gapless {
+namespace {
+
+void set_error(const nb::object& error) { PyErr_SetObject(error.type().ptr(), error.ptr()); }
+
+void translate(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const DriverFailure& failure) {
+    auto errors = nb::module_::import_("gapless._core.errors");
+    set_error(errors.attr("from_driver")(failure.status, failure.what()));
+  } catch (const FileEnded& ended) {
+    set_error(nb::handle(PyExc_OSError)(EIO, ended.what()));
+  } catch (const std::system_error& error) {
+    set_error(nb::handle(PyExc_OSError)(error.code().value(), error.code().message().c_str()));
+  }
+}
+
+}  // namespace
+}  // namespace gapless
+
+NB_MODULE(_native, module) {
+  using namespace gapless;
+  // Memory that a device may still use is leaked on purpose.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  bind_driver(module);
+  bind_memory(module);
+  bind_transfers(module);
+  bind_sim(module);
+  bind_reader(module.def_submodule("reader"));
+  bind_mailbox(module.def_submodule("mailbox"));
+}

@@ -1,0 +1,142 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "bindings/python.h"
+#include "mover/mover.h"
+
+namespace gapless {
+namespace {
+
+using namespace nb::literals;
+using MoverRef = Ref<Mover>;
+
+// Jobs that were dropped before their end. The GIL guards the list, and it outlives the
+// interpreter.
+auto& orphans = *new std::vector<std::pair<JobPtr, nb::object>>;
+
+// A job that Python ends: a host stage's work on one item.
+struct Latch : Job {
+  void cancel() override { finish(); }
+};
+
+// Makes sure that a dropped job's objects may go. Returns false if that is not yet known.
+bool let_go(Job& job, nb::object& keep) {
+  if (!job.birth.inherited() && !job.done()) return false;
+  if (job.stranded) keep.release();
+  return true;
+}
+
+// Copies pinned memory on `stream` itself, with no thread and no ring.
+Transfer copy_pinned(ContextRef& context, Route route, const HostBlock& host, Address device,
+                     Address stream, nb::object keep, bool timed) {
+  char* bytes = host.block.packed();
+  if (!bytes) throw nb::value_error("a direct copy needs contiguous memory in native byte order");
+  keep = nb::make_tuple(host.owner, keep);
+  auto job = std::make_shared<StreamJob>(context.ptr, handle(stream));
+  std::size_t size = job->size = host.block.size();
+  const Driver& driver = context.ptr->driver;
+  job->start(timed, [&] {
+    if (route == up)
+      driver.check(driver.copy_up(device, bytes, size, handle(stream)), "cuMemcpyHtoDAsync");
+    else
+      driver.check(driver.copy_down(bytes, device, size, handle(stream)), "cuMemcpyDtoHAsync");
+  });
+  Transfer transfer(job, keep);
+  job->rethrow();
+  return transfer;
+}
+
+Transfer hold(ContextRef& context, Address stream, nb::object keep) {
+  Transfer::sweep();  // holds are often dropped at once
+  auto job = std::make_shared<StreamJob>(context.ptr, handle(stream));
+  job->start(false, [] {});
+  return {job, keep};
+}
+
+template <EventPtr StreamJob::* Member>
+std::optional<EventRef> event_of(Transfer& self) {
+  auto* job = dynamic_cast<StreamJob*>(self.job.get());
+  return job && job->*Member ? std::optional(EventRef{job->*Member}) : std::nullopt;
+}
+
+void bind_mover(nb::module_& module) {
+  nb::class_<MoverRef>(module, "Mover")
+      .def(
+          "__init__",
+          [](MoverRef* self, ContextRef* context, int threads, int slots, std::size_t slot_size,
+             double spin, std::vector<int> cpus, int variant) {
+            WithoutGil released;
+            Team team{threads, slots, slot_size, spin, std::move(cpus), variant};
+            new (self) MoverRef{Mover::start(context ? context->ptr : nullptr, team)};
+          },
+          "context"_a.none(), "threads"_a, "slots"_a, "slot_size"_a, "spin"_a, "cpus"_a,
+          "variant"_a)
+      .def(
+          "move",
+          [](nb::pointer_and_handle<MoverRef> self, Route route, const HostBlock& host,
+             Address device, EventRef& gate, std::size_t piece, nb::object keep) {
+            keep = nb::make_tuple(self.h, host.owner, keep);
+            return Transfer(self.p->ptr->submit({route, host.block, {}, device, gate.ptr, piece}),
+                            keep);
+          },
+          "route"_a, "host"_a, "device"_a, "gate"_a, "piece"_a, "keep"_a.none())
+      .def("copy", [](nb::pointer_and_handle<MoverRef> self, const HostBlock& target,
+                      const HostBlock& source, std::size_t piece) {
+        nb::object keep = nb::make_tuple(self.h, target.owner, source.owner);
+        return Transfer(
+            self.p->ptr->submit({across, source.block, target.block, 0, nullptr, piece}), keep);
+      });
+}
+
+}  // namespace
+
+Transfer::Transfer(JobPtr job, nb::object keep) : job(std::move(job)), keep_(std::move(keep)) {}
+
+Transfer::~Transfer() {
+  if (!job) return;
+  if (!job->birth.inherited()) job->cancel();
+  if (!let_go(*job, keep_)) orphans.emplace_back(std::move(job), std::move(keep_));
+}
+
+std::size_t Transfer::sweep() {
+  // Letting go of an object may drop other transfers, which come to the list meanwhile.
+  for (auto& [job, keep] : std::exchange(orphans, {}))
+    if (!let_go(*job, keep)) orphans.emplace_back(std::move(job), std::move(keep));
+  return orphans.size();
+}
+
+void bind_transfers(nb::module_& module) {
+  nb::enum_<Route>(module, "Route").value("UP", up).value("DOWN", down);
+
+  nb::class_<Transfer>(module, "Transfer")
+      .def_static("latch", [] { return Transfer(std::make_shared<Latch>(), nb::none()); })
+      .def_static("direct", copy_pinned, "context"_a, "route"_a, "host"_a, "device"_a, "stream"_a,
+                  "keep"_a.none(), "timed"_a)
+      .def_static("hold", hold, "context"_a, "stream"_a, "keep"_a.none())
+      .def_static("sweep", Transfer::sweep)
+      .def("done", [](Transfer& self) { return self.job->done(); })
+      .def("check", [](Transfer& self) { self.job->rethrow(); })
+      .def("cancel", [](Transfer& self) { self.job->cancel(); })
+      .def("open", [](Transfer& self) { dynamic_cast<Latch&>(*self.job).finish(); })
+      .def_prop_ro("nbytes", [](Transfer& self) { return self.job->size; })
+      .def_prop_ro("started", [](Transfer& self) { return self.job->started; })
+      .def_prop_ro("finished", [](Transfer& self) { return self.job->finished; })
+      .def_prop_ro("begin", event_of<&StreamJob::begin>)
+      .def_prop_ro("end", event_of<&StreamJob::end>);
+
+  nb::class_<BellRef>(module, "Bell")
+      .def("__init__",
+           [](BellRef* self, double spin, double device_spin) {
+             new (self) BellRef{std::make_shared<Bell>(spin, device_spin)};
+           })
+      .def("ring", [](BellRef& self) { self.ptr->ring(); })
+      .def("watch", [](BellRef& self, Transfer& transfer) { return self.ptr->watch(transfer.job); })
+      .def("wait", [](BellRef& self, double timeout) { return self.ptr->wait(timeout); }, NoGil());
+
+  bind_mover(module);
+}
+
+}  // namespace gapless

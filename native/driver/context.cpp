@@ -1,0 +1,100 @@
+#include "driver/context.h"
+
+namespace gapless {
+
+Context::Context(const Driver& driver, int ordinal) : driver(driver) {
+  // Never released: the frameworks share it, and it ends with the process.
+  driver.check(driver.context_retain(&handle_, ordinal), "cuDevicePrimaryCtxRetain");
+}
+
+Context::Scope::Scope(const Context& context) : driver_(context.driver) {
+  if (context.birth.inherited())
+    throw DriverFailure(cu::invalid_context, "the context belongs to the parent of this process");
+  Handle current = nullptr;
+  driver_.check(driver_.context_current(&current), "cuCtxGetCurrent");
+  if (current == context.handle_) return;
+  driver_.check(driver_.context_push(context.handle_), "cuCtxPushCurrent");
+  pushed_ = true;
+}
+
+Context::Scope::~Scope() {
+  Handle popped;
+  if (pushed_) driver_.context_pop(&popped);
+}
+
+bool Context::is_pinned(const void* start, std::size_t size) const {
+  Scope scope(*this);
+  unsigned type = 0;
+  Address first = 0, address = reinterpret_cast<Address>(start);
+  std::size_t length = 0;
+  int names[] = {cu::pointer_memory_type, cu::pointer_range_start, cu::pointer_range_size};
+  void* values[] = {&type, &first, &length};
+  driver.check(driver.pointer_attributes(3, names, values, address), "cuPointerGetAttributes");
+  return type == cu::memory_host && first <= address && address + size <= first + length;
+}
+
+void Context::declare(const void* start, std::size_t size, bool write) const {
+  if (driver.host_access) driver.check(driver.host_access(start, size, write), "host access");
+}
+
+void Context::synchronize(Handle stream) const {
+  Scope scope(*this);
+  driver.check(driver.stream_synchronize(stream), "cuStreamSynchronize");
+}
+
+Stream::Stream(ContextPtr context) : context_(std::move(context)) {
+  Context::Scope scope(*context_);
+  const Driver& driver = context_->driver;
+  driver.check(driver.stream_create(&handle_, cu::stream_non_blocking), "cuStreamCreate");
+}
+
+Stream::~Stream() {
+  context_->quietly([&] { context_->driver.stream_destroy(handle_); });
+}
+
+Event::Event(ContextPtr context, Handle stream, bool timed) : context_(std::move(context)) {
+  Context::Scope scope(*context_);
+  const Driver& driver = context_->driver;
+  driver.check(driver.event_create(&handle_, timed ? 0 : cu::event_without_timing),
+               "cuEventCreate");
+  if (Status status = driver.event_record(handle_, stream)) {
+    driver.event_destroy(handle_);
+    driver.check(status, "cuEventRecord");
+  }
+}
+
+Event::~Event() {
+  context_->quietly([&] { context_->driver.event_destroy(handle_); });
+}
+
+void Event::record(Handle stream) {
+  Context::Scope scope(*context_);
+  context_->driver.check(context_->driver.event_record(handle_, stream), "cuEventRecord");
+}
+
+bool Event::done() const {
+  Context::Scope scope(*context_);
+  Status status = context_->driver.event_query(handle_);
+  if (status != cu::not_ready) context_->driver.check(status, "cuEventQuery");
+  return status == cu::success;
+}
+
+void Event::synchronize() const {
+  Context::Scope scope(*context_);
+  context_->driver.check(context_->driver.event_synchronize(handle_), "cuEventSynchronize");
+}
+
+void Event::block(Handle stream) const {
+  Context::Scope scope(*context_);
+  context_->driver.check(context_->driver.stream_wait(stream, handle_, 0), "cuStreamWaitEvent");
+}
+
+double Event::seconds_since(const Event& earlier) const {
+  Context::Scope scope(*context_);
+  float milliseconds = 0;
+  context_->driver.check(context_->driver.event_elapsed(&milliseconds, earlier.handle_, handle_),
+                         "cuEventElapsedTime");
+  return milliseconds / 1e3;
+}
+
+}  // namespace gapless

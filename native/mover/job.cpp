@@ -1,0 +1,111 @@
+#include "mover/job.h"
+
+#include <algorithm>
+
+namespace gapless {
+
+void Job::fail(std::exception_ptr error) {
+  std::lock_guard lock(mutex_);
+  if (!error_) error_ = error;
+}
+
+void Job::finish() {
+  std::vector<std::shared_ptr<Bell>> bells;
+  {
+    std::lock_guard lock(mutex_);
+    if (done_) return;
+    finished = now();
+    done_.store(true, std::memory_order_release);
+    bells.swap(bells_);
+  }
+  for (const auto& bell : bells) bell->ring();
+}
+
+void Job::notify(const std::shared_ptr<Bell>& bell) {
+  std::lock_guard lock(mutex_);
+  if (done_)
+    bell->ring();
+  else if (std::find(bells_.begin(), bells_.end(), bell) == bells_.end())
+    bells_.push_back(bell);
+}
+
+void Job::rethrow() {
+  std::lock_guard lock(mutex_);
+  if (error_) std::rethrow_exception(error_);
+}
+
+bool StreamJob::done() {
+  if (Job::done()) return true;
+  try {
+    if (end->done()) finish();
+  } catch (const DriverFailure&) {
+    abandon();
+  }
+  return Job::done();
+}
+
+void StreamJob::abandon() {
+  fail(std::current_exception());
+  if (!drain(*context_, stream_)) stranded = true;
+  finish();
+}
+
+bool drain(const Context& context, Handle stream) noexcept {
+  bool idle = false;
+  context.quietly([&] { idle = context.driver.stream_synchronize(stream) == cu::success; });
+  return idle;
+}
+
+double poll_interval(double waited) { return std::clamp(waited / 64, 20e-6, 2e-3); }
+
+void Bell::ring() {
+  if (birth.inherited() || rung_.exchange(true)) return;
+  // Passing through the lock keeps the ring from falling between the waiter's test and its sleep.
+  {
+    std::lock_guard lock(mutex_);
+  }
+  woken_->notify_one();
+}
+
+bool Bell::watch(const JobPtr& job) {
+  if (job->done()) return true;
+  if (!job->polled())
+    job->notify(shared_from_this());
+  else if (std::find(polled_.begin(), polled_.end(), job) == polled_.end()) {
+    // A caller that is never idle never waits, so the list is also trimmed here.
+    auto ended = [](const JobPtr& other) { return other->Job::done(); };
+    auto live = std::remove_if(polled_.begin(), polled_.end(), ended);
+    if (live != polled_.end()) rung_ = true;
+    polled_.erase(live, polled_.end());
+    polled_.push_back(job);
+  }
+  return false;
+}
+
+bool Bell::answered() {
+  if (rung_.load(std::memory_order_relaxed) && rung_.exchange(false)) return true;
+  return std::any_of(polled_.begin(), polled_.end(), [](auto& job) { return job->done(); });
+}
+
+bool Bell::wait(double timeout) {
+  const double start = now(), spin = polled_.empty() ? spin_ : device_spin_;
+  if (!waiting_since_) waiting_since_ = start;
+  while (!answered()) {
+    double time = now(), waited = time - waiting_since_, left = start + timeout - time;
+    if (left <= 0) return false;
+    if (waited < spin) {
+      // Spaced out, because each query takes a lock that the mover's threads need.
+      while (now() < time + 2e-6 && !rung_.load(std::memory_order_relaxed)) relax();
+      continue;
+    }
+    std::chrono::duration<double> nap(polled_.empty() ? left
+                                                      : std::min(left, poll_interval(waited)));
+    std::unique_lock lock(mutex_);
+    woken_->wait_for(lock, nap, [&] { return rung_.load(); });
+  }
+  polled_.clear();
+  waiting_since_ = 0;
+  return true;
+}
+
+}  // namespace gapless

@@ -1,0 +1,292 @@
+#include "mover/mover.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+
+namespace gapless {
+namespace {
+
+// A copy larger than this would only push other data out of the cache.
+constexpr std::size_t cacheable = 8 << 20;
+
+void settle_in(const char* name, const std::vector<int>& cpus) {
+  prctl(PR_SET_NAME, name);
+  prctl(PR_SET_TIMERSLACK, 1000);  // the default of 50 µs would triple the shortest naps
+  sigset_t signals;                // Ctrl-C must reach a Python thread
+  sigemptyset(&signals), sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  if (cpus.empty()) return;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int cpu : cpus) CPU_SET(cpu, &set);
+  sched_setaffinity(0, sizeof set, &set);
+}
+
+template <class Queue, class Task>
+bool erase(Queue& queue, const Task& task) {
+  auto found = std::find_if(queue.begin(), queue.end(), [&](auto& t) { return t.get() == &task; });
+  return found != queue.end() && (queue.erase(found), true);
+}
+
+}  // namespace
+
+struct Mover::Task : Job {
+  Task(Move move, std::weak_ptr<Mover> mover) : move(std::move(move)), mover(std::move(mover)) {
+    size = this->move.host.size();
+  }
+  void cancel() override {
+    if (birth.inherited() || done()) return;
+    if (auto owner = mover.lock()) owner->cancel(*this);
+  }
+
+  const Move move;
+  const std::weak_ptr<Mover> mover;
+  // Under the mover's lock: bytes handed out, and pieces that have not come back.
+  std::size_t taken = 0, out = 0;
+};
+
+struct Mover::Piece {
+  TaskPtr task;
+  std::size_t offset, size;
+};
+
+struct Mover::Slot {
+  char* bytes;
+  EventPtr copied;
+  std::optional<Piece> piece;  // in flight
+  Route last;
+};
+
+class Mover::Worker {
+ public:
+  Worker(Mover& mover, int index) : mover_(mover), context_(mover.context_) {
+    const Team& team = mover.team_;
+    if (context_)
+      for (int r = 0; r < 2; ++r)
+        streams_[r] = (team.variant & 6)
+                          ? mover.shared_[r + 2 * ((team.variant & 4) ? index % 3 : 0)]
+                          : std::make_shared<Stream>(context_);
+    for (int i = 0; i < team.slots; ++i) {
+      char* bytes = mover.ring_->data() + (index * team.slots + i) * team.slot_size;
+      auto event = context_ ? std::make_shared<Event>(context_, streams_[up]->handle()) : nullptr;
+      slots_.push_back({bytes, event, std::nullopt, (index + i) % 2 ? up : down});
+    }
+    turn_ = index & 1;
+  }
+
+  void run() {
+    settle_in("gapless-mover", mover_.team_.cpus);
+    std::optional<Context::Scope> scope;
+    try {
+      if (context_) scope.emplace(*context_);
+    } catch (const DriverFailure&) {
+      // Each piece tries again, and fails its job.
+    }
+    for (std::size_t i = 0;; i = (i + 1) % slots_.size()) {
+      Slot& slot = slots_[i];
+      if (slot.piece) attempt(slot, &Worker::land);
+      // A slot that has just been emptied into the host is in this core's cache, which makes it
+      // the cheapest place to stage an upload. So each slot alternates where it can.
+      Route preferred = slot.last == up ? down : up;
+      if (mover_.team_.variant & 1) preferred = (turn_ ^= 1) ? up : down;
+      bool idle = std::none_of(slots_.begin(), slots_.end(), [](Slot& s) { return !!s.piece; });
+      slot.piece = mover_.take(preferred, idle);
+      if (slot.piece)
+        attempt(slot, &Worker::launch);
+      else if (idle)
+        return;
+    }
+  }
+
+ private:
+  // Runs a step, which returns whether the piece is through.
+  void attempt(Slot& slot, bool (Worker::*step)(Slot&)) {
+    Task& task = *slot.piece->task;
+    try {
+      if (!(this->*step)(slot)) return;
+    } catch (...) {
+      task.fail(std::current_exception());
+      Route route = task.move.route;
+      if (route != across && !drain(*context_, streams_[route]->handle())) task.stranded = true;
+      mover_.cancel(task);
+    }
+    mover_.settle(*slot.piece);
+    slot.piece.reset();
+  }
+
+  bool launch(Slot& slot) {
+    const auto& [task, offset, size] = *slot.piece;
+    const Move& move = task->move;
+    if (move.route == across) return copy_across(slot), true;
+    Context::Scope scope(*context_);
+    const Driver& driver = context_->driver;
+    Handle stream = streams_[move.route]->handle();
+    if (move.route == up) {
+      context_->declare(slot.bytes, size, true);
+      move.host.gather(slot.bytes, offset, size);
+      driver.check(driver.copy_up(move.device + offset, slot.bytes, size, stream),
+                   "cuMemcpyHtoDAsync");
+    } else {
+      driver.check(driver.copy_down(slot.bytes, move.device + offset, size, stream),
+                   "cuMemcpyDtoHAsync");
+    }
+    slot.copied->record(stream);
+    slot.last = move.route;
+    return false;
+  }
+
+  bool land(Slot& slot) {
+    const auto& [task, offset, size] = *slot.piece;
+    // The slot is the device's until its copy ends. That takes tens of µs, so the driver spins.
+    slot.copied->synchronize();
+    if (task->move.route == down) {
+      context_->declare(slot.bytes, size, false);
+      task->move.host.scatter(slot.bytes, offset, size, true);
+    }
+    return true;
+  }
+
+  void copy_across(Slot& slot) {
+    const auto& [task, offset, size] = *slot.piece;
+    const Block &source = task->move.host, &target = *task->move.target;
+    bool large = task->size > cacheable || context_;
+    if (source.packed() && !target.swapped())
+      return target.scatter(source.packed() + offset, offset, size, large);
+    if (target.packed()) return source.gather(target.packed() + offset, offset, size);
+    source.gather(slot.bytes, offset, size);
+    target.scatter(slot.bytes, offset, size, large);
+  }
+
+  Mover& mover_;
+  const ContextPtr context_;
+  std::shared_ptr<Stream> streams_[2];
+  std::vector<Slot> slots_;
+  int turn_;
+};
+
+std::shared_ptr<Mover> Mover::start(ContextPtr context, const Team& team) {
+  std::shared_ptr<Mover> mover(new Mover(std::move(context), team), [](Mover* dead) {
+    if (!dead->birth_.inherited()) delete dead;
+  });
+  mover->launch();
+  return mover;
+}
+
+Mover::Mover(ContextPtr context, const Team& team) : context_(std::move(context)), team_(team) {}
+
+void Mover::launch() {
+  ring_ = std::make_unique<Pages>(team_.threads * team_.slots * team_.slot_size, context_,
+                                  team_.threads);
+  if (context_ && (team_.variant & 6))
+    for (int i = 0; i < 6; ++i) shared_.push_back(std::make_shared<Stream>(context_));
+  for (int i = 0; i < team_.threads; ++i) workers_.push_back(std::make_unique<Worker>(*this, i));
+  for (auto& worker : workers_) threads_.emplace_back(&Worker::run, worker.get());
+  if (context_) threads_.emplace_back(&Mover::keep_gates, this);
+}
+
+Mover::~Mover() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_all(), gates_.notify_all();
+  for (auto& thread : threads_) thread.join();
+}
+
+JobPtr Mover::submit(Move move) {
+  if (move.route != across && !context_) throw std::invalid_argument("this mover has no device");
+  if (move.piece == 0 || move.piece > team_.slot_size || move.piece % 64)
+    throw std::invalid_argument("a piece must be whole cache lines, and fit a slot");
+  if (move.target && move.target->size() != move.host.size())
+    throw std::invalid_argument("the blocks differ in size");
+  bool open = !move.gate || move.gate->done();
+  auto task = std::make_shared<Task>(std::move(move), weak_from_this());
+  std::lock_guard lock(mutex_);
+  if (task->size == 0) {
+    task->finish();
+  } else if (open) {
+    enqueue(task);
+  } else {
+    gated_.push_back(task);
+    gates_.notify_one();
+  }
+  return task;
+}
+
+void Mover::enqueue(const TaskPtr& task) {
+  ready_[task->move.route].push_back(task);
+  ++queued_;
+  work_.notify_all();
+}
+
+// Watches the gates on the host. A copy that waited on the device would hold its slot meanwhile,
+// and one blocking wait would put every other job behind the slowest kernel.
+void Mover::keep_gates() {
+  settle_in("gapless-gates", team_.cpus);
+  std::unique_lock lock(mutex_);
+  for (double since = now(); !(stopping_ && gated_.empty());) {
+    if (gated_.empty()) {
+      gates_.wait(lock);
+      since = now();
+      continue;
+    }
+    std::vector<TaskPtr> waiting(gated_.begin(), gated_.end()), open;
+    lock.unlock();
+    for (const auto& task : waiting) try {
+        if (task->move.gate->done()) open.push_back(task);
+      } catch (const DriverFailure&) {
+        task->fail(std::current_exception());
+        cancel(*task);
+      }
+    lock.lock();
+    for (const auto& task : open)
+      if (erase(gated_, *task)) enqueue(task), since = now();
+    if (!gated_.empty())
+      gates_.wait_for(lock, std::chrono::duration<double>(poll_interval(now() - since)));
+  }
+  drained_ = true;
+  work_.notify_all();
+}
+
+std::optional<Mover::Piece> Mover::take(Route preferred, bool wait) {
+  if (wait && !queued_)
+    for (double until = now() + team_.spin; !queued_ && now() < until;) relax();
+  if (!wait && !queued_) return std::nullopt;
+  std::unique_lock lock(mutex_);
+  if (wait) work_.wait(lock, [&] { return queued_ || (stopping_ && (drained_ || !context_)); });
+  // Copies across come first: a reader is waiting for each.
+  for (Route route : {across, preferred, preferred == up ? down : up}) {
+    if (ready_[route].empty()) continue;
+    TaskPtr task = ready_[route].front();
+    Piece piece{task, task->taken, std::min(task->move.piece, task->size - task->taken)};
+    if (task->taken == 0) task->started = now();
+    task->taken += piece.size, ++task->out;
+    if (task->taken == task->size) ready_[route].pop_front(), --queued_;
+    return piece;
+  }
+  return std::nullopt;
+}
+
+void Mover::settle(const Piece& piece) {
+  Task& task = *piece.task;
+  {
+    std::lock_guard lock(mutex_);
+    if (--task.out || task.taken < task.size) return;
+  }
+  task.finish();
+}
+
+void Mover::cancel(Task& task) {
+  std::lock_guard lock(mutex_);
+  if (task.taken == task.size) return;
+  task.fail(std::make_exception_ptr(std::runtime_error("the transfer was cancelled")));
+  erase(gated_, task);
+  if (erase(ready_[task.move.route], task)) --queued_;
+  task.taken = task.size;
+  if (!task.out) task.finish();
+}
+
+}  // namespace gapless

@@ -1,0 +1,76 @@
+"""Keep the CPU, the PCIe link and the GPU busy at the same time."""
+
+import importlib as _importlib
+import os as _os
+import typing as _typing
+
+from gapless._api.chunked import whole
+from gapless._api.map import map
+from gapless._api.memory import pinned_empty, release
+from gapless._api.reduce import reduce
+from gapless._api.stream import Stream, prefetch, stream
+from gapless._core.current import current, empty, empty_like
+from gapless._core.errors import DeviceError, Error, FrameError, OutOfMemory, Timeout
+from gapless._core.markers import SKIP
+from gapless._io.files import open
+
+if _typing.TYPE_CHECKING:
+    from gapless._core.spec import Spec
+    from gapless._diagnosis.trace import trace
+    from gapless._io.frames import frames
+    from gapless._persistent.kernel import Persistent
+    from gapless._persistent.steps import Cuda, barrier, spread
+else:
+    # Imported on first use, which keeps `import gapless` quick.
+    _LATE = {
+        "Cuda": "_persistent.steps",
+        "Persistent": "_persistent.kernel",
+        "Spec": "_core.spec",
+        "barrier": "_persistent.steps",
+        "frames": "_io.frames",
+        "spread": "_persistent.steps",
+        "trace": "_diagnosis.trace",
+    }
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module 'gapless' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"gapless.{_LATE[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *_LATE})
+
+
+if _os.environ.get("GAPLESS_TRACE"):
+    _importlib.import_module("gapless._diagnosis.trace").trace_program()
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SKIP",
+    "Cuda",
+    "DeviceError",
+    "Error",
+    "FrameError",
+    "OutOfMemory",
+    "Persistent",
+    "Spec",
+    "Stream",
+    "Timeout",
+    "barrier",
+    "current",
+    "empty",
+    "empty_like",
+    "frames",
+    "map",
+    "open",
+    "pinned_empty",
+    "prefetch",
+    "reduce",
+    "release",
+    "spread",
+    "stream",
+    "trace",
+    "whole",
+]

@@ -1,0 +1,1 @@
+"""The verbs: each checks its arguments and chooses a source and a sink."""

@@ -1,0 +1,200 @@
+"""What `map` and `reduce` share: their arrays, their callbacks, and running a line over a plan."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gapless._api import options
+from gapless._api.progress import Progress
+from gapless._arrays import planning
+from gapless._arrays.geometry import Chunk, Plan
+from gapless._arrays.operands import Operand
+from gapless._core import checks, nests
+from gapless._core.checks import show
+from gapless._core.markers import SKIP
+from gapless._core.sizes import parse_size
+from gapless._engine.item import Sink, Source
+from gapless._engine.line import Line, Settings
+from gapless._frameworks import leaves, tensors
+
+
+class Whole:
+    """An argument of `map` or `reduce` that is not cut."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def whole(array: Any) -> Whole:
+    """Mark an argument of `map` or `reduce` to be uploaded once and given whole to every call.
+
+    Parameters
+    ----------
+    array
+        An array, a path, or a nest of arrays. Other values pass through as they are.
+
+    Examples
+    --------
+    >>> gl.map(lambda x, w: x @ w, np.ones((3, 2)), gl.whole(np.array([1.0, 2.0]))).tolist()
+    [3.0, 3.0, 3.0]
+    """
+    return array if isinstance(array, Whole) else Whole(array)
+
+
+class ChunkedCall:
+    """One call of `map` or `reduce`. Making it checks the arguments, and starts nothing."""
+
+    def __init__(
+        self,
+        fn: Any,
+        arrays: Sequence[Any],
+        settings: Settings,
+        device: Any,
+        using: Any,
+        memory: Any,
+    ) -> None:
+        checks.function("fn", fn)
+        self._fn, self.settings, self._memory = fn, settings, memory
+        self.inputs = [
+            Operand(array, f"array {number}")
+            for number, array in enumerate(arrays)
+            if not isinstance(array, Whole)
+        ]
+        if not self.inputs:
+            raise TypeError(
+                f"{settings.verb} has no array to cut. Pass at least one after fn, "
+                "not wrapped in gapless.whole."
+            )
+        self.wholes: list[Operand] = []
+        self._constants = {
+            number: self._constant(number, array.value)
+            for number, array in enumerate(arrays)
+            if isinstance(array, Whole)
+        }
+        self._uploaded: dict[int, Any] | None = None
+        given = [operand.array for operand in self.inputs + self.wholes]
+        given += nests.leaves(self._constants)
+        self.link = options.make_link(device, using, fn, any(map(tensors.is_tensor, given)))
+        settings.memory = self._budget(memory)
+        if settings.before is not None:
+            settings.before = self._keeping_length(settings.before)
+
+    def make_plan(self, **cutting: Any) -> Plan:
+        settings = self.settings
+        assert settings.memory is not None
+        plan = self._plan = planning.make_plan(self.inputs, memory=settings.memory, **cutting)
+        if self._memory is not None:
+            planning.require_room(self.inputs, plan, settings.memory, self._memory)
+        steps = [cut.step for cut in plan.cuts]
+        nbytes = planning.chunk_bytes(self.inputs, plan.cuts, steps)
+        settings.expected = 2 * nbytes  # until a result shows its size, it is taken to be as large
+        settings.advise = self._advise
+        storage = [[o.storage[axis] for axis in plan.axes] for o in self.inputs if o.storage]
+        settings.facts = {
+            "chunk": steps, "chunks": plan.count, "chunk_bytes": nbytes, "storage_chunks": storage,
+            "lengths": [cut.length for cut in plan.cuts],
+        }  # fmt: skip
+        return plan
+
+    def apply(self, chunks: tuple[Any, ...]) -> Any:
+        """Call `fn` on one item's chunks, with the whole arguments in their places."""
+        if self._constants:
+            if self._uploaded is None:
+                self._uploaded = self.link.put(nests.map_leaves(_read_whole, self._constants))
+            arguments = list(chunks)
+            for number, value in self._uploaded.items():
+                arguments.insert(number, value)
+            chunks = tuple(arguments)
+        return refuse_skip("fn", self._fn(*chunks))
+
+    def run(self, source: Source, compute: Callable[[Any], Any], sink: Sink, progress: Any) -> None:
+        total = sum(math.prod(o.shape) * o.dtype.itemsize for o in self.inputs)
+        bar = Progress(progress, self.settings.verb, total)
+        per_position = total // max(1, self._plan.size)
+        line = Line(source, compute, sink, self.link, self.settings)
+        try:
+            for item in line:
+                assert isinstance(item.place, Chunk)
+                bar.advance(item.place.size * per_position)
+        finally:
+            line.close(interrupted=True)
+            self._uploaded = None
+            bar.close()
+
+    def _constant(self, number: int, value: Any) -> Any:
+        def check(leaf: Any) -> Any:
+            is_path = leaf is value and isinstance(leaf, str | os.PathLike)
+            sliceable = all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
+            if (
+                not (is_path or sliceable)
+                or hasattr(leaf, "__cuda_array_interface__")
+                or leaves.on_gpu(leaf)
+            ):
+                return leaf
+            self.wholes.append(Operand(leaf, f"array {number}"))
+            return self.wholes[-1]
+
+        return nests.map_leaves(check, value)
+
+    def _budget(self, memory: Any) -> int:
+        fix = 'a number of bytes, or text such as "2GB" or "512MiB"'
+        if memory is None:
+            return options.default_memory(self.link.device)
+        if isinstance(memory, float) and memory.is_integer():
+            memory = int(memory)
+        if not isinstance(memory, str):
+            return checks.integer("memory", memory, 1, fix)
+        nbytes = parse_size(memory)
+        if not nbytes:
+            raise ValueError(f"memory={show.repr(memory)} is not a size. Pass {fix}.")
+        return nbytes
+
+    def _keeping_length(self, before: Callable[..., Any]) -> Callable[[Any], Any]:
+        def prepare(chunks: tuple[Any, ...]) -> tuple[Any, ...]:
+            axes = self._plan.axes
+            lengths = [chunks[0].shape[axis] for axis in axes]
+            result = refuse_skip("before", before(*chunks))
+            made = tuple(result) if isinstance(result, tuple | list) else (result,)
+            for part in made:
+                if leaves.host_array(part) is None:
+                    raise TypeError(
+                        f"before returned {show.repr(part)}, which is no numeric array on the host. "
+                        "Return the chunks that fn should get: an array, or a tuple of them."
+                    )
+                shape = tuple(part.shape)
+                if [shape[a] if -len(shape) <= a < len(shape) else None for a in axes] != lengths:
+                    raise ValueError(
+                        f"before returned shape {shape} for a chunk of shape {tuple(chunks[0].shape)}. "
+                        "It must keep the length along axis; change that in fn or in after."
+                    )
+            return made
+
+        return prepare
+
+    def _advise(self) -> str:
+        plan = self._plan
+        steps = [min(cut.step, cut.length) for cut in plan.cuts]
+        if max(steps) <= 1:
+            return "gapless: the chunk is already 1. Cut a longer axis, or tiles, or pass depth=1."
+        units = [cut.scale.denominator for cut in plan.cuts]
+        smaller = [max(u, step // 2 // u * u) for step, u in zip(steps, units, strict=True)]
+        now, then = (tuple(each) if plan.tiled else each[0] for each in (steps, smaller))
+        return f"gapless: fn ran out of memory on chunks of {now}. Try chunk={then}."
+
+
+def refuse_skip(maker: str, result: Any) -> Any:
+    if result is SKIP:
+        raise ValueError(
+            f"{maker} returned gapless.SKIP, which only a stream takes. "
+            "In map, return an array of length 0 to add nothing."
+        )
+    return result
+
+
+def _read_whole(leaf: Any) -> Any:
+    if not isinstance(leaf, Operand):
+        return leaf
+    if leaf.host is not None:
+        return leaf.host
+    return leaf.read((slice(None),) * len(leaf.shape)).copy()  # type: ignore[union-attr]

@@ -1,0 +1,138 @@
+"""`map`: a function over the chunks of arrays of any size."""
+
+import contextlib
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any, Literal
+
+from gapless._api.chunked import ChunkedCall, refuse_skip
+from gapless._api.options import Callback, Using, Workers, line_settings
+from gapless._arrays import targets
+from gapless._arrays.sink import JoiningSink, OutAxes
+from gapless._arrays.source import ChunkSource
+
+Halo = int | tuple[int, int]
+
+
+def map(
+    fn: Callback,
+    *arrays: Any,
+    axis: int | tuple[int, ...] = 0,
+    chunk: int | tuple[int, ...] | Literal["auto"] = "auto",
+    multiple_of: int | tuple[int, ...] = 1,
+    halo: Halo | tuple[Halo, ...] = 0,
+    boundary: Literal["constant", "edge", "reflect", "symmetric", "wrap"] | None = None,
+    tail: Literal["short", "pad"] = "short",
+    crop: bool = True,
+    scale: int | Fraction | tuple[int | Fraction, ...] | None = None,
+    out: Any = None,
+    out_axis: int | tuple[Any, ...] | Mapping[Any, Any] | None = None,
+    memory: int | str | None = None,
+    progress: bool | Literal["auto"] = "auto",
+    before: Callback | None = None,
+    after: Callback | None = None,
+    workers: Workers = 1,
+    depth: int | None = None,
+    using: Using | None = None,
+    device: str = "auto",
+) -> Any:
+    """Cut arrays along an axis, run `fn` on each chunk on the device, and join the results.
+
+    The result is that of the plain loop, while uploads, `fn` and downloads of different chunks
+    run at the same time. `fn` runs on the calling thread and its current stream, once for each
+    chunk, in order.
+
+    Parameters
+    ----------
+    fn
+        Takes one C-contiguous device array for each of `arrays`. Returns an array of any dtype
+        and shape, a tuple or dict of them, or, without `out`, None.
+    *arrays
+        Anything with `shape`, `dtype` and slicing, or paths. They must agree along `axis`,
+        except those wrapped in `whole`.
+    axis
+        The axis to cut. A negative one counts from each array's own end; a tuple cuts tiles.
+    chunk
+        The length of a chunk. "auto" depends only on shapes, dtypes, storage chunks and `memory`.
+    multiple_of
+        "auto" picks a multiple of this.
+    halo
+        Extra elements around a chunk: `n` or `(low, high)`; for tiles, `n` or one entry per axis.
+    boundary
+        The halo at the array's ends: None for none, or a mode of `numpy.pad`.
+    tail
+        "pad" gives every chunk one shape. `boundary` fills the padding, which is cut from results.
+    crop
+        Cut the halo from each result. Pass False where `fn` consumes it.
+    scale
+        The result's length over the input's. `n` elements give `ceil(n * scale)`.
+    out
+        Where results go: an array, a dataset, a path, or a tuple or dict of them. It may be an
+        input itself.
+    out_axis
+        The axis of the result along which to join; a tuple or dict where the result is one.
+    memory
+        The most device memory for chunks in flight: bytes, or text such as "2GB". The default is
+        a quarter of the device's total.
+    progress
+        "auto" shows a bar on a terminal or in a notebook, once the work has taken two seconds.
+    before, after
+        Host callbacks on worker threads. `before` takes the chunks, without the whole arrays, and
+        keeps their length. `after` takes the cropped result.
+    workers
+        Threads for each callback, or a pair for `before` and `after`.
+    depth
+        The most chunks in flight. 1 is the plain loop, all on the calling thread.
+    using
+        The framework whose arrays `fn` takes. By default PyTorch for a module or for tensors,
+        else CuPy on a GPU and NumPy elsewhere.
+    device
+        "cuda", "cuda:1", "cpu" or "sim". "auto" is `$GAPLESS_DEVICE`, else the current GPU, else
+        the CPU.
+
+    Returns
+    -------
+    array, tuple, dict or None
+        `out` if it was given, with paths opened. Else NumPy arrays, or CPU tensors with PyTorch.
+
+    Examples
+    --------
+    >>> x = np.arange(6.0)
+    >>> gl.map(lambda x: x * 2, x).tolist()
+    [0.0, 2.0, 4.0, 6.0, 8.0, 10.0]
+    >>> gl.map(lambda x: x[2:] - x[:-2], x, chunk=4, halo=1, boundary="edge", crop=False).tolist()
+    [1.0, 2.0, 2.0, 2.0, 2.0, 1.0]
+    """
+    settings = line_settings("map", before, after, workers, depth)
+    if after is not None:
+        settings.after = lambda result: refuse_skip("after", after(result))
+    call = ChunkedCall(fn, arrays, settings, device, using, memory)
+    outlets = None if out is None else targets.outlets_for(out, call.inputs + call.wholes)
+    plan = call.make_plan(
+        axis=axis,
+        chunk=chunk,
+        multiple_of=multiple_of,
+        halo=halo,
+        boundary=boundary,
+        tail=tail,
+        crop=crop,
+        scale=scale,
+    )
+    out_axes, overwritten = OutAxes(out_axis, plan), []
+    if outlets is not None:
+        axes = out_axes.of(list(outlets))
+        overwritten = targets.overwritten(outlets, axes, call.inputs, call.wholes, plan)
+    link = call.link
+    source = ChunkSource(
+        call.inputs, plan, link.device, for_callback=before is not None, overwritten=overwritten
+    )
+    sink = JoiningSink(
+        plan, link, outlets, out_axes, has_after=after is not None, positional=bool(overwritten)
+    )
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(sink.abandon)
+        call.run(source, call.apply, sink, progress)
+        result = sink.finish()
+        on_failure.pop_all()
+    all_given = outlets is not None and len(targets.given(outlets)) == len(outlets)
+    return out if all_given else result

@@ -1,0 +1,246 @@
+"""`stream` and `prefetch`: a function over a sequence of items."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from gapless._api import options
+from gapless._api.options import Callback, Using, Workers
+from gapless._core import checks
+from gapless._core.markers import END, PENDING
+from gapless._engine.item import Sink, Source
+from gapless._engine.line import Line, Settings
+from gapless._engine.link import Link
+from gapless._engine.sources import source_of
+from gapless._native import Bell
+
+OnFull = Literal["block", "drop_oldest"]
+
+# A launched item cannot be dropped, so each one in flight makes the results a step staler.
+_DEPTH_WHEN_DROPPING = 2
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What has become of a stream's items. At its end, the last three add up to `received`."""
+
+    received: int
+    delivered: int
+    skipped: int
+    dropped: int
+
+    def __getitem__(self, name: str) -> int:
+        return dict(vars(self))[name]  # type: ignore[no-any-return]
+
+
+class Stream:
+    """The results of `stream` or `prefetch`, in order: an iterator and a context manager."""
+
+    def __init__(self, line: Line) -> None:
+        # No thread refers to this object, so dropping it ends them.
+        self._line = line
+        weakref.finalize(self, line.close).atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        item = self._line.next()
+        if item is END:
+            raise StopIteration
+        return item.value
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._line.close(interrupted=kind is KeyboardInterrupt)
+
+    def run(self) -> Stats:
+        """Take every result and drop it, for a stream whose work is done in `fn` or `after`."""
+        with self:
+            while self._line.next() is not END:
+                pass
+        return self.stats
+
+    def close(self) -> None:
+        """Discard the items in flight, end the threads, and close the source if it is a generator."""
+        self._line.close()
+
+    @property
+    def stats(self) -> Stats:
+        intake = self._line.intake
+        counts = intake.counts
+        received, skipped = counts.received, counts.skipped + counts.skipped_early
+        dropped = counts.dropped
+        if intake.drops and self._line.closed:
+            dropped = received - counts.delivered - skipped
+        return Stats(received, counts.delivered, skipped, dropped)
+
+    def __gapless_source__(self, link: Link, settings: Settings) -> Source:
+        return _InnerStream(self)
+
+
+class _InnerStream(Source):
+    """A stream as another's source. Its `fn` must run on the calling thread, so it is polled."""
+
+    tied = stable = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def read(self, bell: Bell) -> Any:
+        item = self._stream._line.poll(bell)
+        return item if item is END or item is PENDING else item.value
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+def stream(
+    fn: Callable[[Any], Any],
+    source: Iterable[Any],
+    *,
+    on_full: OnFull = "block",
+    download: bool = True,
+    before: Callback | None = None,
+    after: Callback | None = None,
+    workers: Workers = 1,
+    depth: int | None = None,
+    using: Using | None = None,
+    device: str = "auto",
+) -> Stream:
+    """Run `fn` on the device over each item of `source`, and yield the results in order.
+
+    While the caller uses one result, later items are being read, uploaded, computed and
+    downloaded. Work starts with the first `next`.
+
+    Parameters
+    ----------
+    fn
+        Takes one item, whose numeric arrays are on the device. It runs on the calling thread.
+    source
+        Any iterable. An item is an array, or a nest of tuples, lists, mappings and dataclasses.
+        Any stage may return `SKIP` to leave its item out.
+    on_full
+        When a live source outruns the line: "block" it, or "drop_oldest", where it is read without
+        pause and only the newest item waits.
+    download
+        False yields device arrays, ready on the caller's current stream.
+    before, after
+        Host callbacks on worker threads, before the upload and after the download.
+    workers
+        Threads for each callback, or a pair for `before` and `after`.
+    depth
+        The most items in flight. 1 is the plain loop, all on the calling thread.
+    using, device
+        As for `map`.
+
+    Examples
+    --------
+    >>> batches = (np.full(2, i) for i in range(3))
+    >>> [y.tolist() for y in gl.stream(lambda x: x * 2, batches)]
+    [[0, 0], [2, 2], [4, 4]]
+    """
+    checks.function("fn", fn)
+    checks.choice("download", download, (True, False))
+    if after is not None and not download:
+        raise ValueError(
+            "after runs on a downloaded result, so it cannot go with download=False. "
+            "Do its work in fn, or leave download out."
+        )
+    link = options.make_link(device, using, fn)
+    settings = _settings("stream", link, source, on_full, before, after, workers, depth)
+    settings.download = download
+    return Stream(Line(source_of(source, link, settings), fn, Sink(), link, settings))
+
+
+class Prefetch:
+    """What `prefetch` returns. Each `iter()` starts a new `Stream` over the source."""
+
+    def __init__(self, source: Iterable[Any], start: Callable[[], Stream]) -> None:
+        self._source, self._start = source, start
+
+    def __iter__(self) -> Stream:
+        return self._start()
+
+    def __len__(self) -> int:
+        if not isinstance(self._source, Sized):
+            raise TypeError(f"The source, a {type(self._source).__name__}, has no len().")
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __gapless_source__(self, link: Link, settings: Settings) -> Source:
+        return _InnerStream(self._start())
+
+
+def prefetch(
+    source: Iterable[Any],
+    *,
+    on_full: OnFull = "block",
+    before: Callback | None = None,
+    workers: Workers = 1,
+    depth: int | None = None,
+    using: Using | None = None,
+    device: str = "auto",
+) -> Prefetch:
+    """Yield the items of `source` with their arrays on the device, uploaded ahead of their use.
+
+    The arrays are ready on the caller's current stream. The options are those of `stream`.
+
+    Examples
+    --------
+    >>> loader = gl.prefetch([{"x": np.ones(3), "name": "a"}, {"x": np.ones(2), "name": "b"}])
+    >>> len(loader), [(batch["name"], float(batch["x"].sum())) for batch in loader]
+    (2, [('a', 3.0), ('b', 2.0)])
+    """
+
+    def configure() -> tuple[Link, Settings]:
+        link = options.make_link(device, using, None)
+        settings = _settings("prefetch", link, source, on_full, before, None, workers, depth)
+        settings.download = False
+        return link, settings
+
+    def start() -> Stream:
+        link, settings = configure()
+        return Stream(Line(source_of(source, link, settings), None, Sink(), link, settings))
+
+    configure()  # so that a wrong argument is refused here, not at the first epoch
+    return Prefetch(source, start)
+
+
+def _settings(
+    verb: str,
+    link: Link,
+    source: Any,
+    on_full: Any,
+    before: Any,
+    after: Any,
+    workers: Any,
+    depth: Any,
+) -> Settings:
+    if isinstance(source, str | bytes) or not any(
+        hasattr(source, n) for n in ("__iter__", "__getitem__")
+    ):
+        raise TypeError(
+            f"source={checks.show.repr(source)} is not a sequence of items. Pass an iterable: "
+            "a list, a generator (called), or gapless.frames(...) for a socket or a file."
+        )
+    checks.choice("on_full", on_full, ("block", "drop_oldest"))
+    settings = options.line_settings(verb, before, after, workers, depth)
+    settings.drops = on_full == "drop_oldest"
+    if settings.drops and settings.depth == 1:
+        raise ValueError(
+            'on_full="drop_oldest" reads on a thread of its own, which depth=1 rules out. '
+            "Pass a depth of 2 or more."
+        )
+    if depth is None:
+        settings.memory = options.default_memory(link.device)
+        if settings.drops:
+            first, second = settings.workers
+            busy = (first - 1) * (before is not None) + (second - 1) * (after is not None)
+            settings.depth = _DEPTH_WHEN_DROPPING + busy
+    return settings

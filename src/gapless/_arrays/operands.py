@@ -1,0 +1,190 @@
+"""The arrays that `map` reads and writes, behind one face, wherever they are stored."""
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from gapless._core.checks import show
+from gapless._core.dtypes import DType, Shape, travels
+from gapless._devices.blocks import FileSpan, Host
+from gapless._devices.device import Device
+from gapless._frameworks import leaves, tensors
+from gapless._io import files
+
+Index = tuple[slice, ...]
+
+
+class Operand:
+    """An array given by the user: anything with `shape`, `dtype` and slicing, or a path."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        if isinstance(array, str | os.PathLike):
+            array = files.open(array)
+        self.array, self.name = array, name
+        self.is_tensor = tensors.is_tensor(array)
+        self.host = _direct(array, name)
+        """The array as the mover can reach it, or None if only its own slicing can."""
+        described = array if self.host is None else self.host
+        self.shape: Shape = _shape(described, name)
+        self.dtype: DType = _dtype(described, name)
+        self.storage = _storage(array, len(self.shape))
+        # These make a new array for each slice. Of any other sliceable that is not known.
+        self.stable = self.host is not None or _package(array) in ("h5py", "zarr", "gapless")
+
+    def read(self, index: Index) -> Host:
+        if self.host is not None:
+            return self.host[index]
+        # The shortest index is the one that every sliceable understands.
+        while len(index) > 1 and index[-1] == slice(None):
+            index = index[:-1]
+        part = self.array[index[0] if len(index) == 1 else index]
+        array = leaves.host_array(part)
+        array = np.asarray(part) if array is None else array
+        lengths = [len(range(*cut.indices(n))) for cut, n in zip(index, self.shape, strict=False)]
+        expected = (*lengths, *self.shape[len(index) :])
+        if array.shape != expected or not np.can_cast(array.dtype, self.dtype, "equiv"):
+            raise ValueError(
+                f"{self.name} gave a slice of {array.dtype} {array.shape} where its own dtype and "
+                f"shape promise {self.dtype} {expected}. Mend its slicing, or pass a NumPy array."
+            )
+        return array
+
+    def write(self, index: Index, values: Any, device: Device) -> None:
+        if self.host is None:
+            if values.size:
+                self.array[index] = values
+        elif np.can_cast(values.dtype, self.dtype, "equiv"):
+            device.copy(self.host[index], values)
+        elif isinstance(self.host, np.ndarray):
+            self.host[index] = values
+        else:
+            device.copy(self.host[index], values.astype(self.dtype))
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two operands that are the same elements of the same store."""
+        if isinstance(self.host, np.ndarray) and self.file is None:
+            return self.host.ctypes.data, *_layout(self.host)
+        if self.host is not None:
+            return self.file, self.file_range, *_layout(self.host)
+        if _package(self.array) == "h5py":
+            return self.file, self.array.id
+        if _package(self.array) == "zarr":
+            return os.path.realpath(str(self.array.store_path).removeprefix("file://"))
+        return id(self.array)
+
+    @property
+    def file(self) -> tuple[int, int] | None:
+        """The device and inode of the file that holds it."""
+        if isinstance(self.host, FileSpan):
+            status = os.fstat(self.host.file.fileno())
+            return status.st_dev, status.st_ino
+        if _package(self.array) == "h5py":
+            return files.inode(self.array.file.filename)
+        mapped = _mapping(self.array)
+        return files.inode(mapped.filename) if mapped is not None and mapped.filename else None
+
+    @property
+    def file_range(self) -> tuple[int, int] | None:
+        """The bytes of `file` within which it lies, if it is stored as it is."""
+        host, mapped = self.host, _mapping(self.array)
+        if isinstance(host, FileSpan):
+            start = host.offset
+        elif host is not None and mapped is not None:
+            start = mapped.offset + host.ctypes.data - mapped.ctypes.data
+        else:
+            return None
+        reach = [(length - 1) * step for length, step in zip(host.shape, host.strides, strict=True)]
+        start += sum(min(0, far) for far in reach)
+        return start, start + sum(map(abs, reach)) + self.dtype.itemsize
+
+    def overlaps(self, other: "Operand") -> bool:
+        if 0 in self.shape or 0 in other.shape:
+            return False
+        mine, theirs = self.host, other.host
+        one_mapping = _mapping(self.array) is _mapping(other.array)
+        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray) and one_mapping:
+            try:
+                return bool(np.shares_memory(mine, theirs, max_work=100_000))  # type: ignore[arg-type]
+            except np.exceptions.TooHardError:
+                return True
+        a, b = self.file_range, other.file_range
+        if a is not None and b is not None and self.file is not None and self.file == other.file:
+            return a[0] < b[1] and b[0] < a[1]
+        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
+            return bool(np.may_share_memory(mine, theirs))
+        return self.identity == other.identity
+
+
+def _direct(array: Any, name: str) -> Host | None:
+    leaves.refuse_masked(array, name)
+    if leaves.on_gpu(array) or hasattr(array, "__cuda_array_interface__"):
+        raise TypeError(
+            f"{name} is already on the GPU. Call fn on it directly, pass it as "
+            "gapless.whole(array) if it should not be cut, or copy it to the host."
+        )
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if tensors.is_host_tensor(array):
+        return tensors.as_array(array)
+    span = getattr(array, "span", None)
+    if isinstance(span, FileSpan):
+        return span
+    if not all(hasattr(array, wanted) for wanted in ("shape", "dtype", "__getitem__")):
+        raise TypeError(
+            f"{name} is {show.repr(array)}, which is not an array. Pass something with shape, "
+            "dtype and slicing, or a path; numpy.asarray converts a list. Give fn other values "
+            "through a closure, and use gapless.stream for a sequence of arrays."
+        )
+    return None
+
+
+def _shape(array: Any, name: str) -> Shape:
+    try:
+        return tuple(int(length) for length in array.shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} has shape {array.shape!r}. Pass an array of known size."
+        ) from None
+
+
+def _dtype(array: Any, name: str) -> DType:
+    dtype = array.dtype
+    dtype = tensors.numpy_dtype(dtype) if _package(dtype) == "torch" else np.dtype(dtype)
+    if not travels(dtype):
+        kind = {"O": "an object", "U": "a string", "S": "a string", "T": "a string"}.get(
+            dtype.kind, "an"
+        )
+        raise TypeError(
+            f"{name} is {kind} array of dtype {dtype}, and only numbers and booleans can go to a "
+            "device. Convert it with astype, or pass a numeric view or field of it."
+        )
+    return dtype
+
+
+def _storage(array: Any, ndim: int) -> Shape | None:
+    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
+    regular = isinstance(chunks, tuple) and all(isinstance(n, int) and n > 0 for n in chunks)
+    return chunks if regular and len(chunks) == ndim else None  # type: ignore[arg-type]
+
+
+def _layout(host: Host) -> tuple[Any, ...]:
+    strides = tuple(
+        step for step, length in zip(host.strides, host.shape, strict=True) if length > 1
+    )
+    return host.shape, strides, host.dtype.itemsize
+
+
+def _mapping(array: Any) -> Any:
+    """Return the memmap that was opened on the file of which `array` is a view, or None."""
+    found = None
+    while isinstance(array, np.ndarray):
+        found = array if isinstance(array, np.memmap) and array.base is array._mmap else found  # type: ignore[attr-defined]
+        array = array.base
+    return found
+
+
+def _package(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]

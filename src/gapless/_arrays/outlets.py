@@ -1,0 +1,252 @@
+"""Where one of `map`'s results is joined: an array that was given, or one made as results come."""
+
+import abc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gapless._arrays.geometry import index_along, resized
+from gapless._arrays.operands import Index, Operand
+from gapless._core.dtypes import Array, Layout, Shape, opaque_name
+from gapless._core.sizes import MIB
+from gapless._devices.device import Device
+
+_JOINING_STEP = 64 * MIB
+
+
+class Region(NamedTuple):
+    operand: Operand
+    at: Index
+
+
+class Claim(NamedTuple):
+    """What one chunk's result asks of an outlet."""
+
+    layout: Layout
+    axes: Shape  # of the result, not negative
+    starts: Shape | None  # None: straight after the result before
+    totals: Shape | None  # the joined lengths, where they are known
+    rest: float  # the input from this chunk on, in lengths of this chunk
+
+
+class Outlet(abc.ABC):
+    slow = False
+    """Whether writing to it should have a thread."""
+
+    def __init__(self) -> None:
+        self._joined = 0
+        self._first: Layout | None = None
+
+    def claim(self, claim: Claim) -> Region:
+        """Return where a result goes. Results come in order."""
+        shape, axes = claim.layout.shape, claim.axes
+        first = self._first = self._first or claim.layout
+        lengths = [shape[axis] for axis in axes]
+        if len(shape) != len(first.shape) or shape != resized(first.shape, axes, lengths):
+            raise ValueError(
+                f"A result of shape {shape} cannot be joined to an earlier one of shape "
+                f"{first.shape}. Pass the axis along which they differ as out_axis."
+            )
+        starts = claim.starts or (self._joined,)
+        region = self._region(claim, starts, lengths)
+        self._joined += lengths[0]
+        return region
+
+    @abc.abstractmethod
+    def _region(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region: ...
+
+    @abc.abstractmethod
+    def join(self, device: Device) -> None:
+        """Called when all results are written: check that the array is whole, or make it so."""
+
+    @abc.abstractmethod
+    def publish(self) -> Any:
+        """Called when every outlet has been joined: return what the caller gets."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Called in place of `publish` when the call fails."""
+
+
+def _spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> Index:
+    return index_along(ndim, axes, [slice(a, a + n) for a, n in zip(starts, lengths, strict=True)])
+
+
+class GivenOutlet(Outlet):
+    def __init__(self, operand: Operand) -> None:
+        super().__init__()
+        self.operand = operand
+        self.slow = not isinstance(operand.host, np.ndarray)
+        self._open_axis: int | None = None  # along which the results' total is not known ahead
+
+    def _region(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
+        out, (shape, dtype), axes = self.operand, claim.layout, claim.axes
+        same_rank = len(out.shape) == len(shape)
+        totals = claim.totals or [out.shape[axes[0]] if same_rank else -1]
+        if not same_rank or resized(shape, axes, totals) != out.shape:
+            wanted = str(resized(shape, axes, totals)).replace("-1", "n")
+            raise ValueError(
+                f"{out.name} has shape {out.shape}, but results of shape {shape} join to {wanted}. "
+                "Pass an out of that shape, or another out_axis."
+            )
+        if starts[0] + lengths[0] > totals[0]:
+            raise self._wrong_length(axes[0], f"at least {starts[0] + lengths[0]}")
+        exotic = opaque_name(dtype) or opaque_name(out.dtype)
+        if dtype != out.dtype and (exotic or not np.can_cast(dtype, out.dtype, "safe")):
+            raise TypeError(
+                f"{out.name} has dtype {out.dtype}, and results of dtype {dtype} cannot be cast "
+                f"to it safely. Convert them in fn, or pass an out of dtype {dtype}."
+            )
+        self._open_axis = None if claim.totals else axes[0]
+        return Region(out, _spanning(len(shape), axes, starts, lengths))
+
+    def join(self, device: Device) -> None:
+        axis = self._open_axis
+        if axis is not None and self._joined != self.operand.shape[axis]:
+            raise self._wrong_length(axis, str(self._joined))
+
+    def publish(self) -> Any:
+        return self.operand.array
+
+    def _wrong_length(self, axis: int, joined: str) -> ValueError:
+        out = self.operand
+        return ValueError(
+            f"{out.name} has length {out.shape[axis]} along axis {axis}, but the results join to "
+            f"{joined}. Pass an out of the results' shape, or leave out unset."
+        )
+
+
+class Store(Protocol):
+    """Makes the arrays of a `GrownOutlet`."""
+
+    slow: bool
+
+    def create(self, layout: Layout, grain: Shape) -> Any:
+        """Return a new array. It will be written in parts of shape `grain`."""
+
+    def shorten(self, array: Any, length: int) -> Any | None:
+        """Return the array cut to `length` along its first axis, or None if that needs a copy."""
+
+    def publish(self, array: Any) -> Any:
+        """Make `array` the result, drop any others, and return what the caller gets."""
+
+    def abandon(self) -> None:
+        """Drop all the arrays."""
+
+
+class MemoryStore:
+    slow = False
+
+    def create(self, layout: Layout, grain: Shape) -> Array:
+        return np.empty(*layout)
+
+    def shorten(self, array: Array, length: int) -> Array:
+        # Only gapless has views of it, and it has done with them.
+        array.resize((length, *array.shape[1:]), refcheck=False)
+        return array
+
+    def publish(self, array: Array) -> Array:
+        return array
+
+    def abandon(self) -> None:
+        pass
+
+
+@dataclass
+class _Segment:
+    operand: Operand
+    start: int  # in the joined result
+    filled: int = 0
+
+
+class GrownOutlet(Outlet):
+    """Guesses the joined length from the first result, so that results go straight to their place.
+
+    If the guess is too short, or the dtype changes, it starts a new segment, and joins the
+    segments at the end as `np.concatenate` would.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.slow = store.slow
+        self._store = store
+        self._segments: list[_Segment] = []
+        self._axis = 0
+        self._whole: Any = None
+
+    def _region(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
+        (shape, dtype), axes = claim.layout, claim.axes
+        self._axis = axes[0]
+        if claim.starts is not None:
+            assert claim.totals is not None
+            if not self._segments:
+                self._add(claim, claim.totals, 0).filled = claim.totals[0]
+            operand = self._segments[0].operand
+            if not np.can_cast(dtype, operand.dtype, "safe"):
+                raise TypeError(
+                    f"A result of dtype {dtype} follows results of dtype {operand.dtype}. "
+                    "Make fn return one dtype."
+                )
+            return Region(operand, _spanning(len(shape), axes, starts, lengths))
+        last = self._segments[-1] if self._segments else None
+        if (
+            last is None
+            or last.operand.dtype != dtype
+            or last.filled + lengths[0] > last.operand.shape[axes[0]]
+        ):
+            last = self._add_guessed(claim, starts[0], lengths[0])
+        last.filled += lengths[0]
+        return Region(last.operand, _spanning(len(shape), axes, (starts[0] - last.start,), lengths))
+
+    def _add_guessed(self, claim: Claim, start: int, length: int) -> _Segment:
+        guess = claim.totals[0] - start if claim.totals else math.ceil(length * claim.rest - 1e-6)
+        try:
+            return self._add(claim, (max(length, guess),), start)
+        except MemoryError:
+            if claim.totals or guess <= length:
+                raise
+            return self._add(claim, (length,), start)
+
+    def _add(self, claim: Claim, lengths: Shape, start: int) -> _Segment:
+        shape, dtype = claim.layout
+        array = self._store.create(Layout(resized(shape, claim.axes, lengths), dtype), shape)
+        self._segments.append(_Segment(Operand(array, "out"), start))
+        return self._segments[-1]
+
+    def join(self, device: Device) -> None:
+        axis, segments, first = self._axis, self._segments, self._segments[0]
+        if len(segments) == 1:
+            if first.filled == first.operand.shape[axis]:
+                self._whole = first.operand.array
+            elif axis == 0:
+                self._whole = self._store.shorten(first.operand.array, first.filled)
+        if self._whole is None:
+            self._whole = self._concatenate(device)
+        segments.clear()
+
+    def _concatenate(self, device: Device) -> Any:
+        assert self._first is not None
+        axis, segments = self._axis, self._segments
+        dtype = np.result_type(*{segment.operand.dtype for segment in segments})
+        layout = Layout(resized(self._first.shape, [axis], [self._joined]), dtype)
+        grain = tuple(max(1, length) for length in self._first.shape)
+        whole = Operand(self._store.create(layout, grain), "out")
+        step = max(1, _JOINING_STEP * self._joined // max(1, layout.nbytes))
+        for segment in segments:
+            for at in range(0, segment.filled, step):
+                lengths = [min(step, segment.filled - at)]
+                part = segment.operand.read(_spanning(len(grain), (axis,), (at,), lengths))
+                part = part if isinstance(part, np.ndarray) else device.stage(part)
+                whole.write(
+                    _spanning(len(grain), (axis,), (segment.start + at,), lengths), part, device
+                )
+        return whole.array
+
+    def publish(self) -> Any:
+        return self._store.publish(self._whole)
+
+    def abandon(self) -> None:
+        self._segments.clear()
+        self._store.abandon()

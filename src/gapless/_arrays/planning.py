@@ -1,0 +1,236 @@
+"""From the options of `map` and `reduce` to a plan. "auto" depends on nothing that varies."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, Protocol, TypeVar
+
+from gapless._arrays.geometry import BOUNDARIES, Cut, Plan
+from gapless._core import checks
+from gapless._core.checks import show
+from gapless._core.dtypes import DType, Shape
+from gapless._core.sizes import MIB, format_size
+
+T = TypeVar("T")
+
+# Large chunks spread the cost of Python; many chunks shorten the line's filling and draining.
+_LARGEST, _SMALLEST, _WANTED_COUNT = 64 * MIB, 2 * MIB, 16
+# A chunk's share of `memory`: six in flight, each with a result, and room for the snapshots.
+_SHARES = 16
+_HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def storage(self) -> Shape | None:
+        """The shape of the chunks in which it is stored, if it has any."""
+
+
+def make_plan(
+    inputs: Sequence[Shaped],
+    *,
+    axis: Any,
+    chunk: Any,
+    multiple_of: Any,
+    memory: int,
+    halo: Any = 0,
+    boundary: Any = None,
+    tail: Any = "short",
+    crop: Any = True,
+    scale: Any = None,
+    grains: Sequence[Sequence[int]] = (),
+) -> Plan:
+    """`grains` are further storage chunks to respect, each with one length for each cut axis."""
+    tiled = isinstance(axis, tuple | list)
+    axes = [checks.integer("axis", one) for one in (axis if tiled else [axis])]
+    if not axes:
+        raise ValueError("axis=() cuts nothing. Pass an axis, or a tuple of axes for tiles.")
+    checks.choice("boundary", boundary, BOUNDARIES)
+    checks.choice("tail", tail, ("short", "pad"))
+    checks.choice("crop", crop, (True, False))
+
+    def each(name: str, value: Any, read: Callable[[Any], T]) -> list[T]:
+        if not (tiled and isinstance(value, tuple | list)):
+            return [read(value)] * len(axes)
+        if len(value) != len(axes):
+            raise ValueError(
+                f"{name}={show.repr(value)} has {len(value)} entries for the {len(axes)} axes of "
+                f"axis={axis}. Pass one value for all, or one for each."
+            )
+        return [read(entry) for entry in value]
+
+    cuts = []
+    for one, length, (low, high), ratio in zip(
+        axes, _lengths(inputs, axes), each("halo", halo, _halo), each("scale", scale, _scale),
+        strict=True,
+    ):  # fmt: skip
+        low, high = _round_up(low, ratio.denominator), _round_up(high, ratio.denominator)
+        cuts.append(Cut(one, length, 1, low, high, ratio, boundary is not None, tail == "pad"))
+    if tail == "pad" and boundary is None and any(cut.low or cut.high for cut in cuts):
+        raise ValueError(
+            'tail="pad" with a halo needs a boundary, or the chunks at the ends would be shorter. '
+            'Pass boundary="constant" for zeros, or another mode.'
+        )
+    units = each("multiple_of", multiple_of, lambda unit: checks.integer("multiple_of", unit, 1))
+    steps = each("chunk", chunk, _chunk)
+    stored = [[array.storage[one] for one in axes] for array in inputs if array.storage]
+    steps = _choose_steps(inputs, cuts, steps, units, [*stored, *grains], memory)
+    ndims = {len(array.shape) for array in inputs}
+    cuts = [_with_step(cut, step) for cut, step in zip(cuts, steps, strict=True)]
+    ndim = ndims.pop() if len(ndims) == 1 else None
+    return Plan(tuple(cuts), tiled, boundary, crop, scale is not None, ndim)
+
+
+def chunk_bytes(inputs: Sequence[Shaped], cuts: Sequence[Cut], steps: Sequence[int]) -> int:
+    """Return the size of the largest chunk of all the inputs together, halo included."""
+    positions = 1
+    for cut, step in zip(cuts, steps, strict=True):
+        length = (step if cut.padded else min(step, cut.length)) + cut.low + cut.high
+        positions *= length if cut.bounded or cut.padded else min(length, cut.length)
+    total = 0
+    for array in inputs:
+        cut_axes = {cut.axis % len(array.shape) for cut in cuts}
+        rest = (length for axis, length in enumerate(array.shape) if axis not in cut_axes)
+        total += positions * math.prod(rest) * array.dtype.itemsize
+    return total
+
+
+def require_room(inputs: Sequence[Shaped], plan: Plan, memory: int, given: Any) -> None:
+    needed = chunk_bytes(inputs, plan.cuts, [cut.step for cut in plan.cuts])
+    if needed > memory:
+        raise ValueError(
+            f"memory={given!r} is less than one chunk, which takes {format_size(needed)}. "
+            "Pass more memory or a smaller chunk, or cut another axis."
+        )
+
+
+def _lengths(inputs: Sequence[Shaped], axes: list[int]) -> list[int]:
+    for number, array in enumerate(inputs):
+        ndim = len(array.shape)
+        if ndim == 0:
+            raise ValueError(f"Array {number} has no axis to cut. Pass it as gapless.whole(array).")
+        for axis in axes:
+            if not -ndim <= axis < ndim:
+                raise ValueError(
+                    f"axis={axis} is not an axis of array {number}, whose shape is {array.shape}. "
+                    f"Pass an axis from {-ndim} to {ndim - 1}, or that array as gapless.whole(array)."
+                )
+        if len({axis % ndim for axis in axes}) < len(axes):
+            raise ValueError(f"axis={tuple(axes)} names an axis twice. Name each once.")
+    for axis in axes:
+        lengths = [array.shape[axis] for array in inputs]
+        if len(set(lengths)) > 1:
+            raise ValueError(
+                f"The arrays have lengths {lengths} along axis={axis}, so they cannot be cut alike. "
+                "Pass an array that should not be cut as gapless.whole(array)."
+            )
+    return [inputs[0].shape[axis] for axis in axes]
+
+
+def _halo(halo: Any) -> tuple[int, int]:
+    fix = "a length of 0 or more, or a pair (low, high)"
+    pair = halo if isinstance(halo, tuple | list) else (halo, halo)
+    if len(pair) != 2:
+        raise ValueError(f"halo={show.repr(halo)} is not a pair. Pass {fix}.")
+    return checks.integer("halo", pair[0], 0, fix), checks.integer("halo", pair[1], 0, fix)
+
+
+def _scale(scale: Any) -> Fraction:
+    if scale is None:
+        return Fraction(1)
+    if isinstance(scale, bool) or not isinstance(scale, numbers.Rational):
+        raise TypeError(
+            f"scale={show.repr(scale)} is not exact. Pass an int or a Fraction, such as Fraction(1, 4)."
+        )
+    if scale <= 0:
+        raise ValueError(
+            f"scale={scale} is not positive. Pass the result's length over the input's."
+        )
+    return Fraction(int(scale.numerator), int(scale.denominator))
+
+
+def _chunk(chunk: Any) -> int:
+    """Return 0 for "auto"."""
+    fix = '"auto", or a length of 1 or more'
+    if not isinstance(chunk, str):
+        return checks.integer("chunk", chunk, 1, fix)
+    if chunk != "auto":
+        raise ValueError(
+            f"chunk={show.repr(chunk)} is not known. Pass {fix}; for bytes, use memory."
+        )
+    return 0
+
+
+def _with_step(cut: Cut, step: int) -> Cut:
+    unit = cut.scale.denominator
+    if step % unit and step < cut.length:
+        raise ValueError(
+            f"chunk={step} gives no whole number of elements at scale={cut.scale}. "
+            f'Pass a multiple of {unit}, such as {_round_up(step, unit)}, or "auto".'
+        )
+    return replace(cut, step=step)
+
+
+def _choose_steps(
+    inputs: Sequence[Shaped],
+    cuts: list[Cut],
+    given: list[int],
+    units: list[int],
+    grains: list[Sequence[int]],
+    memory: int,
+) -> list[int]:
+    free = [i for i, step in enumerate(given) if not step]
+    if not free:
+        return given
+    units = [math.lcm(unit, cut.scale.denominator) for unit, cut in zip(units, cuts, strict=True)]
+    whole = [_round_up(max(1, cut.length), unit) for cut, unit in zip(cuts, units, strict=True)]
+
+    def size(steps: list[int]) -> int:
+        return chunk_bytes(inputs, cuts, [a or b for a, b in zip(given, steps, strict=True)])
+
+    # Each storage chunk is decoded whole, so a cut across one reads it more than once. That is
+    # worth a larger chunk, up to a point.
+    for grain in grains:
+        aligned = [min(math.lcm(u, g), w) for u, g, w in zip(units, grain, whole, strict=True)]
+        if size(aligned) <= max(memory // 4, size(units)):
+            units = aligned
+
+    most = memory // _SHARES
+    target = min(most, max(_SMALLEST, min(_LARGEST, size(whole) // _WANTED_COUNT)))
+    steps = _largest(size, units, whole, target)
+    # A chunk that is mostly halo wastes the link.
+    wanted = [
+        max(step, min(limit, _round_up(_HALOS_PER_CHUNK * (cut.low + cut.high), unit)))
+        for step, cut, unit, limit in zip(steps, cuts, units, whole, strict=True)
+    ]
+    if wanted != steps:
+        steps = _largest(size, units, wanted, most)
+    return [a or b for a, b in zip(given, steps, strict=True)]
+
+
+def _largest(
+    size: Callable[[list[int]], int], units: list[int], limits: list[int], target: int
+) -> list[int]:
+    """Return the largest chunk of about equal sides, within `limits`, that fits `target` bytes."""
+
+    def steps(side: int) -> list[int]:
+        pairs = zip(units, limits, strict=True)
+        return [limit if side >= limit else max(unit, side // unit * unit) for unit, limit in pairs]
+
+    low, high = 1, max(limits)
+    if size(limits) <= target:
+        return limits
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if size(steps(middle)) <= target else (low, middle - 1)
+    return steps(low)
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit

@@ -1,0 +1,244 @@
+"""The sink of `map`: crops each result, and joins the results as `np.concatenate` would."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gapless._arrays.geometry import Chunk, Plan, index_along
+from gapless._arrays.outlets import Claim, GivenOutlet, GrownOutlet, MemoryStore, Outlet, Region
+from gapless._arrays.targets import label, parts_of
+from gapless._core import checks, nests
+from gapless._core.checks import show
+from gapless._core.dtypes import Layout, Shape, native
+from gapless._devices.blocks import Host
+from gapless._devices.device import SMALL
+from gapless._engine.item import Item, Sink
+from gapless._engine.link import Link
+from gapless._frameworks.leaves import host_array
+
+LayoutOf = Callable[[Any], Layout | None]
+
+
+class OutAxes:
+    """The `out_axis` option: for each part of a result, one axis for each cut."""
+
+    def __init__(self, out_axis: Any, plan: Plan) -> None:
+        self._plan, self._given = plan, out_axis
+        sequence = isinstance(out_axis, tuple | list)
+        nested = sequence and any(isinstance(entry, tuple | list) for entry in out_axis)
+        self._by_key = None
+        if isinstance(out_axis, Mapping) or (nested if plan.tiled else sequence):
+            self._by_key = {key: self._read(entry) for key, entry in parts_of(out_axis).items()}
+        else:
+            self._for_all = plan.axes if out_axis is None else self._read(out_axis)
+
+    def of(self, keys: Sequence[Any], strict: bool = True) -> dict[Any, Shape]:
+        """Without `strict`, parts that `out_axis` does not describe take `axis`."""
+        if self._by_key is None:
+            return dict.fromkeys(keys, self._for_all)
+        if set(keys) == set(self._by_key):
+            return self._by_key
+        if not strict:
+            return dict.fromkeys(keys, self._plan.axes)
+        raise ValueError(
+            f"out_axis={show.repr(self._given)} does not match a result that is {_form(keys)}. "
+            "Pass one axis for all its arrays, or one for each."
+        )
+
+    def _read(self, entry: Any) -> Shape:
+        axes = entry if isinstance(entry, tuple | list) else [entry]
+        if len(axes) != len(self._plan.cuts):
+            raise ValueError(
+                f"out_axis={show.repr(self._given)} does not match axis. "
+                f"Pass {len(self._plan.cuts)} for each array of the result, one for each cut axis."
+            )
+        return tuple(checks.integer("out_axis", axis) for axis in axes)
+
+
+class JoiningSink(Sink):
+    def __init__(
+        self,
+        plan: Plan,
+        link: Link,
+        outlets: dict[Any, Outlet] | None,
+        out_axes: OutAxes,
+        *,
+        has_after: bool,
+        positional: bool,
+    ) -> None:
+        """With `positional`, each result must have the length that its place in the input gives."""
+        self._plan, self._link, self._out_axes, self._has_after = plan, link, out_axes, has_after
+        self._positional = positional or plan.tiled
+        # `after` may resize what has been cropped, but cannot be told apart from `fn` otherwise.
+        self._exact = self._positional or (not has_after if plan.trims else plan.scaled)
+        self._outlets, self._has_out = outlets, outlets is not None
+        self._form: Any = None  # the first result, without its arrays
+        self._regions: dict[int, list[Region]] = {}
+        self.writes = has_after or any(outlet.slow for outlet in (outlets or {}).values())
+        if outlets is not None and self._exact:
+            self._check_lengths(outlets)
+
+    def trim(self, item: Item, result: Any, layout_of: LayoutOf) -> Any:
+        if not self._plan.trims or result is None:
+            return result
+        plan, extents = self._plan, _chunk(item).extents
+        trims = [
+            cut.trim(extent, plan.crop) for cut, extent in zip(plan.cuts, extents, strict=True)
+        ]
+        parts, kept = parts_of(result), []
+        out_axes = self._out_axes.of(list(parts), strict=not self._has_after)
+        for key, part in parts.items():
+            shape, axes = _described("fn", key, part, layout_of(part), out_axes[key])
+            for axis, trim, extent in zip(axes, trims, extents, strict=True):
+                if shape[axis] != trim.length:
+                    raise self._cannot_trim(key, axis, shape[axis], extent.length, trim.length)
+            kept.append(part[index_along(len(shape), axes, [trim.kept for trim in trims])])
+        return nests.refill(result, kept)
+
+    def place(self, item: Item, result: Any, layout_of: LayoutOf) -> list[Host | None]:
+        parts = {} if result is None else parts_of(result)
+        outlets = self._outlets_for(result, list(parts))
+        regions, targets = [], []
+        out_axes = self._out_axes.of(list(parts)) if parts else {}
+        for key, part in parts.items():
+            layout = layout_of(part)
+            _, axes = _described(self._maker, key, part, layout, out_axes[key])
+            assert layout is not None
+            out, index = region = outlets[key].claim(self._claim(_chunk(item), key, layout, axes))
+            direct = out.host is not None and native(out.dtype) == layout.dtype
+            self.writes = self.writes or (not direct and layout.nbytes > SMALL)
+            regions.append(region)
+            targets.append(out.host[index] if direct and out.host is not None else None)
+        self._regions[item.index] = regions
+        return targets
+
+    def commit(self, item: Item) -> None:
+        if self._has_after:
+            self.place(item, item.value, self._link.layout_of)
+        regions = self._regions.pop(item.index)
+        arrays = parts_of(item.value).values() if regions else ()
+        targets = item.targets or [None] * len(regions)
+        for array, target, (out, index) in zip(arrays, targets, regions, strict=True):
+            if array is not target:
+                values = host_array(array)
+                if values is None:
+                    raise TypeError("after returned an array on the GPU. Return a host array.")
+                out.write(index, values, self._link.device)
+        item.value = item.targets = None
+
+    def finish(self) -> Any:
+        """Return what `map` returns."""
+        outlets = self._outlets or {}
+        for outlet in outlets.values():
+            outlet.join(self._link.device)
+        results = {key: outlet.publish() for key, outlet in outlets.items()}
+        if self._form is None:
+            return None
+        if not self._has_out:
+            results = {key: self._link.adapter.present(array) for key, array in results.items()}
+        return nests.refill(self._form, [results[key] for key in parts_of(self._form)])
+
+    def abandon(self) -> None:
+        for outlet in (self._outlets or {}).values():
+            outlet.abandon()
+
+    @property
+    def _maker(self) -> str:
+        return "after" if self._has_after else "fn"
+
+    def _outlets_for(self, result: Any, keys: list[Any]) -> dict[Any, Outlet]:
+        if self._outlets is None:
+            self._outlets = {key: GrownOutlet(MemoryStore()) for key in keys}
+        if set(keys) != set(self._outlets):
+            other = "out is" if self._has_out else "the chunks before it gave"
+            fix = "Return an array for each array of out" if self._has_out else "Return one form"
+            raise ValueError(
+                f"{self._maker} returned {_form(keys)}, but {other} {_form(list(self._outlets))}. {fix}."
+            )
+        if self._form is None and result is not None:
+            self._form = nests.map_leaves(lambda _: 0, result)
+        return self._outlets
+
+    def _claim(self, chunk: Chunk, key: Any, layout: Layout, axes: Shape) -> Claim:
+        cuts, extents = self._plan.cuts, chunk.extents
+        rest = (cuts[0].length - extents[0].start) / max(1, extents[0].stop - extents[0].start)
+        if not self._exact:
+            return Claim(layout, axes, None, None, rest)
+        for cut, extent, axis in zip(cuts, extents, axes, strict=True):
+            core = extent.stop - extent.start
+            if layout.shape[axis] != cut.scaled(core):
+                raise ValueError(
+                    f"{self._maker} returned {label('a result', key)} of length {layout.shape[axis]} "
+                    f"along axis {axis} for a chunk of {core}, where scale={cut.scale} gives "
+                    f"{cut.scaled(core)}. Pass the true scale, or the right out_axis. Tiles, resume, "
+                    "cluster and work in place need results whose length is known ahead."
+                )
+        starts = tuple(cut.scaled(extent.start) for cut, extent in zip(cuts, extents, strict=True))
+        totals = tuple(cut.scaled(cut.length) for cut in cuts)
+        return Claim(layout, axes, starts if self._positional else None, totals, rest)
+
+    def _check_lengths(self, outlets: dict[Any, Outlet]) -> None:
+        out_axes = self._out_axes.of(list(outlets))
+        for key, outlet in outlets.items():
+            if not isinstance(outlet, GivenOutlet):
+                continue
+            out = outlet.operand
+            for cut, axis in zip(self._plan.cuts, out_axes[key], strict=True):
+                total = cut.scaled(cut.length)
+                if not -len(out.shape) <= axis < len(out.shape) or out.shape[axis] != total:
+                    raise ValueError(
+                        f"{out.name} has shape {out.shape}, but the results join to a length of "
+                        f"{total} along axis {axis}. Pass an out of that length, or the true scale."
+                    )
+
+    def _cannot_trim(self, key: Any, axis: int, got: int, given: int, wanted: int) -> ValueError:
+        plan = self._plan
+        what = "halo" if plan.crop and plan.has_halo else "padding"
+        fix = "crop=False if fn consumes the halo, or " if what == "halo" else ""
+        return ValueError(
+            f"fn returned {label('a result', key)} of length {got} along axis {axis} for a chunk of "
+            f"{given} ({what} included), not {wanted}, so the {what} cannot be cropped. "
+            f"Pass {fix}scale= if it resamples, or out_axis= if it moves the axis."
+        )
+
+
+def _chunk(item: Item) -> Chunk:
+    assert isinstance(item.place, Chunk)
+    return item.place
+
+
+def _described(
+    maker: str, key: Any, part: Any, layout: Layout | None, axes: Shape
+) -> tuple[Shape, Shape]:
+    """Return a part's shape, and its axes without negative numbers."""
+    what = label("a result", key)
+    if layout is None:
+        found = f"of dtype {part.dtype}" if isinstance(part, np.ndarray) else show.repr(part)
+        raise TypeError(
+            f"{maker} returned {what} that is no numeric array ({found}). Return an array, or a "
+            "tuple or dict of arrays; for a total use gapless.reduce, and for anything else "
+            "gapless.stream."
+        )
+    ndim = len(layout.shape)
+    if ndim == 0:
+        raise ValueError(
+            f"{maker} returned {what} with no axis to join along. "
+            "Use gapless.reduce for a total, or keepdims=True for one value per chunk."
+        )
+    if not all(-ndim <= axis < ndim for axis in axes) or len({a % ndim for a in axes}) < len(axes):
+        raise ValueError(
+            f"{maker} returned {what} of shape {layout.shape}, which cannot be joined along "
+            f"{' and '.join(f'axis {axis}' for axis in axes)}. Pass the axis to join along as out_axis."
+        )
+    return layout.shape, tuple(axis % ndim for axis in axes)
+
+
+def _form(keys: Sequence[Any]) -> str:
+    if not keys:
+        return "None"
+    if list(keys) == [None]:
+        return "one array"
+    if list(keys) == list(range(len(keys))):
+        return f"a tuple of {len(keys)}"
+    return f"a dict with keys {show.repr(list(keys))}"

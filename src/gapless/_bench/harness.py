@@ -1,0 +1,186 @@
+"""What every case uses: timing, checking, and stating a figure beside its target."""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gapless._core.dtypes import Array
+from gapless._core.errors import Error
+from gapless._core.extras import installed
+from gapless._core.sizes import MIB
+from gapless._devices import machine
+from gapless._devices.device import Device
+
+T = TypeVar("T")
+
+_STEP = 16 * MIB  # elements that one thread fills or compares at a time
+_QUICK = 1024  # how many times smaller a quick run's data is
+
+
+class Skipped(Exception):
+    """Raised by a case that cannot run here. The message says what it lacks."""
+
+
+class WrongResult(Error):
+    """A case's result differs from its reference."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Repeated measurements of one quantity."""
+
+    samples: Sequence[float]
+    unit: str
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The range of the samples over their median; with many, that of the middle half."""
+        low, high = np.percentile(self.samples, (25, 75) if len(self.samples) > 20 else (0, 100))
+        return float(high - low) / self.median if self.median else 0.0
+
+    def percentile(self, percent: float) -> float:
+        return float(np.percentile(self.samples, percent))
+
+    def rate(self, nbytes: int) -> "Figure":
+        """Turn seconds into GB/s."""
+        return Figure([nbytes / seconds / 1e9 for seconds in self.samples], "GB/s")
+
+    def to(self, unit: str) -> "Figure":
+        """Turn seconds into "ms" or "µs"."""
+        return Figure([seconds * {"ms": 1e3, "µs": 1e6}[unit] for seconds in self.samples], unit)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A number derived from a row's figure, most often a ratio, and the bound it should keep."""
+
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_least is not None:
+            return self.value >= self.at_least
+        return None if self.at_most is None else self.value <= self.at_most
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    figure: Figure | None
+    measures: Sequence[Measure] = ()
+
+
+@dataclass
+class Bench:
+    """One run of the benchmarks."""
+
+    device: Device
+    data: Path | None = None
+    quick: bool = False
+    """Small sizes, to check that the cases work. The figures then mean nothing."""
+    repeats: int = 5
+    rows: list[Row] = field(default_factory=list)
+    _shared: dict[str, Any] = field(default_factory=dict)
+
+    def report(self, name: str, figure: Figure | None, *measures: Measure) -> None:
+        self.rows.append(Row(name, figure, measures))
+
+    def size(self, full: int) -> int:
+        """Return a size or a count, cut down in a quick run."""
+        return max(1, full // _QUICK) if self.quick else full
+
+    def shared(self, name: str, make: Callable[[], T]) -> T:
+        """Return what `make` gives, made once for all cases."""
+        if name not in self._shared:
+            self._shared[name] = make()
+        made: T = self._shared[name]
+        return made
+
+    def time(
+        self,
+        work: Callable[[], T],
+        check: Callable[[T], bool] | None = None,
+        *,
+        prepare: Callable[[], object] | None = None,
+        warm_up: bool = True,
+    ) -> Figure:
+        """Time `work`, in seconds. `prepare` runs before each call and `check` after it, untimed."""
+        samples = []
+        for _ in range(self.repeats + warm_up):
+            if prepare is not None:
+                prepare()
+            start = time.perf_counter()
+            result = work()
+            samples.append(time.perf_counter() - start)
+            if check is not None:
+                self.verify(check(result))
+            del result
+        return Figure(samples[warm_up:], "s")
+
+    def verify(self, right: object) -> None:
+        if not right:
+            raise WrongResult("the result differs from its reference")
+
+    def framework(self, module: str) -> ModuleType:
+        """Import a GPU framework, or skip the case."""
+        if self.device.kind != "cuda":
+            raise Skipped("needs a GPU")
+        return self.package(module)
+
+    def package(self, module: str) -> ModuleType:
+        if not installed(module):
+            raise Skipped(f"needs {module}")
+        return importlib.import_module(module)
+
+    def file(self, name: str) -> Path:
+        if self.data is None or not (self.data / name).exists():
+            raise Skipped(f"needs {name} in --data")
+        return self.data / name
+
+
+def in_parts(length: int, work: Callable[[slice], T], step: int = _STEP) -> list[T]:
+    """Run `work` over slices of a range on all cores. NumPy lets go of the GIL."""
+    with ThreadPoolExecutor(machine.cores()) as pool:
+        return list(pool.map(work, (slice(at, at + step) for at in range(0, length, step))))
+
+
+def randomize(array: Array, seed: int = 0) -> Array:
+    """Fill a contiguous float32 array with numbers from 0 to 1."""
+    flat = array.reshape(-1)
+    in_parts(
+        flat.size,
+        lambda part: np.random.default_rng([seed, part.start]).random(dtype="f4", out=flat[part]),
+    )
+    return array
+
+
+def spoil(array: Array) -> None:
+    """Overwrite a result, so that a part which the next call misses cannot pass for right."""
+    flat = array.reshape(-1)
+    in_parts(flat.size, lambda part: flat[part].fill(-1))
+
+
+def is_double(y: Array, x: Array) -> bool:
+    """Tell whether every element of `y` is twice that of `x`."""
+    return y.shape == x.shape and all(
+        in_parts(
+            len(x),
+            lambda part: np.array_equal(y[part], x[part] * 2),
+            max(1, MIB // 4 * len(x) // x.size),
+        )
+    )

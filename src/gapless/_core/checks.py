@@ -1,0 +1,33 @@
+"""Checks of single arguments. Each error names the argument, its value and the fix."""
+
+import operator
+import reprlib
+from collections.abc import Collection
+from typing import Any
+
+show = reprlib.Repr()
+show.maxstring = show.maxother = 80
+
+
+def integer(name: str, value: Any, least: int | None = None, fix: str = "") -> int:
+    fix = fix or ("an integer" if least is None else f"an integer of {least} or more")
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name}={show.repr(value)} is not an integer. Pass {fix}.")
+    if least is not None and number < least:
+        raise ValueError(f"{name}={number} is too small. Pass {fix}.")
+    return number
+
+
+def choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(known)) and value == known for known in choices):
+        listed = ", ".join(repr(known) for known in choices)
+        raise ValueError(f"{name}={show.repr(value)} is not known. Pass one of {listed}.")
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name}={show.repr(value)} cannot be called. Pass a function.")

@@ -1,0 +1,54 @@
+"""The errors that gapless raises itself."""
+
+_OUT_OF_MEMORY = 2
+# After these CUDA fails every later call: a bad address or instruction, a device-side assertion,
+# a watchdog's timeout, an uncorrectable memory error.
+_FATAL = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+
+
+class Error(Exception):
+    """The base of gapless's own errors."""
+
+
+class DeviceError(Error):
+    """The device or its driver failed, or cannot be used."""
+
+
+class ContextLost(DeviceError):
+    """A kernel's fault has ruined the CUDA context for the whole process."""
+
+
+class FrameError(Error):
+    """A source of frames ended in mid-frame, or sent something that is no frame."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """gapless could not get the device memory or pinned memory that it needs."""
+
+
+class Timeout(Error, TimeoutError):
+    """Something made no progress for longer than its `timeout`."""
+
+
+class MissingExtra(Error, ImportError):
+    """An optional package is needed and is not installed."""
+
+
+def from_driver(status: int, message: str) -> Error:
+    """Return the error for a driver call that failed. The native code calls this."""
+    if status == _OUT_OF_MEMORY:
+        return OutOfMemory(f"{message}. Free some memory, or pass a smaller chunk or depth.")
+    if status in _FATAL:
+        return ContextLost(
+            f"The CUDA context is lost ({message}; error {status}), most likely to a kernel that "
+            "faulted. Nothing in this process can use the GPU again: restart it, and run it under "
+            "compute-sanitizer to find the kernel."
+        )
+    return DeviceError(f"{message} (error {status})")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether `error` is any framework's way of saying that memory ran out."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "CUDA_ERROR_OUT_OF_MEMORY"))

@@ -1,0 +1,90 @@
+"""Nests: tuples, lists, mappings and dataclasses, to any depth. Everything else is a leaf."""
+
+import copy
+import dataclasses
+import functools
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+Visit = Callable[[Any], Any]
+Rebuild = Callable[[Visit, Any], Any]
+
+
+def map_leaves(visit: Visit, nest: Any) -> Any:
+    """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf."""
+    rebuild = _rebuilder(type(nest))  # type: ignore[arg-type]
+    return visit(nest) if rebuild is None else rebuild(visit, nest)
+
+
+def leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, nest)
+    return found
+
+
+def refill(nest: Any, new_leaves: Iterable[Any]) -> Any:
+    """Return a nest like `nest` that holds `new_leaves`."""
+    supply = iter(new_leaves)
+    return map_leaves(lambda _: next(supply), nest)
+
+
+@functools.lru_cache(maxsize=512)
+def _rebuilder(kind: type) -> Rebuild | None:
+    if issubclass(kind, tuple) and hasattr(kind, "_make"):
+        return _named_tuple
+    if issubclass(kind, tuple | list):
+        return _sequence
+    if issubclass(kind, dict | UserDict):
+        return _dictionary
+    if dataclasses.is_dataclass(kind):
+        return _dataclass
+    return _mapping if issubclass(kind, Mapping) else None
+
+
+def _named_tuple(visit: Visit, nest: Any) -> Any:
+    return nest._make([map_leaves(visit, child) for child in nest])
+
+
+def _sequence(visit: Visit, nest: Any) -> Any:
+    children = [map_leaves(visit, child) for child in nest]
+    if isinstance(nest, list):
+        return _with_children(nest, enumerate(children))
+    # A tuple of plain values may be of a type that cannot be made again, as `sys.version_info` is.
+    if all(new is old for new, old in zip(children, nest, strict=True)):
+        return nest
+    return type(nest)(children)
+
+
+def _dictionary(visit: Visit, nest: Any) -> Any:
+    return _with_children(nest, [(key, map_leaves(visit, child)) for key, child in nest.items()])
+
+
+def _with_children(nest: Any, children: Iterable[tuple[Any, Any]]) -> Any:
+    # A copy keeps what a constructor would lose, such as a defaultdict's factory.
+    rebuilt = copy.copy(nest)
+    for key, child in children:
+        rebuilt[key] = child
+    return rebuilt
+
+
+def _mapping(visit: Visit, nest: Any) -> Any:
+    children = {key: map_leaves(visit, child) for key, child in nest.items()}
+    try:
+        return type(nest)(children)
+    except TypeError:
+        return children
+
+
+def _dataclass(visit: Visit, nest: Any) -> Any:
+    # Not through the constructor: `__post_init__` must not see device arrays, or run twice.
+    rebuilt = copy.copy(nest)
+    for field in dataclasses.fields(nest):
+        if hasattr(nest, field.name):
+            object.__setattr__(rebuilt, field.name, map_leaves(visit, getattr(nest, field.name)))
+    return rebuilt

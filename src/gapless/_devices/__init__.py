@@ -1,0 +1,1 @@
+"""The devices, their movers and their pools of host memory."""

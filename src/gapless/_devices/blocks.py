@@ -1,0 +1,66 @@
+"""The host's side of a transfer: an array in memory, or one that lies in a file."""
+
+import math
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Shape, swap_width
+from gapless._native import Block
+
+
+class FileSpan:
+    """A strided array inside an open file. The mover reads and writes it without mapping it."""
+
+    __slots__ = ("dtype", "file", "offset", "shape", "strides")
+
+    def __init__(self, file: IO[bytes], offset: int, shape: Shape, strides: Shape, dtype: DType):
+        self.file, self.offset, self.shape, self.strides = file, offset, shape, strides
+        self.dtype = dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "FileSpan":
+        offset, shape = self.offset, list(self.shape)
+        for axis, part in enumerate(index):
+            start, stop, _ = part.indices(shape[axis])
+            offset += start * self.strides[axis]
+            shape[axis] = max(0, stop - start)
+        return FileSpan(self.file, offset, tuple(shape), self.strides, self.dtype)
+
+    def transpose(self, order: Shape) -> "FileSpan":
+        shape, strides = (
+            tuple(part[axis] for axis in order) for part in (self.shape, self.strides)
+        )
+        return FileSpan(self.file, self.offset, shape, strides, self.dtype)
+
+
+Host: TypeAlias = Array | FileSpan
+
+
+def block_of(host: Host) -> Block:
+    dtype = host.dtype
+    if isinstance(host, np.ndarray):
+        return Block.of_array(host, swap_width(dtype))
+    return Block.of_file(
+        host.file, host.offset, host.shape, host.strides, dtype.itemsize, swap_width(dtype)
+    )
+
+
+def storage_order(host: Any) -> Shape | None:
+    """Return the axes from the widest stride to the narrowest, or None if they stand that way.
+
+    Read in that order, memory is walked in long runs.
+    """
+    moving = [axis for axis in range(host.ndim) if host.shape[axis] > 1 and host.strides[axis]]
+    ranked = sorted(moving, key=lambda axis: -abs(host.strides[axis]))
+    if ranked == moving:
+        return None
+    supply = iter(ranked)
+    return tuple(next(supply) if axis in moving else axis for axis in range(host.ndim))

@@ -1,0 +1,94 @@
+"""The CPU device, and the host side of every other: a pool of buffers and a team that copies."""
+
+import math
+import threading
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Shape, native
+from gapless._core.sizes import GIB, KIB, MIB
+from gapless._devices import machine, waiting
+from gapless._devices.blocks import Host, block_of
+from gapless._devices.pool import Pool
+from gapless._native import Context, Mover, Transfer
+
+SMALL = 256 * KIB
+"""Up to this size, a copy on the calling thread is over before another thread has woken."""
+
+_PIECE = MIB  # large enough for the link's full speed, small enough to stay in a core's cache
+_LEAST_PIECE = 256 * KIB  # below this, the driver's time for each copy dominates
+_SLOTS = 3
+_MOST_THREADS = 15
+_IDLE_SPIN = 100e-6
+_VARIANT = 0
+
+
+class Device:
+    kind = "cpu"
+    name = "cpu"
+    context: Context | None = None
+
+    def __init__(self) -> None:
+        self.memory = machine.memory()
+        self._cpus = self._preferred_cores()
+        cores = min(machine.cores(), len(self._cpus) or machine.cores())
+        # One core is left to the calling thread, unless that would halve the team.
+        self.threads = min(_MOST_THREADS, cores - 1 if cores > 4 else cores)
+        self.pool = Pool(self.context, min(2 * GIB, machine.memory() // 8), self.threads)
+        self._mover: Mover | None = None
+        self._starting = threading.Lock()
+
+    @property
+    def description(self) -> str:
+        return f"CPU, {machine.cores()} cores"
+
+    @property
+    def mover(self) -> Mover:
+        """The team of native threads. It starts on first use."""
+        mover = self._mover
+        if mover is None:
+            with self._starting:
+                spin = _IDLE_SPIN if self.threads > 4 else 0.0
+                mover = self._mover = self._mover or Mover(
+                    self.context, self.threads, _SLOTS, _PIECE, spin, self._cpus, _VARIANT
+                )
+        return mover
+
+    def take(self, shape: Shape, dtype: DType) -> Array:
+        """Return an uninitialised host array that travels to this device as fast as any can."""
+        if dtype.itemsize * math.prod(shape) <= SMALL:
+            return np.empty(shape, dtype)
+        return self.pool.take(shape, dtype)
+
+    def start_copy(self, target: Host, source: Host) -> Transfer | None:
+        """Start to copy between two host arrays of one shape and dtype. None: it is done."""
+        if source.nbytes <= SMALL and type(target) is type(source) is np.ndarray:
+            target[...] = source
+            return None
+        return self.mover.copy(block_of(target), block_of(source), self.piece(source.nbytes))
+
+    def copy(self, target: Host, source: Host) -> None:
+        transfer = self.start_copy(target, source)
+        if transfer is not None:
+            waiting.finish(transfer)
+
+    def stage(self, source: Host) -> Array:
+        """Return a C-contiguous copy in native byte order, in a buffer from the pool."""
+        staged = self.take(source.shape, native(source.dtype))
+        self.copy(staged, source)
+        return staged
+
+    def piece(self, nbytes: int) -> int:
+        """Return the size of piece that spreads a job over the team."""
+        return min(_PIECE, max(1, nbytes // self.threads // _LEAST_PIECE) * _LEAST_PIECE)
+
+    def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def release(self) -> None:
+        """Give back buffers and threads. A transfer under way keeps what it uses until it ends."""
+        self._mover = None
+        self.pool.clear()
+
+    def _preferred_cores(self) -> list[int]:
+        return []

@@ -1,0 +1,67 @@
+"""A card behind a table of driver functions, which CUDA fills or the simulator does."""
+
+import math
+
+from gapless._core.dtypes import Array, DType, Shape
+from gapless._devices import machine
+from gapless._devices.blocks import Host, block_of
+from gapless._devices.device import Device
+from gapless._devices.pool import leased
+from gapless._native import Context, Driver, Event, Pages, Route, Stream, Transfer
+
+
+class Gpu(Device):
+    context: Context
+
+    def __init__(self, kind: str, driver: Driver, ordinal: int) -> None:
+        self.kind, self.name = kind, f"{kind}:{ordinal}"
+        self.driver, self.ordinal = driver, ordinal
+        self.context = Context(driver, ordinal)
+        super().__init__()
+        self.memory = driver.memory(ordinal)
+        self._streams = {route: Stream(self.context) for route in Route}
+        self._checked = kind == "sim"
+
+    @property
+    def description(self) -> str:
+        return self.driver.name(self.ordinal)
+
+    def take(self, shape: Shape, dtype: DType) -> Array:
+        array = self.pool.take(shape, dtype)
+        if self._checked:
+            self.context.declare(block_of(array), True)
+        return array
+
+    def declare_read(self, host: Host) -> None:
+        """Say that the host now reads what a download wrote, so that the simulator can object."""
+        if self._checked:
+            self.context.declare(block_of(host), False)
+
+    def move(
+        self, route: Route, host: Host, address: int, gate: Event, keep: object, timed: bool = False
+    ) -> Transfer:
+        """Copy between `host` and the device's `address` once `gate` is done, beside all compute.
+
+        `keep` lives until the copy has ended. Pinned memory is copied directly, and the transfer
+        then has an `end` event for streams to wait on; other memory goes through the mover.
+        """
+        block = block_of(host)
+        if not self.context.is_pinned(block):
+            return self.mover.move(route, block, address, gate, self.piece(host.nbytes), keep)
+        stream = self._streams[route].handle
+        # The device's bytes belong to the work before the gate until that has run.
+        gate.block(stream)
+        return Transfer.direct(self.context, route, block, address, stream, keep, timed)
+
+    def move_in_stream(
+        self, route: Route, host: Array, address: int, stream: int, keep: object, timed: bool
+    ) -> Transfer:
+        """Copy a small buffer on the compute stream itself, which saves the events."""
+        return Transfer.direct(self.context, route, block_of(host), address, stream, keep, timed)
+
+    def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
+        pages = Pages(math.prod(shape) * dtype.itemsize, self.context, self.threads)
+        return leased((pages, 0), None, shape, dtype)
+
+    def _preferred_cores(self) -> list[int]:
+        return machine.cores_near(self.driver.bus(self.ordinal))

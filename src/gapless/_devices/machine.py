@@ -1,0 +1,56 @@
+"""What this host offers: cores, memory, and the cores next to a card."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_PCI = Path("/sys/bus/pci/devices")
+
+sharers = 1
+"""How many processes that move data share this host's cores. A cluster's worker sets it."""
+
+
+def cores() -> int:
+    """Return how many cores this process may keep busy, given its affinity and its CPU quota."""
+    return max(1, min([len(os.sched_getaffinity(0)), *_quotas()]) // sharers)
+
+
+def memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def cores_near(bus: str) -> list[int]:
+    """Return the allowed cores on a card's NUMA node, or none where that would be no choice."""
+    allowed = os.sched_getaffinity(0)
+    near: set[int] = set()
+    for span in filter(None, pci_attribute(bus, "local_cpulist").split(",")):
+        first, _, last = span.partition("-")
+        near.update(range(int(first), int(last or first) + 1))
+    return [] if allowed <= near else sorted(near & allowed)
+
+
+def pci_attribute(bus: str, name: str) -> str:
+    return _read(_PCI / bus.lower() / name)
+
+
+def _quotas() -> Iterator[int]:
+    groups = {_CGROUPS}
+    for line in _read(_MEMBERSHIP).splitlines():
+        if line.startswith("0::"):
+            own = _CGROUPS / line[3:].lstrip("/")
+            groups.update(group for group in (own, *own.parents) if group.is_relative_to(_CGROUPS))
+    limits = [_read(group / "cpu.max").split() for group in groups]
+    limits.append([_read(_CGROUPS / "cpu" / f"cpu.cfs_{name}_us") for name in ("quota", "period")])
+    for limit in limits:
+        if len(limit) == 2 and all(part.isdigit() for part in limit):
+            yield math.ceil(int(limit[0]) / int(limit[1]))
+
+
+def _read(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text().strip()
+    return ""

@@ -1,0 +1,92 @@
+"""Host buffers that circulate: pinning memory, and even touching it, costs more than a copy."""
+
+import math
+import threading
+import weakref
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Shape
+from gapless._core.errors import OutOfMemory
+from gapless._core.sizes import MIB
+from gapless._native import Context, Lease, Pages
+
+Token = tuple[Pages, int]  # a buffer: its pages, and its offset in them
+
+_SMALLEST = 256
+_SLAB = 2 * MIB  # small buffers are cut from pages of this size
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to one of eight sizes per power of two, which wastes at most an eighth."""
+    if nbytes <= _SMALLEST:
+        return _SMALLEST
+    step = max(64, 1 << ((nbytes - 1).bit_length() - 4))
+    return -(-nbytes // step) * step
+
+
+def leased(token: Token, shelf: list[Token] | None, shape: Shape, dtype: DType) -> Array:
+    """Return an array on a buffer, which goes back to `shelf` when its last view is gone."""
+    lease = Lease(token, math.prod(shape) * dtype.itemsize, shelf)
+    return np.ndarray(shape, dtype, lease)
+
+
+class Pool:
+    """At most `cap` bytes of buffers, pinned if there is a context. Nothing ever waits on it."""
+
+    def __init__(self, context: Context | None, cap: int, threads: int) -> None:
+        self.cap = cap
+        self._context, self._threads = context, threads
+        # A lease returns its buffer with `list.append`, and `list.pop` takes it: neither needs
+        # the lock. The dictionary's order is that of last growth.
+        self._shelves: dict[int, list[Token]] = {}
+        self._pages: list[weakref.ref[Pages]] = []
+        self._growing = threading.RLock()
+
+    def take(self, shape: Shape, dtype: DType) -> Array:
+        """Return an uninitialised array: a pooled one, or past the cap an ordinary one."""
+        size = size_class(math.prod(shape) * dtype.itemsize)
+        try:
+            shelf = self._shelves[size]
+            token = shelf.pop()
+        except (KeyError, IndexError):
+            with self._growing:
+                return self._grow(size, shape, dtype)
+        return leased(token, shelf, shape, dtype)
+
+    @property
+    def held(self) -> int:
+        """Bytes on the shelves and on loan."""
+        alive = [pages for reference in self._pages if (pages := reference()) is not None]
+        self._pages = [weakref.ref(pages) for pages in alive]
+        return sum(pages.size for pages in alive)
+
+    def clear(self) -> None:
+        """Free the idle buffers now, and those on loan when they come back."""
+        with self._growing:
+            shelves, self._shelves = self._shelves, {}
+            for shelf in shelves.values():
+                shelf.clear()
+
+    def _grow(self, size: int, shape: Shape, dtype: DType) -> Array:
+        count = max(1, min(_SLAB // size, 256))
+        if not self._make_room(size * count):
+            return np.empty(shape, dtype)
+        try:
+            pages = Pages(size * count, self._context, self._threads)
+        except OutOfMemory:
+            return np.empty(shape, dtype)
+        self._pages.append(weakref.ref(pages))
+        shelf = self._shelves[size] = self._shelves.pop(size, [])
+        shelf.extend((pages, size * i) for i in range(1, count))
+        return leased((pages, 0), shelf, shape, dtype)
+
+    def _make_room(self, nbytes: int) -> bool:
+        if nbytes > self.cap:
+            return False
+        excess = self.held + nbytes - self.cap
+        for shelf in list(self._shelves.values()):
+            if excess > 0 and shelf:
+                shelf.clear()
+                excess = self.held + nbytes - self.cap
+        return excess <= 0

@@ -1,0 +1,60 @@
+"""Waiting for transfers. A thread sleeps on one bell, whatever it is waiting for."""
+
+import threading
+from collections.abc import Iterable
+
+from gapless._devices import machine
+from gapless._native import Bell, Transfer
+
+# Waking a thread costs tens of µs, so a short wait is cheaper spun. The device wakes nobody, so
+# waits for it spin longer. Neither pays where spinning takes a core from the work itself.
+_SPIN, _DEVICE_SPIN, _CORES_TO_SPIN = 60e-6, 3e-3, 4
+# Python handles Ctrl-C only between native calls.
+_SIGNAL_INTERVAL, _FOR_GOOD = 0.05, 3600.0
+
+_spins: tuple[float, float] | None = None
+
+
+def new_bell(spin: bool = True) -> Bell:
+    global _spins
+    if _spins is None:
+        _spins = (_SPIN, _DEVICE_SPIN) if machine.cores() >= _CORES_TO_SPIN else (0.0, _SPIN)
+    return Bell(*_spins) if spin else Bell(0.0, 0.0)
+
+
+def wait(bell: Bell) -> None:
+    """Block until the bell rings, or a transfer that it watches ends."""
+    timeout = (
+        _SIGNAL_INTERVAL if threading.current_thread() is threading.main_thread() else _FOR_GOOD
+    )
+    while not bell.wait(timeout):
+        pass
+
+
+def settle(transfers: Iterable[Transfer], bell: Bell | None = None) -> None:
+    """Block until the transfers have ended, well or badly."""
+    for transfer in transfers:
+        while not transfer.done():
+            bell = bell or new_bell()
+            if not bell.watch(transfer):
+                wait(bell)
+
+
+def finish(*transfers: Transfer) -> None:
+    """Block until the transfers have ended, and raise the first one's error."""
+    try:
+        settle(transfers)
+    except BaseException:
+        # Whoever catches this may touch the memory, so the transfers must have stopped by then.
+        cancel(transfers)
+        raise
+    for transfer in transfers:
+        transfer.check()
+
+
+def cancel(transfers: Iterable[Transfer]) -> None:
+    """Stop the transfers, and block until their memory is no longer touched."""
+    transfers = list(transfers)
+    for transfer in transfers:
+        transfer.cancel()
+    settle(transfers)

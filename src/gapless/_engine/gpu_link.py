@@ -1,0 +1,189 @@
+"""The link to a card: which stream each copy takes, and every wait that orders it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gapless._core import nests
+from gapless._core.dtypes import Layout, native
+from gapless._core.errors import ContextLost, Error
+from gapless._devices.blocks import FileSpan, Host, storage_order
+from gapless._devices.device import SMALL, Device
+from gapless._devices.gpu import Gpu
+from gapless._engine.item import Item
+from gapless._engine.link import Carried, Link
+from gapless._frameworks import leaves
+from gapless._frameworks.adapter import NO_SCOPE
+from gapless._native import Route, Transfer
+
+_UP, _DOWN = Route.UP, Route.DOWN
+
+
+def link_to(device: Device, using: str | None) -> Link:
+    return GpuLink(device, using) if isinstance(device, Gpu) else Link(device, using)
+
+
+class GpuLink(Link):
+    asynchronous = True
+    device: Gpu
+    stream: int
+
+    def __init__(self, device: Gpu, using: str | None) -> None:
+        super().__init__(device, using)
+        self._context = device.context
+        self._real = device.kind == "cuda"
+        self._followed = False
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        if self._adapter is None:
+            return NO_SCOPE
+        stream, user_stream = self._adapter.stream()
+        if self._followed and stream != self.stream:
+            # `fn` may carry state that work on the old stream has yet to write.
+            self._order(self.stream, stream)
+        self.stream, self.user_stream, self._followed = stream, user_stream, True
+        return self._adapter.scope()
+
+    def _order(self, first: int, then: int) -> None:
+        self._context.record(first).block(then)
+
+    def _hold(self, item: Item, memory: Any) -> None:
+        """Keep `memory` from being reused until the work queued so far has run."""
+        item.transfers.append(("", Transfer.hold(self._context, self.stream, memory)))
+
+    # Up
+
+    def _upload(self, item: Item, host: Host) -> Carried:
+        nbytes, order = host.nbytes, None
+        if nbytes > SMALL and (order := storage_order(host)) is not None:
+            # The device transposes far faster than the host.
+            host = host.transpose(order)
+        block = self._allocate(Layout(host.shape, native(host.dtype)))
+        if nbytes == 0:
+            return Carried(block)
+        address = self.adapter.address(block)
+        if nbytes <= SMALL and type(host) is np.ndarray:
+            staged = host if item.owned else self.device.stage(host)
+            transfer = self.device.move_in_stream(
+                _UP, staged, address, self.stream, block, self.timed
+            )
+        else:
+            # The block may have been freed by a kernel that is still queued.
+            allocated = self._context.record(self.stream)
+            transfer = self.device.move(_UP, host, address, allocated, block, self.timed)
+            if transfer.end is None:
+                # The mover uses many streams, so only the host can tell when it is through.
+                item.needs.append(transfer)
+        item.transfers.append(("upload", transfer))
+        return Carried(block, order)
+
+    def open(self, item: Item) -> Any:
+        for stage, transfer in item.transfers:
+            if stage == "upload" and transfer.nbytes > SMALL and transfer.end is not None:
+                # Kernels must not read the block before the direct copy has filled it.
+                transfer.end.block(self.stream)
+        if self._real and item.owned and any(map(leaves.on_gpu, nests.leaves(item.value))):
+            item.value = nests.map_leaves(lambda leaf: self._rehome(item, leaf), item.value)
+        return super().open(item)
+
+    def _rehome(self, item: Item, leaf: Any) -> Any:
+        if not leaves.on_gpu(leaf):
+            return leaf
+        # The reader's stream allocated it, and would reuse it without waiting for this one.
+        copy = leaf.copy() if leaves.is_cupy(leaf) else leaf.clone()
+        self._hold(item, leaf)
+        return copy
+
+    def _arrange(self, item: Item, carried: Carried) -> Any:
+        block, order = carried.block, carried.order
+        if order is None and item.stream == self.stream:
+            return block
+        if order is not None:
+            block = self.adapter.permute(block, tuple(np.argsort(order).tolist()))
+        copy = self._copy(block)
+        if item.stream != self.stream:
+            # The caller has changed stream. The old one would reuse the block without waiting.
+            self._hold(item, block)
+        return copy
+
+    # On the device
+
+    def compute(self, fn: Callable[[Any], Any], value: Any) -> Any:
+        adapter, stream = self.adapter, self.stream
+        side = adapter.side_stream(stream)
+        if side is not None:
+            # Work on the side stream must see the uploads, and the blocks' earlier lives ended.
+            self._order(stream, side)
+        try:
+            return fn(value)
+        finally:
+            # Asked again, because `fn` may have been the first to import Numba.
+            side = adapter.side_stream(stream)
+            if side is not None:
+                # The result is not there, and the arguments are not free, until that work has run.
+                self._order(side, stream)
+
+    def _adopt(self, item: Item, leaf: Any) -> Any | None:
+        block = self.adapter.adopt(leaf)
+        if block is None:
+            return leaves.host_array(leaf)
+        if self.adapter.borrows(leaf):
+            # Another allocator owns the memory, and knows nothing of our copy out of it.
+            block = self._copy(block)
+            self._hold(item, leaf)
+        return block
+
+    def _is_block(self, leaf: Any) -> bool:
+        return leaves.on_gpu(leaf) if self._real else leaves.host_array(leaf) is not None
+
+    def layout_of(self, leaf: Any) -> Layout | None:
+        if self._real and leaves.on_gpu(leaf):
+            return self.adapter.layout(leaf)
+        return super().layout_of(leaf)
+
+    # Down
+
+    def _download(self, item: Item, leaf: Any, layout: Layout, target: Host | None) -> Host:
+        if not self._is_block(leaf):
+            return super()._download(item, leaf, layout, target)
+        nbytes, adapter = layout.nbytes, self.adapter
+        if nbytes <= SMALL or target is None:
+            target = self.device.take(*layout)
+        if nbytes == 0:
+            return target
+        if nbytes <= SMALL:
+            assert not isinstance(target, FileSpan)
+            # The copy is queued before anything that `fn` does next, so it needs no snapshot.
+            block = adapter.compact(leaf)
+            transfer = self.device.move_in_stream(
+                _DOWN, target, adapter.address(block), self.stream, block, self.timed
+            )
+        else:
+            host, order = target, storage_order(target)
+            if order is not None:
+                host, leaf = target.transpose(order), adapter.permute(leaf, order)
+            # `fn` may refill the array that it returned while the download is still reading.
+            block = self._copy(leaf)
+            computed = self._context.record(self.stream)
+            transfer = self.device.move(
+                _DOWN, host, adapter.address(block), computed, block, self.timed
+            )
+        item.transfers.append(("download", transfer))
+        item.needs.append(transfer)
+        return target
+
+    def landed(self, value: Any) -> None:
+        if not self._real:
+            for leaf in nests.leaves(value):
+                if isinstance(leaf, np.ndarray) and leaves.host_array(leaf) is not None:
+                    self.device.declare_read(leaf)
+
+    def check(self) -> None:
+        try:
+            self._context.record(0).done()
+        except ContextLost:
+            raise
+        except Error:
+            pass  # not fatal, so the error that led here says more

@@ -1,0 +1,201 @@
+"""The start of a line: reads the source while there is room, and hands items to `before`."""
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gapless._core import nests
+from gapless._core.markers import END, PENDING, SKIP, Stay
+from gapless._devices import waiting
+from gapless._engine.item import Item, Source
+from gapless._engine.link import Link
+from gapless._engine.stage import Hand, Shift, Stage
+from gapless._frameworks import tensors
+from gapless._native import Bell
+
+
+@dataclass
+class Counts:
+    # Written by whichever thread reads
+    received: int = 0
+    skipped_early: int = 0
+    dropped: int = 0
+    # Written by the calling thread
+    delivered: int = 0
+    skipped: int = 0
+
+
+class Intake:
+    """Keeps at most `limit` items between the source and the consumer.
+
+    Each counter has one writer, and deques are atomic, so no lock is needed: one that the calling
+    thread held could be left locked by Ctrl-C.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        link: Link,
+        shift: Shift,
+        *,
+        before: Callable[[Any], Any] | None,
+        workers: int,
+        depth: int,
+        drops: bool,
+        bell: Bell,
+    ) -> None:
+        self.arrived: collections.deque[Item] = collections.deque()
+        self.counts = Counts()
+        self.limit = depth
+        self.bell = bell
+        self._source, self._link, self._shift, self._before = source, link, shift, before
+        self._admitted = self._retired = 0
+        self._exhausted = self._source_closed = False
+        # A tied source yields only when it is asked, so it cannot outrun the line.
+        self.drops = drops and not source.tied
+        self._newest: collections.deque[Item] = collections.deque()
+        self._room = waiting.new_bell(spin=False)
+
+        alone = depth == 1
+        self.stages = []
+        if source.load is not None:
+            self.stages.append(Stage("read", self._load, 0 if alone else source.loaders, shift))
+        if before is not None:
+            self.stages.append(Stage("before", self._prepare, 0 if alone else workers, shift))
+        threaded = not alone and not source.tied and (source.blocks or self.drops)
+        self.reader = Hand("read", self._read_on) if threaded else None
+        self.reading = False  # whether the reader is in the user's code
+
+    @property
+    def ended(self) -> bool:
+        """Whether every item that there will be has been taken from `arrived`."""
+        return self._exhausted and not self._newest and not self.arrived
+
+    def admit(self) -> None:
+        """On the calling thread: let in what is ready, without blocking on another thread."""
+        if self.reader is None:
+            while self._admitted - self._retired < self.limit and not self._exhausted:
+                item = self._read(self.bell)
+                if item is None:
+                    return
+                self._enter(item)
+        elif self.reader.ident is None:
+            self.reader.start()
+        else:
+            while self._admitted - self._retired < self.limit and self._newest:
+                if (item := _pop(self._newest)) is not None:
+                    self._enter(item)
+
+    def retire(self) -> None:
+        self._retired += 1
+        if self.reader is not None:
+            self._room.ring()
+
+    def stop(self) -> None:
+        self._room.ring()
+
+    def discard(self) -> None:
+        self._newest.clear()
+        if self.reader is None or self.reader.ident is None:
+            self._close_source()
+
+    def _read_on(self) -> None:
+        try:
+            while not self._exhausted and not self._shift.closed:
+                self._read_one()
+        finally:
+            self._close_source()
+
+    def _read_one(self) -> None:
+        if not self.drops and self._admitted - self._retired >= self.limit:
+            waiting.wait(self._room)
+            return
+        item = self._read(self._room)
+        if item is None and not self._exhausted:
+            waiting.wait(self._room)
+            return
+        if item is not None and not self._shift.closed:
+            (self._offer if self.drops else self._enter)(item)
+        self.bell.ring()
+
+    def _offer(self, item: Item) -> None:
+        if item.value is SKIP:
+            self.counts.skipped_early += 1
+            return
+        # An error waits behind the last item rather than taking its place.
+        if item.error is None and _pop(self._newest) is not None:
+            self.counts.dropped += 1
+        self._newest.append(item)
+        self._exhausted = item.error is not None
+
+    def _enter(self, item: Item) -> None:
+        self._admitted += 1
+        for stage in self.stages:
+            stage.submit(item)
+        self.arrived.append(item)
+        if item.error is not None:
+            self._exhausted = True
+
+    def _read(self, bell: Bell) -> Item | None:
+        source, observer = self._source, self._shift.observer
+        item = Item(source.first + self.counts.received, None)
+        timed = observer is not None and source.blocks and observer.enter("read", item.index)
+        try:
+            self.reading = True
+            try:
+                value = source.read(bell)
+            finally:
+                self.reading = False
+            if value is PENDING or value is END:
+                self._exhausted = value is END
+                return None
+            item.value, item.place = value, source.place(value)
+            if source.load is None:
+                self._secure(item)
+            self.counts.received += 1
+        except BaseException as error:
+            self._shift.catch(item, "read", error)
+        finally:
+            if observer is not None and source.blocks:
+                observer.leave(timed)
+        return item
+
+    def _load(self, item: Item) -> None:
+        assert self._source.load is not None
+        item.value = self._source.load(item.value)
+        self._secure(item)
+
+    def _secure(self, item: Item) -> None:
+        """Make sure that the source cannot change the item when it makes the next."""
+        item.owned = self._source.owned
+        if self._source.stable:
+            return
+        if self._before is None:
+            self._link.snapshot(item)
+        else:
+            item.value = self._link.duplicate(item.value)
+
+    def _prepare(self, item: Item) -> None:
+        assert self._before is not None
+
+        def unwrap(leaf: Any) -> Any:
+            item.tensors = item.tensors or tensors.is_tensor(leaf)
+            return leaf.value if type(leaf) is Stay else leaf
+
+        item.value = self._before(nests.map_leaves(unwrap, item.value))
+        # `before` may refill the same buffer for the next item.
+        self._link.snapshot(item)
+
+    def _close_source(self) -> None:
+        if not self._source_closed:
+            self._source_closed = True
+            self._source.close()
+
+
+def _pop(items: collections.deque[Item]) -> Item | None:
+    """Take the item that both the reader and the calling thread may be reaching for."""
+    try:
+        return items.popleft()
+    except IndexError:
+        return None

@@ -1,0 +1,90 @@
+"""The item, and the two ends of a line."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gapless._core.current import Place
+from gapless._core.dtypes import Layout
+from gapless._devices.blocks import Host
+from gapless._native import Bell, Transfer
+
+
+class Item:
+    """An index and a value, a skip or an error. Errors travel in order, like values."""
+
+    __slots__ = (
+        "error", "index", "nbytes", "needs", "owned", "place", "stream", "targets", "tensors",
+        "transfers", "value", "written",
+    )  # fmt: skip
+
+    def __init__(self, index: int, value: Any, place: Place | None = None) -> None:
+        self.index, self.value, self.place = index, value, place
+        self.error: BaseException | None = None
+        # What must end before the next stage may look at the item.
+        self.needs: list[Transfer] = []
+        # Its copies, each with its stage. All have ended when the item leaves the line.
+        self.transfers: list[tuple[str, Transfer]] = []
+        # Whether the arrays in `value` are out of the user's reach, and laid out as `fn` wants.
+        self.owned = False
+        self.tensors = False  # whether the user gave any as a tensor
+        self.written = False  # whether the writer's thread has been given it
+        self.nbytes = 0  # of device memory
+        self.stream = 0  # the compute stream on which its blocks were allocated
+        self.targets: Sequence[Host | None] | None = None  # where the sink wants its arrays
+
+
+class Source(abc.ABC):
+    """Yields the values of items."""
+
+    first = 0
+    """The index of the first item."""
+    blocks = False
+    """`read` may take long, so it gets a thread of its own."""
+    tied = False
+    """`read` must run on the calling thread."""
+    stable = False
+    """What `read` and `load` return is not refilled afterwards, so it needs no snapshot."""
+    owned = False
+    """Also, its arrays are C-contiguous and in native byte order, and no user can reach them."""
+    loaders = 0
+    """Threads for `load`. With none, it runs where `read` does."""
+    load: Callable[[Any], Any] | None = None
+    """The slow half of reading, where a source can split it off: `load(read(bell))`."""
+
+    @abc.abstractmethod
+    def read(self, bell: Bell) -> Any:
+        """Return the next value, or END, or PENDING if `bell` will ring when there is more."""
+
+    def place(self, value: Any) -> Place | None:
+        """Return where the value that `read` gave lies in the input."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Called once, on the thread that reads."""
+
+
+class Sink:
+    """Chooses a result's destination before the download, and commits in order.
+
+    This one leaves results in the pool's buffers, for the caller to take.
+    """
+
+    writes = False
+    """`commit` may take long, so it gets a thread of its own. `place` may turn this on."""
+
+    def trim(self, item: Item, result: Any, layout_of: Callable[[Any], Layout | None]) -> Any:
+        """Return the part of `fn`'s result that goes on. Its arrays are still on the device."""
+        return result
+
+    def place(
+        self, item: Item, result: Any, layout_of: Callable[[Any], Layout | None]
+    ) -> Sequence[Host | None] | None:
+        """Return, for each leaf of a final result, the host memory that should receive it.
+
+        None leaves the choice to the line, as does a result that `after` has yet to see.
+        """
+        return None
+
+    commit: Callable[[Item], None] | None = None
+    """Takes an item whose value has reached the host."""

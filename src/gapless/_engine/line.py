@@ -1,0 +1,374 @@
+"""The line: read -> before -> upload -> compute -> download -> after -> write or yield.
+
+The calling thread drives it. Host stages run on workers, each of which waits for what its item
+needs, so they go on while the caller is in `fn` or away. Order comes from the queues here.
+"""
+
+import atexit
+import collections
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gapless._core import spans
+from gapless._core.errors import ContextLost, DeviceError, Error, is_out_of_memory
+from gapless._core.markers import END, PENDING, SKIP, Marker
+from gapless._devices import waiting
+from gapless._engine.intake import Intake
+from gapless._engine.item import Item, Sink, Source
+from gapless._engine.link import Link
+from gapless._engine.stage import Hand, Shift, Stage
+from gapless._native import Bell, Transfer
+
+# Seconds that closing waits for a thread in the user's code before leaving it behind.
+_GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
+
+
+@dataclass
+class Settings:
+    depth: int
+    memory: int | None = None
+    """Device bytes for items in flight. Fewer than `depth` are let in if they would not fit."""
+    expected: int = 0
+    """Device bytes of one item, where that can be told before the first has run."""
+    before: Callable[[Any], Any] | None = None
+    after: Callable[[Any], Any] | None = None
+    workers: tuple[int, int] = (1, 1)
+    drops: bool = False
+    download: bool = True
+    advise: Callable[[], str] | None = None
+    """What to try when `fn` runs out of memory."""
+    verb: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """With `verb`, what a trace is told of the call."""
+
+
+class Line:
+    """Owns the threads, the credits and the only way to shut them down."""
+
+    def __init__(
+        self,
+        source: Source,
+        fn: Callable[[Any], Any] | None,
+        sink: Sink,
+        link: Link,
+        settings: Settings,
+    ) -> None:
+        self._fn, self._sink, self._link, self._settings = fn, sink, link, settings
+        self._observer = _observer(source, link, settings)
+        link.timed = self._observer is not None
+        self._shift = shift = Shift(link, self._observer)
+        self.intake = Intake(
+            source,
+            link,
+            shift,
+            before=settings.before,
+            workers=settings.workers[0],
+            depth=settings.depth,
+            drops=settings.drops,
+            bell=waiting.new_bell(),
+        )
+        threads = settings.depth > 1
+        self._afters = Stage("after", self._after, threads * settings.workers[1], shift)
+        self._writer = Stage("write", self._write, int(threads), shift)
+        self._stages = (*self.intake.stages, self._afters, self._writer)
+        # Running `fn` ahead of a finished result pays only if something works on meanwhile.
+        self._eager = link.asynchronous or settings.after is not None or sink.writes
+        self._uploading: collections.deque[Item] = collections.deque()
+        self._launched: collections.deque[Item] = collections.deque()
+        self._driver: int | None = None  # the thread that is inside `poll`
+        self._consuming: Any = None
+        self._discarded = False
+        self._pid = os.getpid()
+        self._weigh(settings.expected)
+        _open_lines.add(self)
+
+    def __iter__(self) -> Iterator[Item]:
+        while (item := self.next()) is not END:
+            yield item
+
+    @property
+    def closed(self) -> bool:
+        return self._shift.closed
+
+    def next(self) -> Item | Literal[Marker.END]:
+        """Return the next finished item. This is the one place where the calling thread blocks."""
+        try:
+            while (item := self.poll()) is PENDING:
+                waiting.wait(self.intake.bell)
+        except KeyboardInterrupt:
+            self.close(interrupted=True)
+            raise
+        return item
+
+    def poll(self, bell: Bell | None = None) -> Item | Literal[Marker.END, Marker.PENDING]:
+        """Do what can be done without waiting. After PENDING, `bell` rings when there is more."""
+        if self._pid != _pid:
+            raise Error(
+                "This stream was opened before the process forked, and its threads stayed with "
+                "the parent. Open a new one in the child."
+            )
+        if self._driver is not None:
+            raise RuntimeError(
+                "This stream is already running. Take its results on one thread at a time, "
+                "and not from inside its own fn."
+            )
+        try:
+            self._driver = threading.get_ident()
+            if bell is not None:
+                self.intake.bell = bell
+            item = END if self._shift.closed else self._drive()
+            self._driver = None
+        except BaseException as error:
+            self._driver = None
+            self.close(interrupted=isinstance(error, KeyboardInterrupt))
+            raise
+        if item is END or self._shift.closed:
+            self.close()
+        return item
+
+    def _drive(self) -> Item | Literal[Marker.END, Marker.PENDING]:
+        intake, link, shift = self.intake, self._link, self._shift
+        if self._consuming is not None and self._observer is not None:
+            self._observer.leave(self._consuming)
+            self._consuming = None
+        while not shift.closed:
+            intake.admit()
+            if not link.decided:
+                self._decide()
+            with link.scope():
+                self._upload()
+                if self._eager and self._launch():
+                    continue
+                item = self._finish()
+                if item is None and not self._eager and self._launch():
+                    continue
+            if item is None:
+                empty = intake.ended and not self._uploading and not self._launched
+                return END if empty else PENDING
+            if item.value is not SKIP:
+                intake.counts.delivered += 1
+                if self._observer is not None and self._sink.commit is None:
+                    self._consuming = self._observer.enter("consumer", item.index)
+                return item
+            intake.counts.skipped += 1
+        return END
+
+    def _ready(self, item: Item) -> bool:
+        watch = self.intake.bell.watch
+        for need in item.needs:
+            if not watch(need):
+                return False
+        item.needs = []
+        return True
+
+    def _decide(self) -> None:
+        for item in list(self.intake.arrived):
+            if not self._ready(item):
+                return
+            if self._shift.wants(item):
+                self._link.decide(item)
+                return
+
+    def _upload(self) -> None:
+        arrived, shift = self.intake.arrived, self._shift
+        while arrived and self._ready(arrived[0]):
+            item = arrived[0]
+            if shift.wants(item):
+                if not self._link.decided:
+                    # It became ready after `_decide` had looked.
+                    self.intake.bell.ring()
+                    return
+                if self._uploading and not self._fits(1):
+                    return
+                try:
+                    self._link.upload(item)
+                except Exception as error:
+                    shift.fail(item, "upload", error)
+                self._weigh(item.nbytes)
+            self._uploading.append(arrived.popleft())
+
+    def _fits(self, more: int) -> bool:
+        return len(self._uploading) + len(self._launched) + more <= self.intake.limit
+
+    def _weigh(self, nbytes: int) -> None:
+        # One item's worth is kept for `fn`'s own result, which lives until it has been copied.
+        memory = self._settings.memory
+        if memory is not None and nbytes * (self.intake.limit + 1) > memory:
+            self.intake.limit = max(1, memory // nbytes - 1)
+
+    def _launch(self) -> bool:
+        """Run `fn` on the next item, if it is ready. Return whether it was."""
+        if not self._uploading or not self._ready(self._uploading[0]):
+            return False
+        # An upload waits for the kernels that were queued when its block was allocated. Holding
+        # back the last credits makes those the kernels of two items earlier, not of the last one.
+        limit = self.intake.limit
+        if self._fn is not None and len(self._launched) >= limit - min(2, (limit - 1) // 2):
+            return False
+        item = self._uploading[0]
+        self._shift.check(item)
+        if self._fn is not None:
+            self._shift.run("compute", item, self._compute, self._link.stream)
+            self._weigh(item.nbytes)
+        self._launched.append(self._uploading.popleft())
+        if item.error is not None:
+            self._diagnose(item.error)
+        elif item.value is not SKIP:
+            if self._settings.after is not None:
+                self._afters.submit(item)
+            if self._sink.writes:
+                item.written = True
+                self._writer.submit(item)
+        return True
+
+    def _compute(self, item: Item) -> None:
+        assert self._fn is not None
+        link, sink, settings = self._link, self._sink, self._settings
+        value, item.value = link.open(item), None
+        try:
+            result = link.compute(self._fn, value)
+        except Exception as error:
+            if settings.advise is not None and is_out_of_memory(error):
+                error.add_note(settings.advise())
+            raise
+        del value
+        item.owned = False
+        if result is SKIP:
+            item.value = SKIP
+        elif not settings.download:
+            item.value = link.retain(item, result)
+        else:
+            result = sink.trim(item, link.adopt(item, result), link.layout_of)
+            if settings.after is None:
+                item.targets = sink.place(item, result, link.layout_of)
+            link.download(item, result)
+
+    def _diagnose(self, error: BaseException) -> None:
+        """Raise at once if the device has failed: the items before cannot finish."""
+        if isinstance(error, DeviceError):
+            raise error
+        try:
+            self._link.check()
+        except ContextLost as lost:
+            raise lost from error
+
+    def _after(self, item: Item) -> None:
+        assert self._settings.after is not None
+        # `after` may refill the same buffer for the next item.
+        item.value = self._link.duplicate(self._settings.after(self._link.present(item.value)))
+
+    def _write(self, item: Item) -> None:
+        assert self._sink.commit is not None
+        self._link.landed(item.value)
+        self._sink.commit(item)
+
+    def _finish(self) -> Item | None:
+        """Take the oldest item off the line, if all its work has ended."""
+        if not self._launched or not self._ready(item := self._launched[0]):
+            return None
+        watch = self.intake.bell.watch
+        for _, transfer in item.transfers:
+            # Until its upload has ended, an item holds host memory that only a credit bounds.
+            if not watch(transfer):
+                return None
+        self._shift.check(item)
+        if item.error is None and item.value is not SKIP:
+            self._hand_over(item)
+        if item.error is not None:
+            raise item.error
+        if self._observer is not None:
+            for stage, transfer in item.transfers:
+                if stage and transfer.done():
+                    self._observer.transfer(stage, item.index, transfer)
+        self._launched.popleft()
+        item.transfers = []
+        self.intake.retire()
+        return item
+
+    def _hand_over(self, item: Item) -> None:
+        if self._sink.commit is not None:
+            if not item.written:
+                self._shift.run("write", item, self._write)
+        elif not self._settings.download:
+            item.value = self._link.open(item)
+        elif self._settings.after is None:
+            item.value = self._link.present(item.value)
+
+    def close(self, interrupted: bool = False) -> None:
+        """Discard the items in flight. Any thread may call this, at any time, more than once."""
+        if self._pid != _pid:
+            return
+        self._shift.closed = True
+        self.intake.stop()
+        for stage in self._stages:
+            stage.stop()
+        self.intake.bell.ring()
+        # A thread inside `poll` owns the queues. It calls this again on its way out.
+        if self._driver is None and not self._discarded:
+            self._discarded = True
+            self._discard(interrupted)
+
+    def _discard(self, interrupted: bool) -> None:
+        queues = (self._launched, self._uploading, self.intake.arrived)
+        items = [item for queue in queues for item in list(queue)]
+        # Nothing may touch the caller's arrays once the call has returned.
+        waiting.cancel(transfer for item in items for _, transfer in item.transfers)
+        try:
+            self.intake.discard()
+        finally:
+            self._join(interrupted)
+            for queue in queues:
+                queue.clear()
+            for item in items:
+                item.value, item.transfers, item.targets = None, [], None
+            Transfer.sweep()
+            if self._observer is not None:
+                self._observer.close()
+
+    def _join(self, interrupted: bool) -> None:
+        start, intake = time.monotonic(), self.intake
+        hands: list[Hand] = [hand for stage in self._stages for hand in stage.hands]
+        for hand in hands + ([intake.reader] if intake.reader else []):
+            if hand.ident is None or hand is threading.current_thread():
+                continue
+            grace = _READER_GRACE if hand is intake.reader and intake.reading else _GRACE
+            left = start + (_INTERRUPT_GRACE if interrupted else grace) - time.monotonic()
+            # The writer is never left behind: it would write into `out` after the call.
+            hand.join(None if hand.stage == "write" else max(left, 0.001))
+
+
+def _observer(source: Source, link: Link, settings: Settings) -> spans.Observer | None:
+    if spans.observe is None:
+        return None
+    before, after = settings.workers
+    workers = {"read": max(1, source.loaders), "before": before, "after": after, "write": 1}
+    device = link.device
+    run = spans.Run(
+        settings.verb, device.name, device.context, settings.depth, workers, settings.facts
+    )
+    return spans.observe(run)
+
+
+_pid = os.getpid()
+_open_lines: weakref.WeakSet[Line] = weakref.WeakSet()
+
+
+def _note_fork() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+@atexit.register
+def _close_all() -> None:
+    for line in list(_open_lines):
+        with contextlib.suppress(Exception):
+            line.close(interrupted=True)
+
+
+os.register_at_fork(after_in_child=_note_fork)

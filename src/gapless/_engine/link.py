@@ -1,0 +1,287 @@
+"""Takes the arrays of an item to the device and back. This half is the same on every device."""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gapless._core import nests
+from gapless._core.dtypes import Array, Layout, native
+from gapless._core.errors import Error, OutOfMemory, is_out_of_memory
+from gapless._core.markers import Stay
+from gapless._core.sizes import format_size
+from gapless._devices import waiting
+from gapless._devices.blocks import FileSpan, Host
+from gapless._devices.device import SMALL, Device
+from gapless._engine.item import Item
+from gapless._frameworks import leaves, tensors
+from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.choice import adapter_for
+
+
+class Carried:
+    """A leaf that is on the device, or on its way there, and that no user has seen."""
+
+    __slots__ = ("block", "order")
+
+    def __init__(self, block: Any, order: tuple[int, ...] | None = None) -> None:
+        self.block = block
+        self.order = order  # if not None, the block holds the array with its axes in this order
+
+
+class Link:
+    """On the CPU, where the device's memory is the host's and a transfer is a copy.
+
+    `snapshot` and `duplicate` may run on any thread; all else runs on the calling thread.
+    """
+
+    asynchronous = False
+    timed = False
+    """Whether direct copies get timed events, for a trace."""
+
+    def __init__(self, device: Device, using: str | None) -> None:
+        self.device = device
+        self._adapter = None if using is None else adapter_for(device, using)
+        self.stream: int | None = None
+        self.user_stream: Any = None
+
+    # The framework
+
+    @property
+    def adapter(self) -> Adapter:
+        """The adapter, or the default one if the first item has not yet decided."""
+        return self._adapter or adapter_for(self.device, None)
+
+    @property
+    def decided(self) -> bool:
+        return self._adapter is not None
+
+    def decide(self, item: Item) -> None:
+        """Infer the framework from the first item."""
+        tensor = item.tensors or any(map(tensors.is_tensor, nests.leaves(item.value)))
+        self._adapter = adapter_for(self.device, "torch" if tensor else None)
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Make the device current, and follow the caller to the stream that is current now."""
+        return NO_SCOPE
+
+    # What `current()` and `empty()` ask
+
+    @property
+    def xp(self) -> ModuleType:
+        return self.adapter.xp
+
+    @property
+    def device_name(self) -> str:
+        return self.device.name
+
+    def empty(self, shape: Any, dtype: Any) -> Any:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        if min(lengths, default=0) < 0:
+            raise ValueError(f"shape={shape!r} has a negative length. Pass lengths of 0 or more.")
+        return self.adapter.expose(self.adapter.empty(lengths, native(self.adapter.dtype(dtype))))
+
+    def empty_like(self, array: Any) -> Any:
+        return self.empty(array.shape, array.dtype)
+
+    # On the host
+
+    def snapshot(self, item: Item) -> None:
+        """Copy the item out of its maker's reach, into the memory that uploads fastest."""
+
+        def take(leaf: Any) -> Any:
+            array = leaves.host_array(leaf)
+            if array is None:
+                return self._keep_other(leaf)
+            item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
+            return self.device.stage(array)
+
+        item.value, item.owned = nests.map_leaves(take, item.value), True
+
+    def duplicate(self, value: Any) -> Any:
+        """Return a copy of a host value that a user cannot tell from the original."""
+        return nests.map_leaves(self._duplicate, value)
+
+    def _duplicate(self, leaf: Any) -> Any:
+        if leaves.on_gpu(leaf):
+            return leaves.copy_on_gpu(leaf)
+        if tensors.is_tensor(leaf):
+            return leaf.clone()
+        if not isinstance(leaf, np.ndarray):
+            return leaves.copy_other(leaf)
+        plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
+        if plain and leaf.nbytes > SMALL and leaf.dtype.kind in "biufc":
+            return self.device.stage(leaf)
+        return leaf.copy(order="K")
+
+    def _keep_other(self, leaf: Any) -> Any:
+        return leaves.copy_on_gpu(leaf) if leaves.on_gpu(leaf) else leaves.copy_other(leaf)
+
+    # Up
+
+    def upload(self, item: Item) -> None:
+        """Start to move the item's arrays. It may be opened when its `needs` have ended."""
+
+        def send(leaf: Any) -> Any:
+            host = leaf if type(leaf) is FileSpan else leaves.host_array(leaf)
+            if host is None:
+                return leaf
+            item.nbytes += host.nbytes
+            return self._upload(item, host)
+
+        item.stream = self.stream or 0
+        item.value = nests.map_leaves(send, item.value)
+
+    def _upload(self, item: Item, host: Host) -> Carried:
+        if item.owned and isinstance(host, np.ndarray):
+            return Carried(host)
+        block = self._allocate(Layout(host.shape, native(host.dtype)))
+        transfer = self.device.start_copy(block, host)
+        if transfer is not None:
+            item.transfers.append(("upload", transfer))
+            item.needs.append(transfer)
+        return Carried(block)
+
+    def open(self, item: Item) -> Any:
+        """Return the item's value as `fn` takes it, ready in the order of the current stream."""
+        adapter = self.adapter
+
+        def expose(leaf: Any) -> Any:
+            if type(leaf) is Carried:
+                return adapter.expose(self._arrange(item, leaf))
+            return leaf.value if type(leaf) is Stay else leaf
+
+        return nests.map_leaves(expose, item.value)
+
+    def _arrange(self, item: Item, carried: Carried) -> Any:
+        return carried.block
+
+    # On the device
+
+    def compute(self, fn: Callable[[Any], Any], value: Any) -> Any:
+        return fn(value)
+
+    def adopt(self, item: Item, result: Any) -> Any:
+        """Return `fn`'s result with its arrays as blocks or host arrays, without a copy."""
+
+        def see(leaf: Any) -> Any:
+            block = self._adopt(item, leaf)
+            return leaf if block is None else block
+
+        return nests.map_leaves(see, result)
+
+    def _adopt(self, item: Item, leaf: Any) -> Any | None:
+        return self.adapter.adopt(leaf)
+
+    def layout_of(self, leaf: Any) -> Layout | None:
+        """Describe a leaf of an adopted result, or return None if it is no array."""
+        host = leaves.host_array(leaf)
+        return None if host is None else Layout(host.shape, native(host.dtype))
+
+    def retain(self, item: Item, result: Any) -> Any:
+        """Return a copy of `fn`'s result that stays on the device, out of `fn`'s reach."""
+        adapter = self.adapter
+
+        def keep(leaf: Any) -> Any:
+            if adapter.tracks_gradient(leaf):
+                return leaf.clone()
+            block = self._adopt(item, leaf)
+            if block is None or not self._is_block(block):
+                return self._duplicate(leaf)
+            item.nbytes += adapter.layout(block).nbytes
+            return Carried(self._copy(block))
+
+        item.stream = self.stream or 0
+        return nests.map_leaves(keep, result)
+
+    def private(self, result: Any) -> Any:
+        """Return a copy of `fn`'s result, on the device, as `combine` takes it."""
+        operand, retained = self.adapter.operand, self.retain(Item(0, None), result)
+        return nests.map_leaves(
+            lambda leaf: operand(leaf.block) if type(leaf) is Carried else leaf, retained
+        )
+
+    def _is_block(self, leaf: Any) -> bool:
+        return True
+
+    def _allocate(self, layout: Layout) -> Any:
+        try:
+            return self.adapter.empty(*layout)
+        except Exception as error:
+            raise self._lacking(layout, error) from error.__cause__
+
+    def _copy(self, block: Any) -> Any:
+        try:
+            return self.adapter.snapshot(block)
+        except Exception as error:
+            raise self._lacking(self.adapter.layout(block), error) from error.__cause__
+
+    def _lacking(self, layout: Layout, error: Exception) -> Exception:
+        if isinstance(error, Error) or not is_out_of_memory(error):
+            return error
+        return OutOfMemory(
+            f"{self.device.name} has no room for another {format_size(layout.nbytes)} "
+            f"({error}). Free some memory, or pass a smaller chunk, memory or depth."
+        )
+
+    # Down
+
+    def download(self, item: Item, result: Any) -> None:
+        """Start to move an adopted result to the item's `targets`, or to the pool's buffers.
+
+        `fn` may change its arrays as soon as this returns. The item's value becomes the result
+        on the host, which may be read when the item's `needs` have ended.
+        """
+        targets = iter(item.targets or ())
+
+        def fetch(leaf: Any) -> Any:
+            target, layout = next(targets, None), self.layout_of(leaf)
+            if layout is None:
+                return leaves.copy_other(leaf)
+            item.nbytes += layout.nbytes
+            return self._download(item, leaf, layout, target)
+
+        item.value = nests.map_leaves(fetch, result)
+
+    def _download(self, item: Item, leaf: Any, layout: Layout, target: Host | None) -> Host:
+        # A file is left to the writer, so that `fn` need not wait for the disk.
+        if not isinstance(target, np.ndarray):
+            target = self.device.take(*layout)
+        self.device.copy(target, leaf)
+        return target
+
+    def landed(self, value: Any) -> None:
+        """Note that the host is about to read a downloaded value."""
+
+    def present(self, value: Any) -> Any:
+        """Return a downloaded value as users get it."""
+        self.landed(value)
+        present = self.adapter.present
+
+        def show(leaf: Any) -> Any:
+            array: Array | None = leaves.host_array(leaf)
+            return leaf if array is None else present(array)
+
+        return nests.map_leaves(show, value)
+
+    # Outside the line
+
+    def put(self, value: Any) -> Any:
+        """Upload a value and wait for it."""
+        item = Item(0, value)
+        self.upload(item)
+        waiting.finish(*(transfer for _, transfer in item.transfers))
+        return self.open(item)
+
+    def get(self, result: Any) -> Any:
+        """Download a value and wait for it."""
+        item = Item(0, None)
+        self.download(item, self.adopt(item, result))
+        waiting.finish(*(transfer for _, transfer in item.transfers))
+        return self.present(item.value)
+
+    def check(self) -> None:
+        """Raise if the device can no longer be used."""

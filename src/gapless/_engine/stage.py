@@ -1,0 +1,144 @@
+"""Host code on worker threads: the user's callbacks, and a source's or sink's slow work."""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from gapless._core import spans
+from gapless._core.current import Current, Site, running
+from gapless._core.errors import DeviceError
+from gapless._core.markers import SKIP
+from gapless._devices import waiting
+from gapless._engine.item import Item
+from gapless._native import Transfer
+
+_WHAT = {"read": " (the source)", "compute": " (fn)", "write": " (out)"}
+
+Work = Callable[[Item], None]
+
+
+def explain(error: BaseException, stage: str, item: Item | None) -> BaseException:
+    """Return the exception to raise for `error`, with a note that says where it came from."""
+    if isinstance(error, StopIteration):
+        # Passed on as it is, it would end the caller's loop early and in silence.
+        cause, error = error, RuntimeError(f"StopIteration came out of the {stage} stage")
+        error.__cause__ = cause
+    note = f"gapless: in the {stage} stage{_WHAT.get(stage, '')}"
+    if item is not None:
+        note += f", on item {item.index}"
+        if item.place is not None:
+            note += f" (from {item.place.start} to {item.place.stop})"
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error
+
+
+class Shift:
+    """What the threads of one line share: whether to go on, and how to run a stage on an item."""
+
+    def __init__(self, site: Site, observer: spans.Observer | None) -> None:
+        self.observer = observer
+        self.closed = False
+        self._site = site
+        self._last = float("inf")  # the index of the first item that failed
+
+    def wants(self, item: Item) -> bool:
+        return item.index < self._last and item.value is not SKIP and not self.closed
+
+    def fail(self, item: Item, stage: str, error: BaseException) -> None:
+        if item.error is None:
+            item.error, item.value = explain(error, stage, item), None
+        self._last = min(self._last, item.index)
+
+    def run(self, stage: str, item: Item, work: Work, stream: int | None = None) -> None:
+        """Do a stage's work, unless the item is out. An exception becomes the item's error."""
+        if not self.wants(item):
+            return
+        outer, running.item = running.item, Current(item.index, item.place, stage, self._site)
+        observer = self.observer
+        try:
+            if observer is None:
+                work(item)
+            else:
+                entered = observer.enter(stage, item.index, stream)
+                try:
+                    work(item)
+                finally:
+                    observer.leave(entered)
+        except BaseException as error:
+            self.catch(item, stage, error)
+        finally:
+            running.item = outer
+
+    def catch(self, item: Item, stage: str, error: BaseException) -> None:
+        """Make `error` the item's, unless it is Ctrl-C, which does not wait for its turn."""
+        if isinstance(error, KeyboardInterrupt) and not isinstance(
+            threading.current_thread(), Hand
+        ):
+            raise error
+        self.fail(item, stage, error)
+
+    def check(self, item: Item) -> None:
+        """Give the item the error of any of its transfers that has failed."""
+        for stage, transfer in item.transfers:
+            try:
+                transfer.check()
+            except Exception as error:
+                # Anything but a device fault came from the file at the other end.
+                if not isinstance(error, DeviceError):
+                    stage = {"upload": "read", "download": "write"}.get(stage, stage)
+                self.fail(item, stage or "compute", error)
+
+
+class Hand(threading.Thread):
+    """A thread of a line. It starts with the caller's context variables, and never holds up exit."""
+
+    def __init__(self, stage: str, work: Callable[[], Any]) -> None:
+        context = contextvars.copy_context()
+        super().__init__(target=context.run, args=(work,), name=f"gapless-{stage}", daemon=True)
+        self.stage = stage
+
+
+class Stage:
+    """A pool of workers. Items start in the order in which they were submitted."""
+
+    def __init__(self, name: str, work: Work, workers: int, shift: Shift) -> None:
+        self.hands: list[Hand] = []
+        self._name, self._work, self._workers, self._shift = name, work, workers, shift
+        self._queue: queue.SimpleQueue[tuple[Item, list[Transfer], Transfer] | None]
+        self._queue = queue.SimpleQueue()
+
+    def submit(self, item: Item) -> None:
+        """Have the work done once the item's `needs` have ended. It then needs that work."""
+        if self._workers == 0:
+            waiting.settle(item.needs)
+            self._perform(item)
+            return
+        done = Transfer.latch()
+        needs, item.needs = item.needs, [done]
+        self._queue.put((item, needs, done))
+        if len(self.hands) < self._workers:
+            self.hands.append(Hand(self._name, self._serve))
+            self.hands[-1].start()
+
+    def stop(self) -> None:
+        self._queue.put(None)
+
+    def _serve(self) -> None:
+        bell = waiting.new_bell()
+        while (order := self._queue.get()) is not None:
+            item, needs, done = order
+            try:
+                waiting.settle(needs, bell)
+                self._perform(item)
+            finally:
+                done.open()
+            # An idle worker must not keep buffers out of their pool.
+            del order, item, needs
+        self._queue.put(None)  # for the next worker
+
+    def _perform(self, item: Item) -> None:
+        self._shift.check(item)
+        self._shift.run(self._name, item, self._work)

@@ -1,0 +1,85 @@
+"""What the engine needs from a framework.
+
+The engine holds *blocks*: device arrays of the framework that allocates. `fn` may see them as
+another framework's (`expose`), and what it returns is seen as blocks again (`adopt`).
+"""
+
+import abc
+import contextlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Layout, Shape
+
+NO_SCOPE = contextlib.nullcontext()
+LEGACY_STREAM = 0
+
+
+class Adapter(abc.ABC):
+    xp: ModuleType
+
+    @abc.abstractmethod
+    def stream(self) -> tuple[int, Any]:
+        """Return this thread's current stream: its handle, and the object that users know."""
+
+    @abc.abstractmethod
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """Return a C-contiguous block, safe to use in the current stream's order."""
+
+    @abc.abstractmethod
+    def address(self, block: Any) -> int: ...
+
+    @abc.abstractmethod
+    def adopt(self, leaf: Any) -> Any | None:
+        """Return a leaf of `fn`'s result as a block, or None if it is not on the device."""
+
+    @abc.abstractmethod
+    def snapshot(self, block: Any) -> Any:
+        """Return a C-contiguous copy, made on the current stream."""
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Make the device current, if it is not."""
+        return NO_SCOPE
+
+    def layout(self, block: Any) -> Layout:
+        return Layout(block.shape, block.dtype)
+
+    def compact(self, block: Any) -> Any:
+        """Return the block if it is C-contiguous, else a copy that is."""
+        return block if block.flags.c_contiguous else self.snapshot(block)
+
+    def permute(self, block: Any, order: Shape) -> Any:
+        return block.transpose(order)
+
+    def expose(self, block: Any) -> Any:
+        """Return the block as `fn` takes it."""
+        return block
+
+    def operand(self, block: Any) -> Any:
+        """Return the block as `combine` takes it, which must support arithmetic."""
+        return self.expose(block)
+
+    def borrows(self, leaf: Any) -> bool:
+        """Tell whether the leaf's memory could be reused out of the current stream's order."""
+        return False
+
+    def tracks_gradient(self, leaf: Any) -> bool:
+        return False
+
+    def present(self, array: Array) -> Any:
+        """Return a host array as the caller gets it."""
+        return array
+
+    def dtype(self, dtype: Any) -> DType:
+        """Read a dtype that a user gave."""
+        return np.dtype(dtype)
+
+    def side_stream(self, stream: int) -> int | None:
+        """Return a stream other than `stream` on which `fn` may queue work without saying so."""
+        # A Numba launch that names no stream goes to the legacy one, whatever is current.
+        if stream != LEGACY_STREAM and "numba.cuda" in sys.modules:
+            return LEGACY_STREAM
+        return None

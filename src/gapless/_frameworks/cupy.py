@@ -1,0 +1,49 @@
+"""CuPy."""
+
+import contextlib
+from typing import Any
+
+import cupy
+
+from gapless._core.dtypes import DType, Shape, opaque_name
+from gapless._devices.gpu import Gpu
+from gapless._frameworks import tensors
+from gapless._frameworks.adapter import NO_SCOPE, Adapter
+
+
+class CupyAdapter(Adapter):
+    xp = cupy
+
+    def __init__(self, device: Gpu) -> None:
+        self._ordinal = device.ordinal
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        current = cupy.cuda.runtime.getDevice() == self._ordinal
+        return NO_SCOPE if current else cupy.cuda.Device(self._ordinal)
+
+    def stream(self) -> tuple[int, Any]:
+        stream = cupy.cuda.get_current_stream(self._ordinal)
+        return stream.ptr, stream
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        if dtype.names:
+            raise TypeError(
+                f'CuPy cannot take PyTorch\'s {opaque_name(dtype)}. Pass using="torch".'
+            )
+        return cupy.ndarray(shape, dtype)
+
+    def address(self, block: Any) -> int:
+        return int(block.data.ptr)
+
+    def adopt(self, leaf: Any) -> Any | None:
+        if isinstance(leaf, cupy.ndarray):
+            return leaf if leaf.data.device_id == self._ordinal else leaf.copy()
+        if tensors.is_tensor(leaf):
+            return cupy.from_dlpack(leaf.detach()) if leaf.is_cuda else None
+        return cupy.asarray(leaf) if hasattr(leaf, "__cuda_array_interface__") else None
+
+    def borrows(self, leaf: Any) -> bool:
+        return not isinstance(leaf, cupy.ndarray)
+
+    def snapshot(self, block: Any) -> Any:
+        return block.copy(order="C")

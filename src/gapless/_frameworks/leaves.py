@@ -1,0 +1,58 @@
+"""Telling what a leaf of an item is: a host array, a device array, or something that stays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gapless._core.dtypes import Array, travels
+from gapless._frameworks import tensors
+
+
+def host_array(leaf: Any) -> Array | None:
+    """Return a plain NumPy view of a leaf that can travel from the host, or None."""
+    if type(leaf) is np.ndarray:
+        return leaf if travels(leaf.dtype) else None
+    if isinstance(leaf, np.ndarray | np.generic):
+        refuse_masked(leaf)
+        return np.asarray(leaf) if travels(leaf.dtype) else None
+    return tensors.as_array(leaf) if tensors.is_host_tensor(leaf) else None
+
+
+def refuse_masked(array: Any, name: str = "An item") -> None:
+    masked = sys.modules.get("numpy.ma")
+    if masked is not None and isinstance(array, masked.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, and its mask would be lost. "
+            "Pass array.filled(value), or array.data and array.mask as two arrays."
+        )
+
+
+def is_cupy(leaf: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(leaf, cupy.ndarray)
+
+
+def on_gpu(leaf: Any) -> bool:
+    return is_cupy(leaf) or (tensors.is_tensor(leaf) and leaf.is_cuda)
+
+
+def copy_on_gpu(leaf: Any) -> Any:
+    """Copy a GPU array on this thread's current stream, and wait for the copy."""
+    if is_cupy(leaf):
+        with leaf.device:
+            copy = leaf.copy()
+            sys.modules["cupy"].cuda.get_current_stream().synchronize()
+    else:
+        copy = leaf.clone()
+        sys.modules["torch"].cuda.current_stream(leaf.device).synchronize()
+    return copy
+
+
+def copy_other(leaf: Any) -> Any:
+    """Copy a leaf that does not travel, if it is a buffer that its maker could refill."""
+    if isinstance(leaf, np.ndarray | np.void | bytearray):
+        return leaf.copy()
+    if isinstance(leaf, memoryview) and not isinstance(leaf.obj, bytes):
+        return memoryview(np.array(leaf))
+    return leaf

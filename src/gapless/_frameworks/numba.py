@@ -1,0 +1,26 @@
+"""Numba's device arrays, on CuPy's memory: freeing Numba's own would stall the whole device."""
+
+from typing import Any
+
+from numba import cuda
+
+from gapless._frameworks.cupy import CupyAdapter
+
+
+class NumbaAdapter(CupyAdapter):
+    _known: Any = None  # the CuPy stream that `_stream` stands for
+
+    def stream(self) -> tuple[int, Any]:
+        handle, stream = super().stream()
+        if self._known is not stream:
+            self._known = stream
+            self._stream = cuda.external_stream(handle) if handle else cuda.default_stream()
+        return handle, self._stream
+
+    def expose(self, block: Any) -> Any:
+        # Without a stream in the description, Numba does not wait for it on the host.
+        description = {**block.__cuda_array_interface__, "stream": None}
+        return cuda.from_cuda_array_interface(description, owner=block, sync=False)
+
+    def operand(self, block: Any) -> Any:
+        return block

@@ -1,0 +1,42 @@
+"""NumPy on the CPU."""
+
+from typing import Any
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Shape, native, opaque_name
+from gapless._devices.device import Device
+from gapless._frameworks.adapter import Adapter
+from gapless._frameworks.leaves import host_array
+
+
+class NumpyAdapter(Adapter):
+    xp = np
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def stream(self) -> tuple[int, Any]:
+        return 0, None
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self._device.take(shape, dtype)
+
+    def address(self, block: Array) -> int:
+        return block.ctypes.data
+
+    def adopt(self, leaf: Any) -> Array | None:
+        return host_array(leaf)
+
+    def snapshot(self, block: Array) -> Array:
+        copy = self.empty(block.shape, native(block.dtype))
+        self._device.copy(copy, block)
+        return copy
+
+    def expose(self, block: Array) -> Any:
+        if opaque_name(block.dtype):
+            raise TypeError(f'NumPy has no {opaque_name(block.dtype)}. Pass using="torch".')
+        return block
+
+    def side_stream(self, stream: int) -> None:
+        return None

@@ -1,0 +1,90 @@
+"""PyTorch: on a GPU, and as a face of NumPy on `cpu` and `sim`."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from gapless._core.dtypes import Array, DType, Layout, Shape
+from gapless._core.errors import DeviceError
+from gapless._devices.gpu import Gpu
+from gapless._frameworks import tensors
+from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.numpy import NumpyAdapter
+from gapless._frameworks.sim import SimAdapter
+
+
+class _Tensors(Adapter):
+    xp = torch
+
+    def tracks_gradient(self, leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and bool(leaf.requires_grad)
+
+    def present(self, array: Array) -> Any:
+        return tensors.as_tensor(array)
+
+    def dtype(self, dtype: Any) -> DType:
+        return (
+            tensors.numpy_dtype(dtype) if isinstance(dtype, torch.dtype) else super().dtype(dtype)
+        )
+
+
+class TorchCpuAdapter(_Tensors, NumpyAdapter):
+    def expose(self, block: Array) -> Any:
+        return tensors.as_tensor(block)
+
+
+class TorchSimAdapter(_Tensors, SimAdapter):
+    def expose(self, block: Array) -> Any:
+        self._launch(block)
+        return tensors.as_tensor(block)
+
+
+class TorchAdapter(_Tensors):
+    def __init__(self, device: Gpu) -> None:
+        if not torch.cuda.is_available():
+            raise DeviceError(
+                f"PyTorch {torch.__version__} cannot use {device.name}. Install a CUDA build of "
+                'it that suits the driver, or pass device="cpu".'
+            )
+        self._ordinal = device.ordinal
+        self._device = torch.device("cuda", device.ordinal)
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        current = torch.cuda.current_device() == self._ordinal
+        return NO_SCOPE if current else torch.cuda.device(self._ordinal)
+
+    def stream(self) -> tuple[int, Any]:
+        stream = torch.cuda.current_stream(self._ordinal)
+        return stream.cuda_stream, stream
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        return torch.empty(shape, dtype=tensors.torch_dtype(dtype), device=self._device)
+
+    def address(self, block: Any) -> int:
+        return int(block.data_ptr())
+
+    def layout(self, block: Any) -> Layout:
+        return Layout(tuple(block.shape), tensors.numpy_dtype(block.dtype))
+
+    def adopt(self, leaf: Any) -> Any | None:
+        if not isinstance(leaf, torch.Tensor):
+            if not hasattr(leaf, "__cuda_array_interface__"):
+                return None
+            leaf = torch.as_tensor(leaf, device=self._device)
+        if not leaf.is_cuda or not tensors.is_plain(leaf):
+            return None
+        return leaf.detach().to(self._device)
+
+    def borrows(self, leaf: Any) -> bool:
+        return not isinstance(leaf, torch.Tensor)
+
+    def snapshot(self, block: Any) -> Any:
+        return torch.empty(block.shape, dtype=block.dtype, device=self._device).copy_(block)
+
+    def compact(self, block: Any) -> Any:
+        plain = block.is_contiguous() and not block.is_conj() and not block.is_neg()
+        return block if plain else self.snapshot(block)
+
+    def permute(self, block: Any, order: Shape) -> Any:
+        return block.permute(order)

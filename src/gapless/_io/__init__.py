@@ -1,0 +1,1 @@
+"""Frames, and one module for each file format."""

@@ -1,0 +1,89 @@
+import functools
+import gc
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import gapless as gl
+from gapless._devices import choice
+from gapless._native import Sim
+
+settings.register_profile(
+    "gapless",
+    deadline=None,
+    max_examples=int(os.environ.get("GAPLESS_EXAMPLES", "100")),
+    suppress_health_check=list(HealthCheck),
+    database=None,
+    print_blob=True,
+)
+settings.load_profile("gapless")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@functools.cache
+def has_gpu():
+    return choice.cuda() is not None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that need a GPU are skipped without one, unless `-m gpu` asked for just those."""
+    if config.option.markexpr.strip() != "gpu" and not has_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(params=["cpu", "sim", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["sim", CUDA])
+def card(request):
+    """A device behind the driver table."""
+    return request.param
+
+
+@pytest.fixture
+def data():
+    """The folder of real files."""
+    folder = os.environ.get("GAPLESS_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("GAPLESS_DATA names no folder of real files")
+    return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _sim_sees_no_race():
+    yield
+    Sim.fail(0, 0, False)
+    Sim.set_memory(16 << 30)
+    seed = os.environ.get("GAPLESS_SIM_SEED", "0")
+    assert Sim.take_races() == "", f"replay with GAPLESS_SIM_SEED={seed}"
+
+
+@pytest.fixture
+def no_leaks():
+    """Fails the test if it leaves a thread, a descriptor or a simulated resource behind."""
+
+    def count():
+        gc.collect()
+        gl.release()
+        census = Sim.census()
+        return {
+            "threads": sorted(
+                t.name for t in threading.enumerate() if t.name.startswith("gapless")
+            ),
+            "descriptors": len(os.listdir("/proc/self/fd")),
+            **{name: census[name] for name in ("streams", "events", "registrations", "used")},
+        }
+
+    for name in ("sim:0", "sim:1", *(["cuda"] if has_gpu() else [])):
+        gl.map(lambda x: x, gl.pinned_empty(1 << 17, device=name), device=name)
+    before = count()
+    yield
+    assert count() == before
