@@ -23,6 +23,11 @@ def memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def resident() -> int:
+    """Return the bytes of memory that this process has now."""
+    return int(_read(Path("/proc/self/statm")).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def cores_near(bus: str) -> list[int]:
     """Return the allowed cores on a card's NUMA node, or none where that would be no choice."""
     allowed = os.sched_getaffinity(0)
