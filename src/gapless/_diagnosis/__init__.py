@@ -1,0 +1,1 @@
+"""Why work did not overlap: record spans, read profiles, apply the rules, show the result."""
