@@ -65,7 +65,7 @@ class Stream:
         return self.stats
 
     def close(self) -> None:
-        """Discard the items in flight, end the threads, and close the source if it is a generator."""
+        """Discard the items in flight, end the threads, and close a source that is a generator."""
         self._line.close()
 
     @property

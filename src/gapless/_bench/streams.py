@@ -1,0 +1,282 @@
+"""`stream`, `prefetch` and `frames`, each against its slowest stage alone or a loop by hand."""
+
+import contextlib
+import functools
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gapless._api.stream import prefetch, stream
+from gapless._bench import stream_by_hand as by_hand
+from gapless._bench.harness import Bench, Figure, Measure
+from gapless._bench.stream_camera import Camera, camera, receive
+from gapless._bench.stream_stages import Kernel, each, hold_the_gil
+from gapless._core.current import current
+from gapless._core.dtypes import Array, Shape
+from gapless._core.markers import END, PENDING
+from gapless._core.sizes import KIB, MIB
+from gapless._engine.line import Settings
+from gapless._engine.link import Link
+from gapless._io.frames import Frames, FrameSource, frames
+from gapless._native import Bell
+
+_STAGE = 2e-3  # seconds that the kernel and the consumer each take
+_PERIOD = 1 / 100
+
+Results = Callable[[socket.socket, int], Iterable[Array]]
+
+
+def _shape(bench: Bench) -> Shape:
+    return (27, 48) if bench.quick else (1080, 1920)
+
+
+def _count(bench: Bench, full: int) -> int:
+    return 8 if bench.quick else full
+
+
+def _time_frames(
+    bench: Bench, source: Camera, results: Results, count: int, added: int = 0, busy: float = 0
+) -> Figure:
+    """Return seconds a frame, with a consumer that checks each result and is `busy` in all."""
+
+    def run(count: int, wholly: bool) -> bool:
+        right = 0
+        with source.connect(count) as connection:
+            for number, image in enumerate(results(connection, count)):
+                until = time.perf_counter() + busy
+                right += source.scene.shows(image, number, added, wholly)
+                hold_the_gil(until)
+        return right == count
+
+    bench.verify(run(_count(bench, 40), wholly=True))
+    return each(bench.time(lambda: run(count, wholly=False), bool, warm_up=False), count)
+
+
+def _bare_socket(shape: Shape, connection: socket.socket, count: int) -> Iterator[Array]:
+    frame = np.empty(shape, "u2")
+    for _ in range(count):
+        receive(connection, frame)
+        yield frame
+
+
+def _camera(bench: Bench) -> None:
+    shape, count, kernel = _shape(bench), _count(bench, 300), Kernel(bench, _STAGE)
+    x = kernel.xp.zeros(shape, "u2")
+
+    def streamed(connection: socket.socket, _: int) -> Iterable[Array]:
+        return stream(kernel, frames(connection, shape, "u2"), device=bench.device.name)
+
+    with camera(shape) as source:
+        wire = _time_frames(bench, source, functools.partial(_bare_socket, shape), count // 2)
+        compute = kernel.alone(bench, lambda: kernel(x), count // 4)
+        bench.report("the socket alone", wire.to("ms"))
+        bench.report("the kernel alone", compute.to("ms"))
+        ours = _time_frames(bench, source, streamed, count, 1, _STAGE)
+        slowest = max(wire.median, compute.median, _STAGE)
+        measures = [Measure("× the slowest stage", ours.median / slowest, at_most=1.12)]
+        if kernel.on_gpu:
+            plain = functools.partial(by_hand.plain_loop, kernel, shape)
+            naive = _time_frames(bench, source, plain, count // 6, 1, _STAGE)
+            best = _time_frames(
+                bench, source, by_hand.Ring(kernel, shape).results, count, 1, _STAGE
+            )
+            bench.report("the plain loop", naive.to("ms"))
+            bench.report("by hand: thread, pinned ring, copy streams", best.to("ms"))
+            measures.append(Measure("× as fast as by hand", best.median / ours.median, at_least=1))
+        bench.report("stream of 1080p frames over TCP", ours.to("ms"), *measures)
+
+
+def _generator(bench: Bench) -> None:
+    count, kernel = _count(bench, 250), Kernel(bench, _STAGE)
+    seed = np.random.default_rng(0).integers(0, 4096, bench.size(16 * MIB) // 2, "u2")
+    resident = kernel.xp.asarray(seed)
+
+    def run(count: int, step: int) -> bool:
+        right, expected = 0, seed[::step].copy()
+        made = stream(lambda n: kernel(resident, added=n), range(count), device=bench.device.name)
+        for number, batch in enumerate(made):
+            until = time.perf_counter() + _STAGE
+            right += np.array_equal(batch[::step], expected + number)
+            hold_the_gil(until)
+        return right == count
+
+    compute = kernel.alone(bench, lambda: kernel(resident), count // 4)
+    bench.verify(run(_count(bench, 20), 1))
+    ours = each(bench.time(lambda: run(count, len(seed) // 211), bool, warm_up=False), count)
+    ratio = ours.median / max(compute.median, _STAGE)
+    bench.report("the kernel alone", compute.to("ms"))
+    bench.report(
+        "16 MiB made on the device, used on the host",
+        ours.to("ms"),
+        Measure("× the slowest stage", ratio, at_most=1.10),
+    )
+
+
+class _Stamped:
+    """Frames that note when the reader had the last byte of each."""
+
+    def __init__(self, source: Frames) -> None:
+        self.received: list[float] = []
+        self._frames = source
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._frames)
+
+    def __gapless_source__(self, link: Link, settings: Settings) -> FrameSource:
+        source = self._frames.__gapless_source__(link, settings)
+        read = source.read
+
+        def read_and_note(bell: Bell) -> Any:
+            frame = read(bell)
+            if frame is not PENDING and frame is not END:
+                assert source.reading.receipt is not None
+                self.received.append(source.reading.receipt.finished)
+            return frame
+
+        source.read = read_and_note  # type: ignore[method-assign]
+        return source
+
+
+def _latency(bench: Bench) -> None:
+    shape, kernel = _shape(bench), Kernel(bench, _STAGE)
+
+    def run(source: Camera, count: int, wholly: bool) -> Figure:
+        def consume(image: Array) -> float:
+            arrived = time.perf_counter()
+            bench.verify(source.scene.shows(image, current().index, 1, wholly))
+            hold_the_gil(arrived + _STAGE)
+            return arrived
+
+        with source.connect(count, _PERIOD) as connection:
+            stamped = _Stamped(frames(connection, shape, "u2"))
+            arrivals = list(stream(kernel, stamped, after=consume, device=bench.device.name))
+        bench.verify(len(arrivals) == count)
+        return Figure(np.subtract(arrivals, stamped.received).tolist(), "s").to("ms")
+
+    with camera(shape) as source:
+        run(source, _count(bench, 30), wholly=True)
+        ours = run(source, _count(bench, 100 * bench.repeats), wholly=False)
+    measures = [Measure("ms at the 99th percentile", ours.percentile(99))]
+    if kernel.on_gpu:
+        floor = by_hand.round_trip(kernel, shape, 50).to("ms")
+        bench.report("upload + kernel + download", floor)
+        measures.insert(0, Measure("ms more", ours.median - floor.median, at_most=0.2))
+    bench.report("last byte to result, 100 frames a second", ours, *measures)
+
+
+def _small(bench: Bench) -> None:
+    items = list(np.random.default_rng(0).random((_count(bench, 4000), KIB), "f4"))
+    expected = np.stack(items) * 2
+
+    def rate(results: Callable[[], Iterable[Array]]) -> Figure:
+        taken = bench.time(lambda: list(results()), lambda ys: np.array_equal(ys, expected))
+        return Figure([len(items) / seconds / 1e3 for seconds in taken.samples], "k/s")
+
+    def streamed(source: Callable[[], Iterable[Array]]) -> Figure:
+        return rate(lambda: stream(lambda x: x * 2, source(), device=bench.device.name))
+
+    plain = None
+    if bench.device.kind == "cuda":
+        cupy = bench.framework("cupy")
+        plain = rate(lambda: ((cupy.asarray(x) * 2).get() for x in items))
+        bench.report("the plain CuPy loop", plain)
+    for name, ours in (
+        ("list", streamed(lambda: items)),
+        ("generator", streamed(lambda: (x for x in items))),
+    ):
+        ratios = [] if plain is None else [ours.median / plain.median]
+        measures = [Measure("× the plain loop", ratio, at_least=1) for ratio in ratios]
+        bench.report(f"4 KiB items from a {name}", ours, *measures)
+
+
+def _prefetch(bench: Bench) -> None:
+    rng, length = np.random.default_rng(0), bench.size(64 * MIB) // 2
+    different = [rng.integers(0, 4096, length, "u2") for _ in range(7)]
+    batches = [different[n % len(different)] for n in range(_count(bench, 100))]
+    _prefetch_from(bench, "list", lambda: batches)
+    _prefetch_from(bench, "generator", lambda: (batch for batch in batches))
+
+
+def _prefetch_from(bench: Bench, name: str, source: Callable[[], Iterable[Array]]) -> None:
+    kernel, step = Kernel(bench, 0), 4096
+    expected = np.stack([batch[::step] for batch in source()]) + 1
+    seen = kernel.xp.empty(expected.shape, "u2")
+
+    def train() -> None:
+        for number, batch in enumerate(prefetch(source(), device=bench.device.name)):
+            kernel(batch, seen[number], step=step)
+        kernel.wait()
+
+    def timed() -> Figure:
+        def right(_: None) -> bool:
+            return np.array_equal(seen.get() if kernel.on_gpu else seen, expected)
+
+        return each(bench.time(train, right, prepare=lambda: seen.fill(0)), len(expected))
+
+    upload = timed()
+    kernel.seconds = upload.median
+    resident = kernel.xp.asarray(next(iter(source())))
+    alone = kernel.alone(bench, lambda: kernel(resident, seen[0], step=step), len(expected) // 4)
+    ours = timed()
+    bench.report(f"64 MiB batches from a {name}: the upload alone", upload.to("ms"))
+    bench.report(
+        "with a step of that length",
+        ours.to("ms"),
+        Measure("× the step alone", ours.median / alone.median, at_most=1.15),
+    )
+
+
+@contextlib.contextmanager
+def _beside_pure_python() -> Iterator[None]:
+    stop: list[bool] = []
+
+    def spin() -> None:
+        while not stop:
+            pass
+
+    thread = threading.Thread(target=spin, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.append(True)
+        thread.join()
+
+
+def _frames(bench: Bench) -> None:
+    shape, count = _shape(bench), _count(bench, 400)
+
+    with camera(shape) as source:
+
+        def rate(results: Results, count: int) -> Figure:
+            return _time_frames(bench, source, results, count).rate(source.scene.pixels.nbytes)
+
+        def framed(connection: socket.socket, _: int) -> Iterable[Array]:
+            return frames(connection, shape, "u2")
+
+        bare = functools.partial(_bare_socket, shape)
+        idle, ours_idle = rate(bare, count), rate(framed, count)
+        with _beside_pure_python():
+            starved, ours = rate(bare, count // 8), rate(framed, count)
+    bench.report("recv_into, idle", idle)
+    bench.report("frames, idle", ours_idle)
+    bench.report("recv_into beside pure Python", starved)
+    bench.report(
+        "frames beside pure Python",
+        ours,
+        Measure("of the socket's idle speed", ours.median / idle.median, at_least=0.8),
+    )
+
+
+CASES = {
+    "camera": _camera,
+    "generator": _generator,
+    "latency": _latency,
+    "small": _small,
+    "prefetch": _prefetch,
+    "frames": _frames,
+}

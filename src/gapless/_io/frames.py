@@ -1,0 +1,182 @@
+"""`frames`: arrays from a socket, a pipe or a file."""
+
+import numbers
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from gapless._core import checks
+from gapless._core.errors import Error
+from gapless._core.markers import END, PENDING, Stay
+from gapless._devices import waiting
+from gapless._devices.choice import choose
+from gapless._devices.device import Device
+from gapless._engine.item import Source
+from gapless._engine.line import Settings
+from gapless._engine.link import Link
+from gapless._io.frame_format import Format
+from gapless._io.frame_reading import MOST_AHEAD, Reading
+from gapless._io.wire_origins import Origin, origin_of
+from gapless._native import Bell
+
+Tail = Literal["error", "short", "drop"]
+
+_LONGEST_TIMEOUT = 1e6  # seconds; sockets take no more than about twice this
+
+
+class Frames:
+    """What `frames` returns: an iterable, and a context manager that ends its reading."""
+
+    def __init__(self, origin: Origin, format: Format, offset: int, tail: str) -> None:
+        self._origin, self._format, self._offset, self._tail = origin, format, offset, tail
+        self._current: Reading | None = None  # of an origin that does not restart
+        self._lent = False  # whether a stream has that reading
+        self._loops: dict[Bell, Reading] = {}
+
+    def __iter__(self) -> Iterator[Any]:
+        device, reading, bell = choose(), self._reading(), waiting.new_bell()
+        self._loops[bell] = reading
+        try:
+            while (item := reading.read(bell, device, MOST_AHEAD)) is not END:
+                if item is PENDING:
+                    waiting.wait(bell)
+                else:
+                    yield item
+        finally:
+            del self._loops[bell]
+            if self._origin.restarts:
+                reading.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the loops over these frames, and discard what was read ahead for them.
+
+        A socket or file that was passed in stays open. A stream is ended by its own `close`.
+        """
+        for bell, reading in list(self._loops.items()):
+            reading.close()
+            bell.ring()
+        if self._current is not None and not self._lent:
+            self._current.close()
+
+    def __repr__(self) -> str:
+        format = self._format
+        return f"<frames of shape {format.shape} and dtype {format.dtype} from {self._origin.name}>"
+
+    def __gapless_source__(self, link: Link, settings: Settings) -> "FrameSource":
+        # A source that is read without pause holds no frame back, however many are posted.
+        ahead = MOST_AHEAD if settings.drops else settings.depth * (settings.depth > 1)
+        source = FrameSource(self._reading(), link.device, min(ahead, MOST_AHEAD))
+        source.owned = self._format.dtype.isnative
+        # `before` should get each frame as it arrives, even while the caller is away.
+        source.blocks = settings.before is not None or not self._origin.native
+        self._lent = True
+        return source
+
+    def _reading(self) -> Reading:
+        current = self._current
+        if current is not None and not current.closed and not self._lent:
+            return current
+        if current is not None and not current.ended and (current.started or not current.closed):
+            raise Error(
+                f"The frames from {self._origin.name} "
+                + ("were left in mid-stream" if current.closed else "are being read by a stream")
+                + ", so the next byte may not be the start of a frame. Keep to one stream, "
+                "or call gapless.frames on a source that stands at the start of a frame."
+            )
+        reading = Reading(self._origin, self._format, self._offset, self._tail)
+        self._current, self._lent = None if self._origin.restarts else reading, False
+        return reading
+
+
+class FrameSource(Source):
+    """Frames as the source of a line. They lie in its device's buffers, and need no snapshot."""
+
+    stable = True
+
+    def __init__(self, reading: Reading, device: Device, ahead: int) -> None:
+        self.reading, self._device, self._ahead = reading, device, ahead
+
+    def read(self, bell: Bell) -> Any:
+        item = self.reading.read(bell, self._device, self._ahead)
+        return (Stay(item[0]), item[1]) if type(item) is tuple else item
+
+    def close(self) -> None:
+        self.reading.close()
+
+
+def frames(
+    source: Any,
+    shape: Any,
+    dtype: Any,
+    *,
+    offset: int = 0,
+    header: Any = None,
+    length_prefix: str | None = None,
+    overlap: int = 0,
+    tail: Tail = "error",
+    timeout: float | None = None,
+    max_bytes: int = 2**30,
+) -> Frames:
+    """Return an iterable of the arrays in a stream of bytes, read straight into pinned memory.
+
+    A native thread reads ahead while the caller works. Each array is the caller's to keep.
+
+    Parameters
+    ----------
+    source
+        "tcp://host:port" (it connects), a connected socket, a listening socket (it accepts one
+        peer), a binary file or pipe, or a path. Nothing is opened until the first frame is wanted.
+    shape, dtype
+        Of one frame.
+    offset
+        Bytes to skip once, at the start.
+    header
+        A dtype that is read before each frame. Items are then `(header, frame)`, and in a stream
+        the header stays on the host.
+    length_prefix
+        A `struct` format for a byte count that follows any header. One entry of `shape` may then
+        be -1.
+    overlap
+        That many of `shape`'s rows repeat the end of the previous frame. The first is all new.
+    tail
+        What a last, partial frame gets: "error", "short" (its whole rows) or "drop".
+    timeout
+        Seconds without a byte after which `Timeout` is raised. By default a socket's own.
+    max_bytes
+        The largest frame to accept, which bounds what a length prefix can ask for.
+
+    Raises
+    ------
+    FrameError
+        After the last whole frame, if the source ends or fails in mid-frame, or if a length prefix
+        fits no frame.
+
+    Examples
+    --------
+    >>> np.arange(7, dtype="u2").tofile("samples.raw")
+    >>> [frame.tolist() for frame in gl.frames("samples.raw", 4, "u2", overlap=2, tail="short")]
+    [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6]]
+    """
+    format = Format(shape, dtype, header, length_prefix, overlap, max_bytes)
+    offset = checks.integer("offset", offset, 0)
+    checks.choice("tail", tail, ("error", "short", "drop"))
+    return Frames(origin_of(source, _seconds(timeout)), format, offset, tail)
+
+
+def _seconds(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    fault = (
+        f"timeout={checks.show.repr(timeout)} is no time to wait. Pass seconds above 0, or None."
+    )
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(fault)
+    seconds = float(timeout)
+    if not seconds > 0:
+        raise ValueError(fault)
+    return seconds if seconds < _LONGEST_TIMEOUT else None

@@ -1,0 +1,125 @@
+"""Wires: what fills posted buffers from an open source, natively or through its Python object."""
+
+import abc
+import errno
+from collections.abc import Callable
+from typing import Any
+
+from gapless._core.errors import Error
+from gapless._native import Bell, Transfer
+from gapless._native.reader import Count, Kind, Outcome, Reader
+
+_LARGEST_READ = 8 << 20  # an object may make a temporary copy of what it is asked for
+
+
+class Post:
+    """A head and a body to fill, in that order. With a `count`, the head gives the body's size."""
+
+    __slots__ = ("body", "error", "got", "head", "outcome", "transfer")
+    transfer: Transfer
+
+    def __init__(self, head: memoryview, body: memoryview) -> None:
+        self.head, self.body = head, body
+        self.outcome: Outcome | None = None
+        self.got = 0  # bytes, of both
+        self.error: BaseException | None = None
+
+
+class Wire(abc.ABC):
+    timeout: float | None
+
+    @abc.abstractmethod
+    def post(self, post: Post, count: Count | None = None, resume: bool = False) -> None:
+        """Queue a post. With `resume`, it takes the body that the last one declined."""
+
+    @abc.abstractmethod
+    def settle(self, post: Post, bell: Bell) -> bool:
+        """Tell whether the oldest post has its outcome. If not, `bell` rings when it has."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class DescriptorWire(Wire):
+    """A native thread fills the posts, ahead of their use and without the GIL."""
+
+    def __init__(
+        self, descriptor: int, kind: Kind, timeout: float | None, first: bytes = b""
+    ) -> None:
+        self.timeout = timeout
+        self._reader = Reader(descriptor, kind, first, timeout or 0.0)
+
+    def post(self, post: Post, count: Count | None = None, resume: bool = False) -> None:
+        self._refuse_a_fork()
+        post.transfer = self._reader.post(post.head, post.body, count, resume)
+
+    def settle(self, post: Post, bell: Bell) -> bool:
+        self._refuse_a_fork()
+        transfer = post.transfer
+        while (outcome := self._reader.outcome(transfer)) is None:
+            if not bell.watch(transfer):
+                return False
+        post.outcome, post.got = outcome, transfer.nbytes
+        try:
+            transfer.check()
+        except OSError as error:
+            post.error = error
+        return True
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _refuse_a_fork(self) -> None:
+        if self._reader.inherited:
+            raise Error(
+                "These frames were being read before the process forked, and their reader stayed "
+                "with the parent. Call gapless.frames in the child."
+            )
+
+
+class ObjectWire(Wire):
+    """Fills a post when it is asked for, on the asking thread, through `read_into`."""
+
+    def __init__(
+        self,
+        read_into: Callable[[memoryview], int | None],
+        timeout: float | None = None,
+        close: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self.timeout, self._read_into, self._close = timeout, read_into, close
+        self._counted = False
+
+    def post(self, post: Post, count: Count | None = None, resume: bool = False) -> None:
+        self._counted = count is not None
+
+    def settle(self, post: Post, bell: Bell) -> bool:
+        try:
+            post.outcome = self._serve(post)
+        except TimeoutError as error:
+            post.outcome, post.error = Outcome.SILENT, error
+        except ConnectionError as error:
+            post.outcome, post.error = Outcome.FAILED, error
+        return True
+
+    def close(self) -> None:
+        self._close()
+
+    def _serve(self, post: Post) -> Outcome:
+        if not self._fill(post, post.head):
+            return Outcome.ENDED
+        if self._counted:
+            return Outcome.DECLINED
+        return Outcome.FILLED if self._fill(post, post.body) else Outcome.ENDED
+
+    def _fill(self, post: Post, view: memoryview) -> bool:
+        while view:
+            got = self._read_into(view[:_LARGEST_READ])
+            if got is None:
+                raise BlockingIOError(
+                    errno.EAGAIN, "The source is non-blocking and has no bytes. Make it blocking."
+                )
+            if got == 0:
+                return False
+            post.got += got
+            view = view[got:]
+        return True
