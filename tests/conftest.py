@@ -29,9 +29,12 @@ def has_gpu():
     return choice.cuda() is not None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
 def pytest_collection_modifyitems(config, items):
-    """Tests that need a GPU are skipped without one, unless `-m gpu` asked for just those."""
-    if config.option.markexpr.strip() != "gpu" and not has_gpu():
+    if not config.getoption("--require-gpu") and not has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))

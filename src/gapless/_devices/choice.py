@@ -61,6 +61,10 @@ def cuda() -> Driver | None:
     return _cuda if isinstance(_cuda, Driver) else None
 
 
+def why_no_gpu() -> str:
+    return str(_cuda)
+
+
 def release() -> None:
     Transfer.sweep()
     for device in list(_devices.values()):
@@ -103,7 +107,7 @@ def _cards_present() -> bool:
 def _required_cuda() -> Driver:
     driver = cuda()
     if driver is None:
-        raise DeviceError(f"A CUDA device was asked for, but {_cuda}. {_WAY_OUT}")
+        raise DeviceError(f"A CUDA device was asked for, but {why_no_gpu()}. {_WAY_OUT}")
     return driver
 
 
