@@ -133,8 +133,8 @@ class _Stamped:
         def read_and_note(bell: Bell) -> Any:
             frame = read(bell)
             if frame is not PENDING and frame is not END:
-                assert source.reading.receipt is not None
-                self.received.append(source.reading.receipt.finished)
+                assert source.receipt is not None
+                self.received.append(source.receipt.finished)
             return frame
 
         source.read = read_and_note  # type: ignore[method-assign]
