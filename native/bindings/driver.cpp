@@ -46,6 +46,12 @@ void bind_context(nb::module_& module) {
              return host.block.packed() &&
                     self.ptr->is_pinned(host.block.packed(), host.block.size());
            })
+      .def("send",
+           [](ContextRef& self, nb::handle array, Address to, Address stream) {
+             Buffer buffer(array, PyBUF_STRIDES);
+             return PyBuffer_IsContiguous(&buffer.view, 'C') &&
+                    self.ptr->send(buffer.view.buf, buffer.view.len, to, handle(stream));
+           })
       .def("declare",
            [](ContextRef& self, const HostBlock& host, bool write) {
              if (host.block.packed())

@@ -134,6 +134,12 @@ void bind_transfers(nb::module_& module) {
            })
       .def("ring", [](BellRef& self) { self.ptr->ring(); })
       .def("watch", [](BellRef& self, Transfer& transfer) { return self.ptr->watch(transfer.job); })
+      .def("watch_all",
+           [](BellRef& self, nb::list transfers) {
+             for (nb::handle one : transfers)
+               if (!self.ptr->watch(nb::cast<Transfer&>(one).job)) return false;
+             return true;
+           })
       .def("wait", [](BellRef& self, double timeout) { return self.ptr->wait(timeout); }, NoGil());
 
   bind_mover(module);

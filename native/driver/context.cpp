@@ -22,15 +22,30 @@ Context::Scope::~Scope() {
   if (pushed_) driver_.context_pop(&popped);
 }
 
-bool Context::is_pinned(const void* start, std::size_t size) const {
-  Scope scope(*this);
+std::pair<Address, Address> Context::locked_range(Address address) const {
   unsigned type = 0;
-  Address first = 0, address = reinterpret_cast<Address>(start);
+  Address first = 0;
   std::size_t length = 0;
   int names[] = {cu::pointer_memory_type, cu::pointer_range_start, cu::pointer_range_size};
   void* values[] = {&type, &first, &length};
   driver.check(driver.pointer_attributes(3, names, values, address), "cuPointerGetAttributes");
-  return type == cu::memory_host && first <= address && address + size <= first + length;
+  return type == cu::memory_host ? std::pair(first, first + length) : std::pair<Address, Address>();
+}
+
+bool Context::is_pinned(const void* start, std::size_t size) const {
+  Scope scope(*this);
+  Address address = reinterpret_cast<Address>(start);
+  auto [first, last] = locked_range(address);
+  return first <= address && address + size <= last;
+}
+
+bool Context::send(const void* start, std::size_t size, Address to, Handle stream) const {
+  Scope scope(*this);
+  if (locked_range(reinterpret_cast<Address>(start)).second) return false;
+  Status status = driver.copy_up(to, start, size, stream);
+  // That is the driver's answer to a range of which a later part is page-locked.
+  if (status != cu::invalid_value) driver.check(status, "cuMemcpyHtoDAsync");
+  return status == cu::success;
 }
 
 void Context::declare(const void* start, std::size_t size, bool write) const {

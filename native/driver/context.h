@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "driver/driver.h"
 #include "driver/process.h"
@@ -38,6 +39,9 @@ class Context {
 
   // Whether the bytes lie inside one page-locked range: a copy may not span two.
   bool is_pinned(const void* start, std::size_t size) const;
+  // Uploads pageable memory, which the driver has read by the time it returns. Returns false,
+  // having done nothing, if any of the memory is page-locked.
+  bool send(const void* start, std::size_t size, Address to, Handle stream) const;
   void declare(const void* start, std::size_t size, bool write) const;
   void synchronize(Handle stream) const;
 
@@ -45,6 +49,8 @@ class Context {
   const Birth birth;
 
  private:
+  std::pair<Address, Address> locked_range(Address address) const;  // empty if there is none
+
   Handle handle_ = nullptr;
 };
 using ContextPtr = std::shared_ptr<Context>;

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <thread>
 
 namespace gapless {
 
@@ -20,6 +21,21 @@ inline void relax() {
   asm volatile("yield");
 #endif
 }
+
+// A lock for sections of a few µs. A mutex would put its waiters to sleep, and waking them takes
+// far longer than the section.
+class SpinLock {
+ public:
+  void lock() {
+    for (int tries = 0;
+         held_.load(std::memory_order_relaxed) || held_.exchange(true, std::memory_order_acquire);)
+      ++tries < 2000 ? relax() : std::this_thread::yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_{false};
+};
 
 // A member that tells whether its object came through a fork. Such an object's threads are gone,
 // its locks may be held and its driver is unusable, so its destructor must leave it alone.

@@ -127,12 +127,14 @@ class Mover::Worker {
     if (move.route == up) {
       context_->declare(slot.bytes, size, true);
       move.host.gather(slot.bytes, offset, size);
-      driver.check(driver.copy_up(move.device + offset, slot.bytes, size, stream),
-                   "cuMemcpyHtoDAsync");
-    } else {
-      driver.check(driver.copy_down(slot.bytes, move.device + offset, size, stream),
-                   "cuMemcpyDtoHAsync");
     }
+    std::unique_lock turn(mover_.driver_lock_, std::defer_lock);
+    if (mover_.team_.variant & 8) turn.lock();
+    Address device = move.device + offset;
+    if (move.route == up)
+      driver.check(driver.copy_up(device, slot.bytes, size, stream), "cuMemcpyHtoDAsync");
+    else
+      driver.check(driver.copy_down(slot.bytes, device, size, stream), "cuMemcpyDtoHAsync");
     slot.copied->record(stream);
     slot.last = move.route;
     return false;
@@ -141,7 +143,16 @@ class Mover::Worker {
   bool land(Slot& slot) {
     const auto& [task, offset, size] = *slot.piece;
     // The slot is the device's until its copy ends. That takes tens of µs, so the driver spins.
-    slot.copied->synchronize();
+    if (mover_.team_.variant & 16) {
+      for (;;) {
+        {
+          std::lock_guard turn(mover_.driver_lock_);
+          if (slot.copied->done()) break;
+        }
+        for (double until = now() + 15e-6; now() < until;) relax();
+      }
+    } else
+      slot.copied->synchronize();
     if (task->move.route == down) {
       context_->declare(slot.bytes, size, false);
       task->move.host.scatter(slot.bytes, offset, size, true);
@@ -252,10 +263,12 @@ void Mover::keep_gates() {
 }
 
 std::optional<Mover::Piece> Mover::take(Route preferred, bool wait) {
-  if (wait && !queued_)
-    for (double until = now() + team_.spin; !queued_ && now() < until;) relax();
   if (!wait && !queued_) return std::nullopt;
   std::unique_lock lock(mutex_);
+  for (double until = now() + team_.spin; wait && !queued_ && now() < until; lock.lock()) {
+    lock.unlock();
+    while (!queued_ && now() < until) relax();
+  }
   if (wait) work_.wait(lock, [&] { return queued_ || (stopping_ && (drained_ || !context_)); });
   // Copies across come first: a reader is waiting for each.
   for (Route route : {across, preferred, preferred == up ? down : up}) {

@@ -62,8 +62,8 @@ class Mover : public std::enable_shared_from_this<Mover> {
   std::vector<std::thread> threads_;
   std::vector<std::shared_ptr<Stream>> shared_;
 
-  std::mutex mutex_;
-  std::condition_variable work_, gates_;
+  SpinLock mutex_, driver_lock_;
+  std::condition_variable_any work_, gates_;
   std::deque<TaskPtr> gated_, ready_[3];
   std::atomic<int> queued_{0};  // tasks in `ready_`, for threads that spin without the lock
   bool stopping_ = false, drained_ = false;  // drained: stopping, and no gate is left

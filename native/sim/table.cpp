@@ -196,11 +196,19 @@ Status copy(Address host, Address device, std::size_t size, Handle stream, bool 
     if (range && (host < range->first || host + size > range->first + range->second))
       throw cu::invalid_value;
     const char* what = up ? "an upload" : "a download";
+    if (up && !range) {
+      // The driver takes a copy of pageable memory, so the caller may reuse it at once.
+      std::string bytes(reinterpret_cast<const char*>(host), size);
+      m.schedule.issue(queue, {{device, size, true, what}}, [device, bytes = std::move(bytes)] {
+        std::memcpy(reinterpret_cast<void*>(device), bytes.data(), bytes.size());
+      });
+      return;
+    }
     m.schedule.issue(queue, {{host, size, !up, what}, {device, size, up, what}}, [=] {
       std::memcpy(reinterpret_cast<void*>(up ? device : host),
                   reinterpret_cast<void*>(up ? host : device), size);
     });
-    // A copy of pageable memory blocks.
+    // A download to pageable memory blocks.
     if (!range) m.synchronize(queue);
   });
 }

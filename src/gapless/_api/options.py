@@ -8,8 +8,8 @@ from gapless._core.checks import show
 from gapless._devices.choice import choose
 from gapless._devices.device import Device
 from gapless._engine.gpu_link import link_to
-from gapless._engine.line import Settings
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._frameworks import tensors
 
 Callback: TypeAlias = Callable[..., Any]
@@ -32,10 +32,11 @@ def line_settings(verb: str, before: Any, after: Any, workers: Any, depth: Any) 
     first, second = (checks.integer("workers", count, 1, fix) for count in pair)
     if max(first, second) > _MOST_WORKERS:
         raise ValueError(f"workers={workers} is too many. Pass at most {_MOST_WORKERS}.")
-    if depth is None:
+    elastic = depth is None
+    if elastic:
         depth = _DEPTH + first * (before is not None) + second * (after is not None)
     depth = checks.integer("depth", depth, 1)
-    return Settings(depth, before=before, after=after, workers=(first, second), verb=verb)
+    return Settings(depth, elastic, before=before, after=after, workers=(first, second), verb=verb)
 
 
 def make_link(device: Any, using: Any, fn: Any, has_tensor: bool = False) -> Link:

@@ -7,7 +7,7 @@ from gapless._devices import machine
 from gapless._devices.blocks import Host, block_of
 from gapless._devices.device import Device
 from gapless._devices.pool import leased
-from gapless._native import Context, Driver, Event, Pages, Route, Stream, Transfer
+from gapless._native import Block, Context, Driver, Event, Pages, Route, Stream, Transfer
 
 
 class Gpu(Device):
@@ -57,11 +57,13 @@ class Gpu(Device):
         self, route: Route, host: Array, address: int, stream: int, keep: object, timed: bool
     ) -> Transfer:
         """Copy a small buffer on the compute stream itself, which saves the events."""
-        return Transfer.direct(self.context, route, block_of(host), address, stream, keep, timed)
+        return Transfer.direct(
+            self.context, route, Block.of_array(host, 0), address, stream, keep, timed
+        )
 
     def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
         pages = Pages(math.prod(shape) * dtype.itemsize, self.context, self.threads)
-        return leased((pages, 0), None, shape, dtype)
+        return leased((pages, 0), pages.size, None, shape, dtype)
 
     def _preferred_cores(self) -> list[int]:
         return machine.cores_near(self.driver.bus(self.ordinal))

@@ -1,5 +1,6 @@
 """Host buffers that circulate: pinning memory, and even touching it, costs more than a copy."""
 
+import functools
 import math
 import threading
 import weakref
@@ -17,6 +18,7 @@ _SMALLEST = 256
 _SLAB = 2 * MIB  # small buffers are cut from pages of this size
 
 
+@functools.lru_cache(maxsize=256)
 def size_class(nbytes: int) -> int:
     """Round up to one of eight sizes per power of two, which wastes at most an eighth."""
     if nbytes <= _SMALLEST:
@@ -25,10 +27,9 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-def leased(token: Token, shelf: list[Token] | None, shape: Shape, dtype: DType) -> Array:
+def leased(token: Token, size: int, shelf: list[Token] | None, shape: Shape, dtype: DType) -> Array:
     """Return an array on a buffer, which goes back to `shelf` when its last view is gone."""
-    lease = Lease(token, math.prod(shape) * dtype.itemsize, shelf)
-    return np.ndarray(shape, dtype, lease)
+    return np.ndarray(shape, dtype, Lease(token, size, shelf))  # type: ignore[arg-type]
 
 
 class Pool:
@@ -52,7 +53,7 @@ class Pool:
         except (KeyError, IndexError):
             with self._growing:
                 return self._grow(size, shape, dtype)
-        return leased(token, shelf, shape, dtype)
+        return leased(token, size, shelf, shape, dtype)
 
     @property
     def held(self) -> int:
@@ -79,7 +80,7 @@ class Pool:
         self._pages.append(weakref.ref(pages))
         shelf = self._shelves[size] = self._shelves.pop(size, [])
         shelf.extend((pages, size * i) for i in range(1, count))
-        return leased((pages, 0), shelf, shape, dtype)
+        return leased((pages, 0), size, shelf, shape, dtype)
 
     def _make_room(self, nbytes: int) -> bool:
         if nbytes > self.cap:

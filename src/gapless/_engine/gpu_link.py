@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from gapless._core import nests
-from gapless._core.dtypes import Layout, native
+from gapless._core.dtypes import Array, Layout, native
 from gapless._core.errors import ContextLost, Error
-from gapless._devices.blocks import FileSpan, Host, storage_order
+from gapless._devices.blocks import Host, storage_order
 from gapless._devices.device import SMALL, Device
 from gapless._devices.gpu import Gpu
 from gapless._engine.item import Item
-from gapless._engine.link import Carried, Link
+from gapless._engine.link import Carried, Link, is_slight
 from gapless._frameworks import leaves
 from gapless._frameworks.adapter import NO_SCOPE
 from gapless._native import Route, Transfer
@@ -37,14 +37,14 @@ class GpuLink(Link):
         self._followed = False
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
-        if self._adapter is None:
+        if not self.decided:
             return NO_SCOPE
-        stream, user_stream = self._adapter.stream()
+        stream, user_stream = self.adapter.stream()
         if self._followed and stream != self.stream:
             # `fn` may carry state that work on the old stream has yet to write.
             self._order(self.stream, stream)
         self.stream, self.user_stream, self._followed = stream, user_stream, True
-        return self._adapter.scope()
+        return self.adapter.scope()
 
     def _order(self, first: int, then: int) -> None:
         self._context.record(first).block(then)
@@ -55,12 +55,22 @@ class GpuLink(Link):
 
     # Up
 
+    def upload(self, item: Item) -> None:
+        host = item.value
+        # The short way: one call, on the compute stream, that leaves nothing to wait for.
+        if is_slight(host) and not self.timed:
+            block = self._allocate(host.shape, host.dtype)
+            if self._context.send(host, self.adapter.address(block), self.stream):
+                item.value, item.nbytes, item.stream = Carried(block), host.nbytes, self.stream
+                return
+        super().upload(item)
+
     def _upload(self, item: Item, host: Host) -> Carried:
         nbytes, order = host.nbytes, None
         if nbytes > SMALL and (order := storage_order(host)) is not None:
             # The device transposes far faster than the host.
             host = host.transpose(order)
-        block = self._allocate(Layout(host.shape, native(host.dtype)))
+        block = self._allocate(host.shape, native(host.dtype))
         if nbytes == 0:
             return Carried(block)
         address = self.adapter.address(block)
@@ -80,6 +90,9 @@ class GpuLink(Link):
         return Carried(block, order)
 
     def open(self, item: Item) -> Any:
+        value = item.value
+        if type(value) is Carried and not item.transfers and item.stream == self.stream:
+            return self.adapter.expose(value.block)
         for stage, transfer in item.transfers:
             if stage == "upload" and transfer.nbytes > SMALL and transfer.end is not None:
                 # Kernels must not read the block before the direct copy has filled it.
@@ -145,31 +158,40 @@ class GpuLink(Link):
 
     # Down
 
+    def fetch(self, item: Item, result: Any) -> None:
+        small = self.adapter.at_hand(result, SMALL)
+        if small is None:
+            return super().fetch(item, result)
+        address, shape, dtype = small
+        host = item.value = self.device.take(shape, dtype)
+        item.nbytes += host.nbytes
+        return self._download_in_stream(item, host, address, result)
+
+    def _download_in_stream(self, item: Item, host: Array, address: int, block: Any) -> None:
+        # The copy is queued before anything that `fn` does next, so it needs no snapshot.
+        transfer = self.device.move_in_stream(_DOWN, host, address, self.stream, block, self.timed)
+        item.transfers.append(("download", transfer))
+        item.needs.append(transfer)
+
     def _download(self, item: Item, leaf: Any, layout: Layout, target: Host | None) -> Host:
         if not self._is_block(leaf):
             return super()._download(item, leaf, layout, target)
         nbytes, adapter = layout.nbytes, self.adapter
-        if nbytes <= SMALL or target is None:
-            target = self.device.take(*layout)
-        if nbytes == 0:
-            return target
         if nbytes <= SMALL:
-            assert not isinstance(target, FileSpan)
-            # The copy is queued before anything that `fn` does next, so it needs no snapshot.
-            block = adapter.compact(leaf)
-            transfer = self.device.move_in_stream(
-                _DOWN, target, adapter.address(block), self.stream, block, self.timed
-            )
-        else:
-            host, order = target, storage_order(target)
-            if order is not None:
-                host, leaf = target.transpose(order), adapter.permute(leaf, order)
-            # `fn` may refill the array that it returned while the download is still reading.
-            block = self._copy(leaf)
-            computed = self._context.record(self.stream)
-            transfer = self.device.move(
-                _DOWN, host, adapter.address(block), computed, block, self.timed
-            )
+            buffer = self.device.take(*layout)
+            if nbytes:
+                block = adapter.compact(leaf)
+                self._download_in_stream(item, buffer, adapter.address(block), block)
+            return buffer
+        host = target = self.device.take(*layout) if target is None else target
+        if (order := storage_order(target)) is not None:
+            host, leaf = target.transpose(order), adapter.permute(leaf, order)
+        # `fn` may refill the array that it returned while the download is still reading.
+        block = self._copy(leaf)
+        computed = self._context.record(self.stream)
+        transfer = self.device.move(
+            _DOWN, host, adapter.address(block), computed, block, self.timed
+        )
         item.transfers.append(("download", transfer))
         item.needs.append(transfer)
         return target

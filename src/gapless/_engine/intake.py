@@ -1,15 +1,16 @@
 """The start of a line: reads the source while there is room, and hands items to `before`."""
 
 import collections
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gapless._core import nests
 from gapless._core.markers import END, PENDING, SKIP, Stay
 from gapless._devices import waiting
+from gapless._engine.credits import Credits
 from gapless._engine.item import Item, Source
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._engine.stage import Hand, Shift, Stage
 from gapless._frameworks import tensors
 from gapless._native import Bell
@@ -27,30 +28,16 @@ class Counts:
 
 
 class Intake:
-    """Keeps at most `limit` items between the source and the consumer.
+    """Takes no lock, like `Credits`: each counter has one writer, and deques are atomic."""
 
-    Each counter has one writer, and deques are atomic, so no lock is needed: one that the calling
-    thread held could be left locked by Ctrl-C.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        link: Link,
-        shift: Shift,
-        *,
-        before: Callable[[Any], Any] | None,
-        workers: int,
-        depth: int,
-        drops: bool,
-        bell: Bell,
-    ) -> None:
+    def __init__(self, source: Source, link: Link, shift: Shift, settings: Settings) -> None:
+        depth, before, drops = settings.depth, settings.before, settings.drops
         self.arrived: collections.deque[Item] = collections.deque()
         self.counts = Counts()
-        self.limit = depth
-        self.bell = bell
+        elastic = settings.elastic and not drops
+        self.credits = Credits(depth, settings.memory, settings.expected, elastic)
+        self.bell = waiting.new_bell()
         self._source, self._link, self._shift, self._before = source, link, shift, before
-        self._admitted = self._retired = 0
         self._exhausted = self._source_closed = False
         # A tied source yields only when it is asked, so it cannot outrun the line.
         self.drops = drops and not source.tied
@@ -62,7 +49,9 @@ class Intake:
         if source.load is not None:
             self.stages.append(Stage("read", self._load, 0 if alone else source.loaders, shift))
         if before is not None:
-            self.stages.append(Stage("before", self._prepare, 0 if alone else workers, shift))
+            self.stages.append(
+                Stage("before", self._prepare, 0 if alone else settings.workers[0], shift)
+            )
         threaded = not alone and not source.tied and (source.blocks or self.drops)
         self.reader = Hand("read", self._read_on) if threaded else None
         self.reading = False  # whether the reader is in the user's code
@@ -75,21 +64,21 @@ class Intake:
     def admit(self) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
         if self.reader is None:
-            while self._admitted - self._retired < self.limit and not self._exhausted:
-                item = self._read(self.bell)
-                if item is None:
+            for _ in range(self.credits.free):
+                if self._exhausted or (item := self._read(self.bell)) is None:
                     return
                 self._enter(item)
         elif self.reader.ident is None:
             self.reader.start()
         else:
-            while self._admitted - self._retired < self.limit and self._newest:
+            while self._newest and self.credits.free > 0:
                 if (item := _pop(self._newest)) is not None:
                     self._enter(item)
 
     def retire(self) -> None:
-        self._retired += 1
-        if self.reader is not None:
+        credits = self.credits
+        credits.retire()
+        if self.reader is not None and credits.free >= credits.burst:
             self._room.ring()
 
     def stop(self) -> None:
@@ -108,7 +97,7 @@ class Intake:
             self._close_source()
 
     def _read_one(self) -> None:
-        if not self.drops and self._admitted - self._retired >= self.limit:
+        if not self.drops and self.credits.free <= 0:
             waiting.wait(self._room)
             return
         item = self._read(self._room)
@@ -130,7 +119,7 @@ class Intake:
         self._exhausted = item.error is not None
 
     def _enter(self, item: Item) -> None:
-        self._admitted += 1
+        self.credits.admitted += 1
         for stage in self.stages:
             stage.submit(item)
         self.arrived.append(item)
@@ -140,37 +129,40 @@ class Intake:
     def _read(self, bell: Bell) -> Item | None:
         source, observer = self._source, self._shift.observer
         item = Item(source.first + self.counts.received, None)
-        timed = observer is not None and source.blocks and observer.enter("read", item.index)
+        entered = None
+        if observer is not None and source.blocks and not source.times_itself:
+            entered = (observer.enter("read", item.index),)
         try:
             self.reading = True
-            try:
-                value = source.read(bell)
-            finally:
-                self.reading = False
+            value = source.read(bell)
+            self.reading = False
             if value is PENDING or value is END:
                 self._exhausted = value is END
                 return None
-            item.value, item.place = value, source.place(value)
-            if source.load is None:
+            item.value, item.owned = value, source.owned
+            if source.load is not None:
+                item.place = source.place(value)
+            elif not source.stable:
                 self._secure(item)
             self.counts.received += 1
         except BaseException as error:
+            self.reading = False
             self._shift.catch(item, "read", error)
         finally:
-            if observer is not None and source.blocks:
-                observer.leave(timed)
+            if observer is not None and entered is not None:
+                observer.leave(*entered)
+        if observer is not None and source.receipt is not None and item.error is None:
+            observer.transfer("read", item.index, source.receipt)
         return item
 
     def _load(self, item: Item) -> None:
         assert self._source.load is not None
         item.value = self._source.load(item.value)
-        self._secure(item)
+        if not self._source.stable:
+            self._secure(item)
 
     def _secure(self, item: Item) -> None:
         """Make sure that the source cannot change the item when it makes the next."""
-        item.owned = self._source.owned
-        if self._source.stable:
-            return
         if self._before is None:
             self._link.snapshot(item)
         else:

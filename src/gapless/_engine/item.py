@@ -51,13 +51,16 @@ class Source(abc.ABC):
     """Threads for `load`. With none, it runs where `read` does."""
     load: Callable[[Any], Any] | None = None
     """The slow half of reading, where a source can split it off: `load(read(bell))`."""
+    times_itself = False
+    """It is read natively, and for a trace keeps the last value's transfer in `receipt`."""
+    receipt: Transfer | None = None
 
     @abc.abstractmethod
     def read(self, bell: Bell) -> Any:
         """Return the next value, or END, or PENDING if `bell` will ring when there is more."""
 
     def place(self, value: Any) -> Place | None:
-        """Return where the value that `read` gave lies in the input."""
+        """Return where in the input `load` will find the value that `read` gave."""
         return None
 
     def close(self) -> None:  # noqa: B027

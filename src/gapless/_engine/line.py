@@ -12,7 +12,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gapless._core import spans
@@ -22,30 +21,12 @@ from gapless._devices import waiting
 from gapless._engine.intake import Intake
 from gapless._engine.item import Item, Sink, Source
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings as Settings
 from gapless._engine.stage import Hand, Shift, Stage
 from gapless._native import Bell, Transfer
 
 # Seconds that closing waits for a thread in the user's code before leaving it behind.
 _GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
-
-
-@dataclass
-class Settings:
-    depth: int
-    memory: int | None = None
-    """Device bytes for items in flight. Fewer than `depth` are let in if they would not fit."""
-    expected: int = 0
-    """Device bytes of one item, where that can be told before the first has run."""
-    before: Callable[[Any], Any] | None = None
-    after: Callable[[Any], Any] | None = None
-    workers: tuple[int, int] = (1, 1)
-    drops: bool = False
-    download: bool = True
-    advise: Callable[[], str] | None = None
-    """What to try when `fn` runs out of memory."""
-    verb: str = ""
-    facts: dict[str, Any] = field(default_factory=dict)
-    """With `verb`, what a trace is told of the call."""
 
 
 class Line:
@@ -63,29 +44,22 @@ class Line:
         self._observer = _observer(source, link, settings)
         link.timed = self._observer is not None
         self._shift = shift = Shift(link, self._observer)
-        self.intake = Intake(
-            source,
-            link,
-            shift,
-            before=settings.before,
-            workers=settings.workers[0],
-            depth=settings.depth,
-            drops=settings.drops,
-            bell=waiting.new_bell(),
-        )
+        self.intake = Intake(source, link, shift, settings)
+        self._credits = self.intake.credits
         threads = settings.depth > 1
         self._afters = Stage("after", self._after, threads * settings.workers[1], shift)
         self._writer = Stage("write", self._write, int(threads), shift)
         self._stages = (*self.intake.stages, self._afters, self._writer)
         # Running `fn` ahead of a finished result pays only if something works on meanwhile.
         self._eager = link.asynchronous or settings.after is not None or sink.writes
+        # Whether results go to the caller just as they come off the device.
+        self._direct = type(sink) is Sink and settings.download and settings.after is None
         self._uploading: collections.deque[Item] = collections.deque()
         self._launched: collections.deque[Item] = collections.deque()
         self._driver: int | None = None  # the thread that is inside `poll`
         self._consuming: Any = None
         self._discarded = False
         self._pid = os.getpid()
-        self._weigh(settings.expected)
         _open_lines.add(self)
 
     def __iter__(self) -> Iterator[Item]:
@@ -133,21 +107,13 @@ class Line:
         return item
 
     def _drive(self) -> Item | Literal[Marker.END, Marker.PENDING]:
-        intake, link, shift = self.intake, self._link, self._shift
+        intake, shift, credits = self.intake, self._shift, self._credits
         if self._consuming is not None and self._observer is not None:
             self._observer.leave(self._consuming)
             self._consuming = None
         while not shift.closed:
-            intake.admit()
-            if not link.decided:
-                self._decide()
-            with link.scope():
-                self._upload()
-                if self._eager and self._launch():
-                    continue
-                item = self._finish()
-                if item is None and not self._eager and self._launch():
-                    continue
+            amid_burst = self._direct and 0 < credits.burst < len(self._launched)
+            item = (self._finish() if amid_burst else None) or self._advance()
             if item is None:
                 empty = intake.ended and not self._uploading and not self._launched
                 return END if empty else PENDING
@@ -159,67 +125,67 @@ class Line:
             intake.counts.skipped += 1
         return END
 
-    def _ready(self, item: Item) -> bool:
-        watch = self.intake.bell.watch
-        for need in item.needs:
-            if not watch(need):
-                return False
-        item.needs = []
-        return True
+    def _advance(self) -> Item | None:
+        """Move every item on as far as it can go, and return the first that is finished."""
+        self.intake.admit()
+        if not self._link.decided:
+            self._decide()
+        with self._link.scope():
+            while not self._shift.closed:
+                if self.intake.arrived:
+                    self._upload()
+                if self._eager and self._launch():
+                    continue
+                item = self._finish()
+                if item is not None or self._eager or not self._launch():
+                    return item
+        return None
 
     def _decide(self) -> None:
         for item in list(self.intake.arrived):
-            if not self._ready(item):
+            if not self.intake.bell.watch_all(item.needs):
                 return
             if self._shift.wants(item):
                 self._link.decide(item)
                 return
 
     def _upload(self) -> None:
-        arrived, shift = self.intake.arrived, self._shift
-        while arrived and self._ready(arrived[0]):
-            item = arrived[0]
+        arrived, uploading, credits = self.intake.arrived, self._uploading, self._credits
+        link, shift, ready = self._link, self._shift, self.intake.bell.watch_all
+        while arrived and ready((item := arrived[0]).needs):
             if shift.wants(item):
-                if not self._link.decided:
+                if not link.decided:
                     # It became ready after `_decide` had looked.
-                    self.intake.bell.ring()
-                    return
-                if self._uploading and not self._fits(1):
-                    return
+                    return self.intake.bell.ring()
+                # It was let in before a heavier item lowered the limit.
+                if uploading and len(uploading) + len(self._launched) >= credits.limit:
+                    return None
                 try:
-                    self._link.upload(item)
+                    link.upload(item)
                 except Exception as error:
                     shift.fail(item, "upload", error)
-                self._weigh(item.nbytes)
-            self._uploading.append(arrived.popleft())
-
-    def _fits(self, more: int) -> bool:
-        return len(self._uploading) + len(self._launched) + more <= self.intake.limit
-
-    def _weigh(self, nbytes: int) -> None:
-        # One item's worth is kept for `fn`'s own result, which lives until it has been copied.
-        memory = self._settings.memory
-        if memory is not None and nbytes * (self.intake.limit + 1) > memory:
-            self.intake.limit = max(1, memory // nbytes - 1)
+                if item.nbytes > credits.heaviest:
+                    credits.weigh(item.nbytes)
+            uploading.append(arrived.popleft())
+        return None
 
     def _launch(self) -> bool:
         """Run `fn` on the next item, if it is ready. Return whether it was."""
-        if not self._uploading or not self._ready(self._uploading[0]):
+        uploading, credits, shift = self._uploading, self._credits, self._shift
+        if not uploading or not self.intake.bell.watch_all((item := uploading[0]).needs):
             return False
-        # An upload waits for the kernels that were queued when its block was allocated. Holding
-        # back the last credits makes those the kernels of two items earlier, not of the last one.
-        limit = self.intake.limit
-        if self._fn is not None and len(self._launched) >= limit - min(2, (limit - 1) // 2):
+        if self._fn is not None and len(self._launched) >= credits.launches:
             return False
-        item = self._uploading[0]
-        self._shift.check(item)
+        if item.transfers:
+            shift.check(item)
         if self._fn is not None:
-            self._shift.run("compute", item, self._compute, self._link.stream)
-            self._weigh(item.nbytes)
-        self._launched.append(self._uploading.popleft())
+            shift.run("compute", item, self._compute, self._link.stream)
+            if item.nbytes > credits.heaviest:
+                credits.weigh(item.nbytes)
+        self._launched.append(uploading.popleft())
         if item.error is not None:
             self._diagnose(item.error)
-        elif item.value is not SKIP:
+        elif not self._direct and item.value is not SKIP:
             if self._settings.after is not None:
                 self._afters.submit(item)
             if self._sink.writes:
@@ -241,6 +207,8 @@ class Line:
         item.owned = False
         if result is SKIP:
             item.value = SKIP
+        elif self._direct:
+            link.fetch(item, result)
         elif not settings.download:
             item.value = link.retain(item, result)
         else:
@@ -270,12 +238,12 @@ class Line:
 
     def _finish(self) -> Item | None:
         """Take the oldest item off the line, if all its work has ended."""
-        if not self._launched or not self._ready(item := self._launched[0]):
+        bell = self.intake.bell
+        if not self._launched or not bell.watch_all((item := self._launched[0]).needs):
             return None
-        watch = self.intake.bell.watch
         for _, transfer in item.transfers:
             # Until its upload has ended, an item holds host memory that only a credit bounds.
-            if not watch(transfer):
+            if not bell.watch(transfer):
                 return None
         self._shift.check(item)
         if item.error is None and item.value is not SKIP:
@@ -284,21 +252,20 @@ class Line:
             raise item.error
         if self._observer is not None:
             for stage, transfer in item.transfers:
-                if stage and transfer.done():
+                if stage:
                     self._observer.transfer(stage, item.index, transfer)
         self._launched.popleft()
-        item.transfers = []
+        item.transfers = item.needs = []
         self.intake.retire()
         return item
 
     def _hand_over(self, item: Item) -> None:
-        if self._sink.commit is not None:
-            if not item.written:
-                self._shift.run("write", item, self._write)
+        if self._direct:
+            item.value = self._link.present(item.value)
         elif not self._settings.download:
             item.value = self._link.open(item)
-        elif self._settings.after is None:
-            item.value = self._link.present(item.value)
+        elif self._sink.commit is not None and not item.written:
+            self._shift.run("write", item, self._write)
 
     def close(self, interrupted: bool = False) -> None:
         """Discard the items in flight. Any thread may call this, at any time, more than once."""
@@ -326,7 +293,7 @@ class Line:
             for queue in queues:
                 queue.clear()
             for item in items:
-                item.value, item.transfers, item.targets = None, [], None
+                item.value, item.transfers, item.needs, item.targets = None, [], [], None
             Transfer.sweep()
             if self._observer is not None:
                 self._observer.close()

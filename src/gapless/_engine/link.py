@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gapless._core import nests
-from gapless._core.dtypes import Array, Layout, native
+from gapless._core.dtypes import Array, DType, Layout, Shape, native
 from gapless._core.errors import Error, OutOfMemory, is_out_of_memory
 from gapless._core.markers import Stay
-from gapless._core.sizes import format_size
+from gapless._core.sizes import KIB, format_size
 from gapless._devices import waiting
 from gapless._devices.blocks import FileSpan, Host
 from gapless._devices.device import SMALL, Device
@@ -20,6 +20,16 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
+
+INLINE = 64 * KIB
+"""Up to this size the driver takes a pageable upload along with the call, and does not block."""
+
+_PLAIN = frozenset(np.dtype(code) for code in "?bBhHiIlLefdFD")
+
+
+def is_slight(value: Any) -> bool:
+    """Tell whether an item is just one small array: the case where Python's own time matters."""
+    return type(value) is np.ndarray and 0 < value.nbytes <= INLINE and value.dtype in _PLAIN
 
 
 class Carried:
@@ -38,31 +48,27 @@ class Link:
     `snapshot` and `duplicate` may run on any thread; all else runs on the calling thread.
     """
 
+    adapter: Adapter
+    """Set once `decided`."""
     asynchronous = False
     timed = False
     """Whether direct copies get timed events, for a trace."""
 
     def __init__(self, device: Device, using: str | None) -> None:
         self.device = device
-        self._adapter = None if using is None else adapter_for(device, using)
+        self.decided = using is not None
+        if self.decided:
+            self.adapter = adapter_for(device, using)
         self.stream: int | None = None
         self.user_stream: Any = None
 
     # The framework
 
-    @property
-    def adapter(self) -> Adapter:
-        """The adapter, or the default one if the first item has not yet decided."""
-        return self._adapter or adapter_for(self.device, None)
-
-    @property
-    def decided(self) -> bool:
-        return self._adapter is not None
-
     def decide(self, item: Item) -> None:
         """Infer the framework from the first item."""
         tensor = item.tensors or any(map(tensors.is_tensor, nests.leaves(item.value)))
-        self._adapter = adapter_for(self.device, "torch" if tensor else None)
+        self.adapter = adapter_for(self.device, "torch" if tensor else None)
+        self.decided = True
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Make the device current, and follow the caller to the stream that is current now."""
@@ -72,7 +78,7 @@ class Link:
 
     @property
     def xp(self) -> ModuleType:
-        return self.adapter.xp
+        return (self.adapter if self.decided else adapter_for(self.device, None)).xp
 
     @property
     def device_name(self) -> str:
@@ -91,6 +97,9 @@ class Link:
 
     def snapshot(self, item: Item) -> None:
         """Copy the item out of its maker's reach, into the memory that uploads fastest."""
+        if is_slight(item.value):
+            item.value, item.owned = item.value.copy(), False
+            return
 
         def take(leaf: Any) -> Any:
             array = leaves.host_array(leaf)
@@ -138,7 +147,7 @@ class Link:
     def _upload(self, item: Item, host: Host) -> Carried:
         if item.owned and isinstance(host, np.ndarray):
             return Carried(host)
-        block = self._allocate(Layout(host.shape, native(host.dtype)))
+        block = self._allocate(host.shape, native(host.dtype))
         transfer = self.device.start_copy(block, host)
         if transfer is not None:
             item.transfers.append(("upload", transfer))
@@ -207,11 +216,11 @@ class Link:
     def _is_block(self, leaf: Any) -> bool:
         return True
 
-    def _allocate(self, layout: Layout) -> Any:
+    def _allocate(self, shape: Shape, dtype: DType) -> Any:
         try:
-            return self.adapter.empty(*layout)
+            return self.adapter.empty(shape, dtype)
         except Exception as error:
-            raise self._lacking(layout, error) from error.__cause__
+            raise self._lacking(Layout(shape, dtype), error) from error.__cause__
 
     def _copy(self, block: Any) -> Any:
         try:
@@ -228,6 +237,10 @@ class Link:
         )
 
     # Down
+
+    def fetch(self, item: Item, result: Any) -> None:
+        """Adopt `fn`'s result, and download it to the pool's buffers."""
+        self.download(item, self.adopt(item, result))
 
     def download(self, item: Item, result: Any) -> None:
         """Start to move an adopted result to the item's `targets`, or to the pool's buffers.
@@ -260,6 +273,8 @@ class Link:
         """Return a downloaded value as users get it."""
         self.landed(value)
         present = self.adapter.present
+        if is_slight(value):
+            return present(value)
 
         def show(leaf: Any) -> Any:
             array: Array | None = leaves.host_array(leaf)
@@ -279,7 +294,7 @@ class Link:
     def get(self, result: Any) -> Any:
         """Download a value and wait for it."""
         item = Item(0, None)
-        self.download(item, self.adopt(item, result))
+        self.fetch(item, result)
         waiting.finish(*(transfer for _, transfer in item.transfers))
         return self.present(item.value)
 

@@ -51,6 +51,12 @@ class Adapter(abc.ABC):
         """Return the block if it is C-contiguous, else a copy that is."""
         return block if block.flags.c_contiguous else self.snapshot(block)
 
+    def at_hand(self, leaf: Any, most: int) -> tuple[int, Shape, DType] | None:
+        """Return a leaf's address, shape and dtype, if it is a C-contiguous block of 1 to `most`
+        bytes. This is `adopt`, `layout`, `compact` and `address` in one, for the sake of speed.
+        """
+        return None
+
     def permute(self, block: Any, order: Shape) -> Any:
         return block.transpose(order)
 
@@ -75,7 +81,8 @@ class Adapter(abc.ABC):
 
     def dtype(self, dtype: Any) -> DType:
         """Read a dtype that a user gave."""
-        return np.dtype(dtype)
+        read: DType = np.dtype(dtype)
+        return read
 
     def side_stream(self, stream: int) -> int | None:
         """Return a stream other than `stream` on which `fn` may queue work without saying so."""

@@ -42,6 +42,13 @@ class CupyAdapter(Adapter):
             return cupy.from_dlpack(leaf.detach()) if leaf.is_cuda else None
         return cupy.asarray(leaf) if hasattr(leaf, "__cuda_array_interface__") else None
 
+    def at_hand(self, leaf: Any, most: int) -> tuple[int, Shape, DType] | None:
+        if type(leaf) is not cupy.ndarray or not 0 < leaf.nbytes <= most:
+            return None
+        data = leaf.data
+        here = leaf.flags.c_contiguous and data.device_id == self._ordinal
+        return (data.ptr, leaf.shape, leaf.dtype) if here else None
+
     def borrows(self, leaf: Any) -> bool:
         return not isinstance(leaf, cupy.ndarray)
 

@@ -54,5 +54,5 @@ def copy_other(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.void | bytearray):
         return leaf.copy()
     if isinstance(leaf, memoryview) and not isinstance(leaf.obj, bytes):
-        return memoryview(np.array(leaf))
+        return np.array(leaf).data
     return leaf

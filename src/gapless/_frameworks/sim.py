@@ -46,7 +46,7 @@ class SimAdapter(NumpyAdapter):
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         memory = SimMemory(self._context, math.prod(shape) * dtype.itemsize, self.stream()[0])
-        return np.ndarray(shape, dtype, memory)
+        return np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
 
     def snapshot(self, block: Array) -> Array:
         self._launch(block)

@@ -14,6 +14,10 @@ from gapless._frameworks.numpy import NumpyAdapter
 from gapless._frameworks.sim import SimAdapter
 
 
+def _is_compact(tensor: Any) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 class _Tensors(Adapter):
     xp = torch
 
@@ -76,6 +80,13 @@ class TorchAdapter(_Tensors):
             return None
         return leaf.detach().to(self._device)
 
+    def at_hand(self, leaf: Any, most: int) -> tuple[int, Shape, DType] | None:
+        if type(leaf) is not torch.Tensor or leaf.device != self._device:
+            return None
+        if not tensors.is_plain(leaf) or not 0 < leaf.nbytes <= most or not _is_compact(leaf):
+            return None
+        return leaf.data_ptr(), tuple(leaf.shape), tensors.numpy_dtype(leaf.dtype)
+
     def borrows(self, leaf: Any) -> bool:
         return not isinstance(leaf, torch.Tensor)
 
@@ -83,8 +94,7 @@ class TorchAdapter(_Tensors):
         return torch.empty(block.shape, dtype=block.dtype, device=self._device).copy_(block)
 
     def compact(self, block: Any) -> Any:
-        plain = block.is_contiguous() and not block.is_conj() and not block.is_neg()
-        return block if plain else self.snapshot(block)
+        return block if _is_compact(block) else self.snapshot(block)
 
     def permute(self, block: Any, order: Shape) -> Any:
         return block.permute(order)
