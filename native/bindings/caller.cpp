@@ -1,0 +1,245 @@
+// The path from `kernel(x)` to the mailbox and back. For arrays that fit it runs no Python code;
+// for anything else it asks the methods of its subclass, which convert or raise.
+#include <nanobind/stl/string.h>
+
+#include <array>
+#include <cstring>
+
+#include "bindings/mailbox.h"
+
+namespace gapless {
+namespace {
+
+using namespace nb::literals;
+
+constexpr std::size_t most_arrays = 32;
+
+// What one input or output must be.
+struct Form {
+  nb::object shape, dtype;
+  std::vector<Py_ssize_t> lengths;
+  std::string format;
+  Py_ssize_t size;
+
+  explicit Form(nb::handle field)
+      : shape(field.attr("shape")),
+        dtype(field.attr("dtype")),
+        format(nb::cast<std::string>(field.attr("format"))),
+        size(nb::cast<Py_ssize_t>(field.attr("nbytes"))) {
+    for (nb::handle length : shape) lengths.push_back(nb::cast<Py_ssize_t>(length));
+  }
+
+  bool fits(const Py_buffer& view) const {
+    return std::equal(lengths.begin(), lengths.end(), view.shape, view.shape + view.ndim) &&
+           format == view.format;
+  }
+};
+
+// The memory of a message's arrays, for a scope.
+class Arrays {
+ public:
+  Arrays() {}
+  ~Arrays() { clear(); }
+  Arrays(const Arrays&) = delete;
+
+  // Holds the arrays if they are exactly as the forms say.
+  bool borrow(PyObject* const* arrays, std::size_t count, const std::vector<Form>& forms,
+              nb::handle type, int flags) {
+    bool fit = count == forms.size();
+    for (std::size_t i = 0; fit && i < count; ++i)
+      fit = nb::handle(arrays[i]).type().is(type) && add(arrays[i], flags | PyBUF_FORMAT) &&
+            forms[i].fits(views_[i]);
+    if (!fit) {
+      PyErr_Clear();
+      clear();
+    }
+    return fit;
+  }
+
+  // Holds a tuple of arrays that have been checked.
+  void adopt(nb::handle arrays, const std::vector<Form>& forms, int flags) {
+    for (std::size_t i = 0; i < forms.size(); ++i) {
+      PyObject* array = PyTuple_GetItem(arrays.ptr(), i);
+      if (!array || !add(array, flags)) throw nb::python_error();
+      if (views_[i].len != forms[i].size) throw nb::value_error("an array changed its size");
+    }
+  }
+
+  char* const* data() const { return data_.data(); }
+
+ private:
+  bool add(PyObject* array, int flags) {
+    if (PyObject_GetBuffer(array, &views_[count_], flags | PyBUF_C_CONTIGUOUS)) return false;
+    data_[count_] = static_cast<char*>(views_[count_].buf);
+    ++count_;
+    return true;
+  }
+  void clear() {
+    while (count_) PyBuffer_Release(&views_[--count_]);
+  }
+
+  std::array<Py_buffer, most_arrays> views_;
+  std::array<char*, most_arrays> data_;
+  std::size_t count_ = 0;
+};
+
+PyObject* const* items(nb::handle tuple) { return PySequence_Fast_ITEMS(tuple.ptr()); }
+
+[[noreturn]] void fail(nb::handle error) {
+  raise_object(error);
+  throw nb::python_error();
+}
+
+class Caller {
+ public:
+  Caller(const MailboxRef& mailbox, nb::tuple inputs, nb::tuple outputs, bool single)
+      : mailbox(mailbox), single_(single) {
+    if (std::max(inputs.size(), outputs.size()) > most_arrays)
+      throw nb::value_error("too many arrays");
+    for (nb::handle field : inputs) inputs_.emplace_back(field);
+    for (nb::handle field : outputs) outputs_.emplace_back(field);
+  }
+
+  nb::object call(nb::handle self, nb::handle arguments, nb::handle out) const {
+    Arrays inputs, outputs;
+    hold_inputs(self, arguments, inputs);
+    if (out) hold_out(self, out, outputs);
+    Claim claim(mailbox, Verb::step, inputs.data());
+    // Made while the request is on its way.
+    nb::object result = out ? nb::borrow(out) : allocate(outputs);
+    claim.take(outputs.data());
+    if (claim.outcome == Mailbox::Outcome::failed) fail(self.attr("_failure")(claim.sequence));
+    return result;
+  }
+
+  void hold_inputs(nb::handle self, nb::handle arguments, Arrays& inputs) const {
+    if (!inputs.borrow(items(arguments), PyTuple_GET_SIZE(arguments.ptr()), inputs_, ndarray_, 0))
+      inputs.adopt(self.attr("_conform")(arguments), inputs_, 0);
+  }
+
+  nb::object allocate(Arrays& outputs) const {
+    nb::object arrays = nb::steal(PyTuple_New(outputs_.size()));
+    for (std::size_t i = 0; i < outputs_.size(); ++i) {
+      nb::object array = empty_(outputs_[i].shape, outputs_[i].dtype);
+      PyTuple_SET_ITEM(arrays.ptr(), i, array.release().ptr());
+    }
+    outputs.adopt(arrays, outputs_, PyBUF_WRITABLE);
+    return single_ ? nb::borrow(items(arrays)[0]) : arrays;
+  }
+
+  const MailboxRef mailbox;
+
+ private:
+  void hold_out(nb::handle self, nb::handle out, Arrays& outputs) const {
+    PyObject* one = out.ptr();
+    const bool many = !single_ && PyTuple_Check(one);
+    if (!(single_ || many) ||
+        !outputs.borrow(many ? items(out) : &one, many ? PyTuple_GET_SIZE(one) : 1, outputs_,
+                        ndarray_, PyBUF_WRITABLE))
+      outputs.adopt(self.attr("_check_out")(out), outputs_, PyBUF_WRITABLE);
+  }
+
+  std::vector<Form> inputs_, outputs_;
+  bool single_;
+  nb::object ndarray_ = nb::module_::import_("numpy").attr("ndarray");
+  nb::object empty_ = nb::module_::import_("numpy").attr("empty");
+};
+
+class Ticket {
+ public:
+  Ticket(nb::handle owner, const Caller& caller, const Arrays& inputs)
+      : owner_(nb::borrow(owner)),
+        caller_(caller),
+        claim_(caller.mailbox, Verb::step, inputs.data()) {}
+
+  void summon() const {
+    if (caller_.mailbox.ptr->absent()) tend(false);
+  }
+
+  bool done() const {
+    if (answered()) return true;
+    tend(true);
+    return answered();
+  }
+
+  nb::object result(nb::handle timeout) {
+    const double limit =
+        timeout.is_none() ? INFINITY : nb::cast<double>(owner_.attr("_limit")(timeout));
+    if (!caller_.mailbox.wait([&] { return answered(); }, limit)) fail(refusal("late"));
+    if (!value_) collect();
+    if (claim_.outcome == Mailbox::Outcome::failed) fail(value_);
+    return value_;
+  }
+
+ private:
+  bool answered() const { return caller_.mailbox.here().answered(claim_.sequence); }
+
+  void tend(bool thorough) const {
+    WithoutGil released;
+    caller_.mailbox.ptr->tend(thorough);
+  }
+
+  // Several threads may want one result. Any Python call may let another in, but `take` does not.
+  void collect() {
+    Arrays outputs;
+    nb::object arrays = caller_.allocate(outputs);
+    if (claim_.outcome == Mailbox::Outcome::open) {
+      claim_.outcome = caller_.mailbox.ptr->take(claim_.sequence, outputs.data());
+      if (claim_.outcome == Mailbox::Outcome::succeeded) value_ = arrays;
+    }
+    if (!value_) value_ = owner_.attr("_failure")(claim_.sequence);
+  }
+
+  nb::object owner_;
+  const Caller& caller_;
+  Claim claim_;
+  nb::object value_;  // the result, or the exception
+};
+
+// A slot in place of a bound method, whose dispatch would be a twentieth of a round trip.
+PyObject* call(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  static PyObject* const name = PyUnicode_InternFromString("out");
+  try {
+    if (!nb::inst_ready(self)) throw Refusal("closed");
+    PyObject* out = keywords ? PyDict_GetItem(keywords, name) : nullptr;
+    if (keywords && PyDict_GET_SIZE(keywords) > (out ? 1 : 0))
+      throw nb::type_error("A request's arrays are passed by position. The only keyword is out.");
+    const Caller& caller = *nb::inst_ptr<Caller>(self);
+    return caller.call(self, arguments, out == Py_None ? nullptr : out).release().ptr();
+  } catch (...) {
+    // A bound function has the translators of exceptions around it, and a slot has not.
+    auto rethrow =
+        nb::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); });
+    return PyObject_CallNoArgs(rethrow.ptr());
+  }
+}
+
+PyType_Slot caller_slots[] = {{Py_tp_call, reinterpret_cast<void*>(call)}, {0, nullptr}};
+
+}  // namespace
+
+void bind_caller(nb::module_& module) {
+  module.attr("MOST_ARRAYS") = most_arrays;
+
+  nb::class_<Ticket>(module, "Ticket", "A request that has been submitted.")
+      .def("done", &Ticket::done, "Tell whether the answer has come.")
+      .def("result", &Ticket::result, "timeout"_a.none() = nb::none(),
+           "Wait for the answer and return it. After `timeout` seconds raise gl.Timeout, which "
+           "leaves the ticket and the kernel usable.");
+
+  nb::class_<Caller>(module, "Caller", nb::type_slots(caller_slots))
+      .def(nb::init<const MailboxRef&, nb::tuple, nb::tuple, bool>())
+      .def(
+          "submit",
+          [](nb::pointer_and_handle<Caller> self, nb::args arguments) {
+            Arrays inputs;
+            self.p->hold_inputs(self.h, arguments, inputs);
+            auto ticket = std::make_unique<Ticket>(self.h, *self.p, inputs);
+            ticket->summon();
+            return ticket.release();
+          },
+          nb::rv_policy::take_ownership,
+          "Copy a request in and return its ticket. This waits only while `depth` are open.");
+}
+
+}  // namespace gapless

@@ -1,0 +1,64 @@
+"""The shape and dtype of an array that does not exist yet."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from gapless._core.checks import integer, show
+from gapless._core.dtypes import DType, Shape, native
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Spec:
+    """The shape and dtype of one input or output of a `Persistent` kernel.
+
+    Parameters
+    ----------
+    shape : int or sequence of int
+        ``()`` is a single number.
+    dtype : dtype-like
+        A boolean, integer, float or complex type. It is kept in native byte order.
+
+    Examples
+    --------
+    >>> spec = gl.Spec(512, "f4")
+    >>> spec, spec.nbytes
+    (Spec((512,), 'float32'), 2048)
+    """
+
+    shape: Shape
+    dtype: DType
+
+    def __init__(self, shape: int | Iterable[int], dtype: npt.DTypeLike) -> None:
+        lengths = shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]  # type: ignore[call-overload]
+        fix = "a length of 0 or more, or a tuple of them"
+        object.__setattr__(self, "shape", tuple(integer("shape", n, 0, fix) for n in lengths))
+        object.__setattr__(self, "dtype", _number_type(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype.name!r})"
+
+
+def is_number_type(dtype: DType) -> bool:
+    """Tell whether a GPU has numbers of this type. It has no long double."""
+    return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def _number_type(given: npt.DTypeLike) -> DType:
+    try:
+        dtype = None if given is None else np.dtype(given)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or not is_number_type(dtype):
+        raise TypeError(
+            f"dtype={show.repr(given)} is not a type of number that a GPU has. "
+            'Pass a boolean, integer, float or complex dtype, such as "f4".'
+        )
+    return native(dtype)

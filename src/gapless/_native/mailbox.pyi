@@ -1,0 +1,74 @@
+from typing import Any
+
+from gapless._native import Context
+
+MOST_ARRAYS: int
+
+class Resident:
+    @staticmethod
+    def kernel(
+        context: Context,
+        function: int,
+        blocks: int,
+        threads: int,
+        mapped: int,
+        memory: int,
+        stay: float,
+        /,
+    ) -> Resident: ...
+    @staticmethod
+    def thread(
+        step: int,
+        requests: object,
+        answers: object,
+        inbox: int,
+        mapped: int,
+        memory: int,
+        stay: float,
+        spin: float,
+        /,
+    ) -> Resident: ...
+
+class Mailbox:
+    def __init__(
+        self,
+        mapped: int,
+        requests: object,
+        answers: object,
+        depth: int,
+        first: int,
+        timeout: float,
+        resident: Resident,
+        spin: float,
+        long_spin: float,
+        /,
+    ) -> None: ...
+    @property
+    def launches(self) -> int: ...
+    @property
+    def inherited(self) -> bool: ...
+    @property
+    def absent(self) -> bool: ...
+    def copy(self) -> None: ...
+    def settle(self) -> None: ...
+    def bar(self) -> None: ...
+    def unbar(self) -> None: ...
+    def dismiss(self, limit: float, /) -> bool: ...
+    def drain(self, limit: float, /) -> bool: ...
+    def detach(self) -> None: ...
+
+class Ticket:
+    def done(self) -> bool: ...
+    def result(self, timeout: float | None = None) -> Any: ...
+
+class Caller:
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        inputs: tuple[object, ...],
+        outputs: tuple[object, ...],
+        single: bool,
+        /,
+    ) -> None: ...
+    def __call__(self, *inputs: Any, out: Any = None) -> Any: ...
+    def submit(self, *inputs: Any) -> Ticket: ...

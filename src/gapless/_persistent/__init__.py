@@ -1,0 +1,1 @@
+"""A kernel that stays resident and answers requests from a mailbox in mapped memory."""

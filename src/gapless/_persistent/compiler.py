@@ -1,0 +1,71 @@
+"""From a step to the resident kernel's cubin, through NVRTC and nvJitLink. This needs no GPU."""
+
+import re
+from typing import Any
+
+from gapless._core.errors import Error
+from gapless._core.extras import require
+from gapless._persistent import source, steps
+from gapless._persistent.cache import cached
+from gapless._persistent.layout import Plan
+
+_PURPOSE = "gl.Persistent on a GPU"
+_CUDA_12 = " (or gapless[cu12], with a driver for CUDA 12)"
+# The hash of a source covers neither the files that it includes nor the day.
+_OUTSIDE = re.compile(r"include|embed|__DATE__|__TIME")
+
+
+class CompileError(Error, ValueError):
+    """A step in CUDA C++ does not compile, or a kernel does not link."""
+
+
+def cuda_module(name: str) -> Any:
+    return require(f"cuda.{name}", "cu13", _PURPOSE, _CUDA_12)
+
+
+def build(step: Any, plan: Plan, capability: tuple[int, int]) -> bytes:
+    arch = "sm_{}{}".format(*capability)
+    if isinstance(step, steps.Cuda):
+        text = source.around_cuda(step, plan)
+        if _OUTSIDE.search(step.source):
+            return _compile(text, arch, "cubin", include_path=_headers())
+        return cached(_ingredients(text, arch), lambda: _compile(text, arch, "cubin"))
+    require("numba", "numba", "A step in Python on a GPU", ", or write the step as gl.Cuda.")
+    from gapless._persistent import numba_steps
+
+    # Numba runs every time: only its output shows which globals and functions the step froze.
+    fields = steps.arguments(steps.python_function(step), plan).values()
+    codes = numba_steps.for_gpu(step, fields, capability)
+    text = source.around_numba(numba_steps.ENTRY, plan)
+    return cached([*_ingredients(text, arch), *codes], lambda: _link(text, codes, arch))
+
+
+def _ingredients(text: str, arch: str) -> list[bytes]:
+    _, *version = cuda_module("bindings.nvrtc").nvrtcVersion()
+    return [text.encode(), f"{arch} {version}".encode()]
+
+
+def _headers() -> list[str]:
+    find = cuda_module("pathfinder").find_nvidia_header_directory
+    return [folder for name in ("cudart", "cccl") if (folder := find(name))]
+
+
+def _compile(text: str, arch: str, target: str, **options: Any) -> bytes:
+    core = cuda_module("core")
+    settings = core.ProgramOptions(name="resident.cu", arch=arch, std="c++17", **options)
+    program = core.Program(text, "c++", settings)
+    try:
+        return bytes(program.compile(target).code)
+    except Exception as error:
+        raise CompileError(f"The step does not compile. {error}".strip()) from None
+
+
+def _link(text: str, codes: list[bytes], arch: str) -> bytes:
+    core = cuda_module("core")
+    loop = _compile(text, arch, "ltoir", link_time_optimization=True, relocatable_device_code=True)
+    objects = [core.ObjectCode.from_ltoir(code) for code in (loop, *codes)]
+    settings = core.LinkerOptions(arch=arch, link_time_optimization=True)
+    try:
+        return bytes(core.Linker(*objects, options=settings).link("cubin").code)
+    except Exception as error:
+        raise CompileError(f"The step does not link. {error}".strip()) from None

@@ -1,0 +1,113 @@
+"""A seat without a GPU: a host thread runs the step, compiled if Numba is there."""
+
+import ctypes
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gapless._core.dtypes import Array
+from gapless._core.errors import DeviceError
+from gapless._core.extras import installed
+from gapless._devices import machine
+from gapless._devices.device import Device
+from gapless._native.mailbox import Resident
+from gapless._persistent import steps
+from gapless._persistent.layout import INBOX_OFFSET, Field, Plan
+from gapless._persistent.seat import Seat, pages
+
+_HostStep = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_uint64)
+_SPIN_WITH_GIL, _SPIN = 20e-6, 200e-6
+
+
+class HostSeat(Seat):
+    exclusive = False
+
+    def __init__(self, device: Device, step: Any, plan: Plan) -> None:
+        if isinstance(step, steps.Cuda):
+            raise DeviceError(
+                f"The step {step.name} is CUDA C++, which cannot run on {device.name!r}. "
+                'Pass device="cuda", or write the step in Python, which runs on both.'
+            )
+        function = steps.python_function(step)
+        fields = steps.arguments(function, plan)
+        self._plan = plan
+        self._memory = pages(plan.memory_size, None)
+        self.memory = self._memory.ctypes.data
+        self._failures: dict[int, BaseException] = {}
+        self._report = self._failures.__setitem__
+        if _compiles(fields):
+            self._step = self._compiled(step, function, fields)
+            self._address = self._step.address
+            self.spins = (_SPIN_WITH_GIL if machine.cores() > 1 else 0.0, _SPIN)
+        else:
+            self._step = self._interpreted(function, fields)
+            self._address = ctypes.cast(self._step, ctypes.c_void_p).value
+            # The step needs the GIL.
+            self.spins = (0.0, _SPIN)
+
+    def share(self, nbytes: int) -> tuple[Array, int]:
+        shared = pages(nbytes, None)
+        return shared, shared.ctypes.data
+
+    def occupy(self, mapped: int, stay: float) -> Resident:
+        rings = self._plan.requests, self._plan.answers
+        return Resident.thread(
+            self._address, *rings, INBOX_OFFSET, mapped, self.memory, stay, _SPIN
+        )
+
+    def vacate(self) -> None:
+        del self._step, self._memory
+
+    def failure(self, sequence: int) -> BaseException:
+        # Threads that share a ticket may both ask, and the ticket keeps the first reply.
+        error = self._failures.pop(sequence, None) or RuntimeError("The step raised an exception.")
+        error.add_note("raised in the step of a Persistent kernel")
+        return error
+
+    def _compiled(self, step: Any, function: Callable[..., Any], fields: dict[str, Field]) -> Any:
+        from gapless._persistent import numba_steps
+
+        try:
+            return numba_steps.for_host(function, fields.values(), self._report)
+        except Exception as error:
+            if hasattr(step, "compile_device"):
+                error.add_note(
+                    "Without a GPU a device function is compiled for the CPU, where there is "
+                    "gl.spread and gl.barrier but nothing of numba.cuda."
+                )
+            raise
+
+    def _interpreted(self, function: Callable[..., Any], fields: dict[str, Field]) -> Any:
+        places, report = self._plan.places, self._report
+        views = {n: f.view(self._memory, places[f.place] + f.offset) for n, f in fields.items()}
+        signature = inspect.signature(function, follow_wrapped=False)
+
+        def run(inbox: int, outbox: int, memory: int, sequence: int) -> bool:
+            bound = signature.bind_partial()
+            bound.arguments.update(
+                {n: v[()] if fields[n].by_value else v for n, v in views.items()}
+            )
+            try:
+                # A GPU overflows and divides by zero in silence.
+                with np.errstate(all="ignore"):
+                    returned = function(*bound.args, **bound.kwargs)
+                if returned is not None:
+                    raise steps.returned_a_value(type(returned).__name__)
+            except BaseException as error:
+                report(sequence, error)
+                return True
+            return False
+
+        return _HostStep(run)
+
+
+def _compiles(fields: dict[str, Field]) -> bool:
+    # Numba has float16 only for GPUs.
+    return (
+        installed("numba")
+        and os.environ.get("NUMBA_DISABLE_JIT", "0") in ("", "0")
+        and all(field.dtype != np.float16 for field in fields.values())
+    )

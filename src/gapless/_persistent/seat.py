@@ -1,0 +1,40 @@
+"""What a resident needs from the place where it runs."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from gapless._core.dtypes import Array
+from gapless._native import Context, Lease, Pages
+from gapless._native.mailbox import Resident
+
+
+class Seat(ABC):
+    """A compiled step and the memory for it, on a card or on the host."""
+
+    memory: int
+    """The address of the resident's own memory, once `occupy` has run."""
+    spins: tuple[float, float]
+    """Seconds for which a caller spins with the GIL, and then without it."""
+    exclusive: bool
+    """Whether `occupy` and `vacate` wait for the other residents to leave."""
+
+    @abstractmethod
+    def share(self, nbytes: int) -> tuple[Array, int]:
+        """Return zeroed host memory, and its address for the resident."""
+
+    @abstractmethod
+    def occupy(self, mapped: int, stay: float) -> Resident:
+        """Load the step and allocate its memory."""
+
+    @abstractmethod
+    def vacate(self) -> None:
+        """Undo as much of `occupy` as has been done. The resident has gone."""
+
+    @abstractmethod
+    def failure(self, sequence: int) -> BaseException:
+        """Return what the step raised for a request."""
+
+
+def pages(nbytes: int, context: Context | None) -> Array:
+    return np.ndarray(nbytes, np.uint8, Lease((Pages(nbytes, context, 1), 0), nbytes, None))
