@@ -5,11 +5,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gapless._api import options
 from gapless._api.progress import Progress
 from gapless._arrays import planning
 from gapless._arrays.geometry import Chunk, Plan
 from gapless._arrays.operands import Operand
+from gapless._arrays.sink import JoiningSink, OutAxes
+from gapless._arrays.source import ChunkSource
 from gapless._core import checks, nests
 from gapless._core.checks import show
 from gapless._core.markers import SKIP
@@ -56,6 +60,8 @@ class ChunkedCall:
     ) -> None:
         checks.function("fn", fn)
         self._fn, self.settings, self._memory = fn, settings, memory
+        self.label: str | None = getattr(fn, "__gapless_label__", None)
+        """What a journal calls `fn`. Only the command line has a name that lasts between runs."""
         self.inputs = [
             Operand(array, f"array {number}")
             for number, array in enumerate(arrays)
@@ -80,6 +86,11 @@ class ChunkedCall:
         if settings.before is not None:
             settings.before = self._keeping_length(settings.before)
 
+    @property
+    def constants(self) -> list[Any]:
+        """The leaves of the whole arguments, with host arrays as operands."""
+        return nests.leaves(self._constants)
+
     def make_plan(self, **cutting: Any) -> Plan:
         settings = self.settings
         assert settings.memory is not None
@@ -97,11 +108,20 @@ class ChunkedCall:
         }  # fmt: skip
         return plan
 
+    def source(self, **options: Any) -> ChunkSource:
+        prepared = self.settings.before is not None
+        device = self.link.device
+        return ChunkSource(self.inputs, self._plan, device, for_callback=prepared, **options)
+
+    def sink(self, outlets: Any, out_axes: OutAxes, **options: Any) -> JoiningSink:
+        has_after = self.settings.after is not None
+        return JoiningSink(self._plan, self.link, outlets, out_axes, has_after=has_after, **options)
+
     def apply(self, chunks: tuple[Any, ...]) -> Any:
         """Call `fn` on one item's chunks, with the whole arguments in their places."""
         if self._constants:
             if self._uploaded is None:
-                self._uploaded = self.link.put(nests.map_leaves(_read_whole, self._constants))
+                self._uploaded = self.link.put(nests.map_leaves(self._read_whole, self._constants))
             arguments = list(chunks)
             for number, value in self._uploaded.items():
                 arguments.insert(number, value)
@@ -110,8 +130,9 @@ class ChunkedCall:
 
     def run(self, source: Source, compute: Callable[[Any], Any], sink: Sink, progress: Any) -> None:
         total = sum(math.prod(o.shape) * o.dtype.itemsize for o in self.inputs)
-        bar = Progress(progress, self.settings.verb, total)
         per_position = total // max(1, self._plan.size)
+        left = total - self._plan.size_before(source.first) * per_position
+        bar = Progress(progress, self.settings.verb, left)
         line = Line(source, compute, sink, self.link, self.settings)
         try:
             for item in line:
@@ -121,6 +142,13 @@ class ChunkedCall:
             line.close(interrupted=True)
             self._uploaded = None
             bar.close()
+
+    def _read_whole(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Operand):
+            return leaf
+        if leaf.host is not None:
+            return leaf.host
+        return np.array(leaf.read((slice(None),) * len(leaf.shape), self.link.device))
 
     def _constant(self, number: int, value: Any) -> Any:
         def check(leaf: Any) -> Any:
@@ -159,14 +187,15 @@ class ChunkedCall:
             for part in made:
                 if leaves.host_array(part) is None:
                     raise TypeError(
-                        f"before returned {show.repr(part)}, which is no numeric array on the host. "
-                        "Return the chunks that fn should get: an array, or a tuple of them."
+                        f"before returned {show.repr(part)}, which is no numeric array on the "
+                        "host. Return the chunks that fn should get: an array, or a tuple of them."
                     )
                 shape = tuple(part.shape)
                 if [shape[a] if -len(shape) <= a < len(shape) else None for a in axes] != lengths:
                     raise ValueError(
-                        f"before returned shape {shape} for a chunk of shape {tuple(chunks[0].shape)}. "
-                        "It must keep the length along axis; change that in fn or in after."
+                        f"before returned shape {shape} for a chunk of shape "
+                        f"{tuple(chunks[0].shape)}. It must keep the length along axis; "
+                        "change that in fn or in after."
                     )
             return made
 
@@ -190,11 +219,3 @@ def refuse_skip(maker: str, result: Any) -> Any:
             "In map, return an array of length 0 to add nothing."
         )
     return result
-
-
-def _read_whole(leaf: Any) -> Any:
-    if not isinstance(leaf, Operand):
-        return leaf
-    if leaf.host is not None:
-        return leaf.host
-    return leaf.read((slice(None),) * len(leaf.shape)).copy()  # type: ignore[union-attr]

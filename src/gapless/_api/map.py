@@ -1,17 +1,21 @@
 """`map`: a function over the chunks of arrays of any size."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
 from gapless._api.chunked import ChunkedCall, refuse_skip
 from gapless._api.options import Callback, Using, Workers, line_settings
-from gapless._arrays import targets
-from gapless._arrays.sink import JoiningSink, OutAxes
-from gapless._arrays.source import ChunkSource
+from gapless._arrays import resuming, targets
+from gapless._arrays.geometry import Plan
+from gapless._arrays.outlets import Outlet
+from gapless._arrays.sink import OutAxes
+from gapless._core import checks
 
 Halo = int | tuple[int, int]
+Outlets = dict[Any, Outlet] | None
 
 
 def map(
@@ -29,6 +33,7 @@ def map(
     out_axis: int | tuple[Any, ...] | Mapping[Any, Any] | None = None,
     memory: int | str | None = None,
     progress: bool | Literal["auto"] = "auto",
+    resume: bool = False,
     before: Callback | None = None,
     after: Callback | None = None,
     workers: Workers = 1,
@@ -68,7 +73,7 @@ def map(
         The result's length over the input's. `n` elements give `ceil(n * scale)`.
     out
         Where results go: an array, a dataset, a path, or a tuple or dict of them. It may be an
-        input itself.
+        input itself. A path takes its name only when the result is whole.
     out_axis
         The axis of the result along which to join; a tuple or dict where the result is one.
     memory
@@ -76,6 +81,9 @@ def map(
         a quarter of the device's total.
     progress
         "auto" shows a bar on a terminal or in a notebook, once the work has taken two seconds.
+    resume
+        With `out` a path and an `fn` without state: keep a journal, and go on from where an
+        earlier run with `resume=True` stopped. Other inputs or options are refused.
     before, after
         Host callbacks on worker threads. `before` takes the chunks, without the whole arrays, and
         keeps their length. `after` takes the cropped result.
@@ -106,33 +114,49 @@ def map(
     settings = line_settings("map", before, after, workers, depth)
     if after is not None:
         settings.after = lambda result: refuse_skip("after", after(result))
+    checks.choice("resume", resume, (True, False))
+    checks.choice("progress", progress, ("auto", True, False))
     call = ChunkedCall(fn, arrays, settings, device, using, memory)
     outlets = None if out is None else targets.outlets_for(out, call.inputs + call.wholes)
-    plan = call.make_plan(
-        axis=axis,
-        chunk=chunk,
-        multiple_of=multiple_of,
-        halo=halo,
-        boundary=boundary,
-        tail=tail,
-        crop=crop,
-        scale=scale,
-    )
-    out_axes, overwritten = OutAxes(out_axis, plan), []
+    make_plan = functools.partial(
+        call.make_plan, axis=axis, chunk=chunk, multiple_of=multiple_of, halo=halo,
+        boundary=boundary, tail=tail, crop=crop, scale=scale,
+    )  # fmt: skip
+    plan = make_plan()
+    if outlets is not None:
+        axes = OutAxes(out_axis, plan).of(list(outlets))
+        if grains := targets.storage_grains(outlets, axes, plan):
+            plan = make_plan(grains=grains)
+    with contextlib.ExitStack() as closing:
+        for outlet in (outlets or {}).values():
+            closing.callback(outlet.close)
+        run = _run_journalled if resume else _run
+        results = run(call, plan, outlets, OutAxes(out_axis, plan), progress)
+    return results if out is None else targets.like(out, results)
+
+
+def _run(call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, progress: Any) -> Any:
+    overwritten = []
     if outlets is not None:
         axes = out_axes.of(list(outlets))
         overwritten = targets.overwritten(outlets, axes, call.inputs, call.wholes, plan)
-    link = call.link
-    source = ChunkSource(
-        call.inputs, plan, link.device, for_callback=before is not None, overwritten=overwritten
-    )
-    sink = JoiningSink(
-        plan, link, outlets, out_axes, has_after=after is not None, positional=bool(overwritten)
-    )
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(sink.abandon)
-        call.run(source, call.apply, sink, progress)
-        result = sink.finish()
-        on_failure.pop_all()
-    all_given = outlets is not None and len(targets.given(outlets)) == len(outlets)
-    return out if all_given else result
+        for draft in targets.drafts_of(outlets).values():
+            draft.claim()
+    sink = call.sink(outlets, out_axes, positional=bool(overwritten))
+    call.run(call.source(overwritten=overwritten), call.apply, sink, progress)
+    return sink.finish()
+
+
+def _run_journalled(
+    call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, progress: Any
+) -> Any:
+    axes = out_axes.of(list(outlets)) if outlets else {}
+    journal = resuming.open_journal(outlets, axes, plan, call.inputs, call.constants, call.label)
+    sink = call.sink(outlets, out_axes, positional=True, written=journal.record)
+    with contextlib.closing(journal):
+        for run in journal.missing():
+            call.run(call.source(indexes=run), call.apply, sink, progress)
+        journal.save()
+    results = sink.finish()
+    journal.discard()
+    return results

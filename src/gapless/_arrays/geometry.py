@@ -138,6 +138,16 @@ class Plan:
         """Whether results are cut down, which needs their length to be known."""
         return (self.crop and self.has_halo) or any(cut.padded for cut in self.cuts)
 
+    def size_before(self, index: int) -> int:
+        """Return the number of positions in the chunks before this one."""
+        if index >= self.count:
+            return self.size
+        total, slab = 0, 1
+        for number, extent in enumerate(self.chunk(index).extents):
+            total += slab * extent.start * math.prod(c.length for c in self.cuts[number + 1 :])
+            slab *= extent.stop - extent.start
+        return total
+
     def chunk(self, index: int) -> Chunk:
         extents = []
         for cut in reversed(self.cuts):

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gapless._arrays import rows
 from gapless._core.checks import show
 from gapless._core.dtypes import DType, Shape, travels
 from gapless._devices.blocks import FileSpan, Host
 from gapless._devices.device import Device
 from gapless._frameworks import leaves, tensors
-from gapless._io import files
+from gapless._io import files, hdf5, zarr
+from gapless._io.locations import inode
+from gapless._io.stored import Box, StoredArray, files_in
 
 Index = tuple[slice, ...]
 
@@ -19,23 +23,32 @@ Index = tuple[slice, ...]
 class Operand:
     """An array given by the user: anything with `shape`, `dtype` and slicing, or a path."""
 
-    def __init__(self, array: Any, name: str) -> None:
+    def __init__(self, array: Any, name: str, written: bool = False) -> None:
         if isinstance(array, str | os.PathLike):
             array = files.open(array)
         self.array, self.name = array, name
         self.is_tensor = tensors.is_tensor(array)
         self.host = _direct(array, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
+        self._is_dataset = _package(array) == "h5py" and hasattr(array, "is_virtual")
+        # HDF5 caches what it has read, so it would not see bytes written behind its back.
+        self._plain = hdf5.plain(array) if self._is_dataset and not written else None
+        if self._plain is not None:
+            self.host = self._plain.span
         described = array if self.host is None else self.host
         self.shape: Shape = _shape(described, name)
         self.dtype: DType = _dtype(described, name)
-        self.storage = _storage(array, len(self.shape))
-        # These make a new array for each slice. Of any other sliceable that is not known.
+        self.storage = _storage(array, len(self.shape), written)
         self.stable = self.host is not None or _package(array) in ("h5py", "zarr", "gapless")
+        """Whether several threads may read it, and keep what they get. Of others it is unknown."""
 
-    def read(self, index: Index) -> Host:
+    def read(self, index: Index, device: Device) -> Host:
+        if isinstance(self.host, FileSpan) and rows.splits_short_rows(self.host, self._box(index)):
+            return rows.read(self.host, self._box(index), device)
         if self.host is not None:
             return self.host[index]
+        if self._is_dataset:
+            return hdf5.read_box(self.array, self._box(index))
         # The shortest index is the one that every sliceable understands.
         while len(index) > 1 and index[-1] == slice(None):
             index = index[:-1]
@@ -51,10 +64,16 @@ class Operand:
             )
         return array
 
+    def target(self, index: Index) -> Host | None:
+        """Return the memory into which the mover can write a part, if there is any."""
+        return None if self.host is None or self._rewrites_rows(index) else self.host[index]
+
     def write(self, index: Index, values: Any, device: Device) -> None:
         if self.host is None:
             if values.size:
                 self.array[index] = values
+        elif isinstance(self.host, FileSpan) and self._rewrites_rows(index):
+            rows.write(self.host, self._box(index), values, device)
         elif np.can_cast(values.dtype, self.dtype, "equiv"):
             device.copy(self.host[index], values)
         elif isinstance(self.host, np.ndarray):
@@ -62,29 +81,66 @@ class Operand:
         else:
             device.copy(self.host[index], values.astype(self.dtype))
 
+    def _rewrites_rows(self, index: Index) -> bool:
+        alone = isinstance(self.host, FileSpan) and not getattr(self.array, "shared", True)
+        return alone and rows.splits_short_rows(self.host, self._box(index))  # type: ignore[arg-type]
+
+    def _box(self, index: Index) -> Box:
+        return tuple(slice(*part.indices(n)[:2]) for part, n in zip(index, self.shape, strict=True))
+
     @property
     def identity(self) -> Hashable:
         """Equal for two operands that are the same elements of the same store."""
+        if self._is_dataset:
+            return hdf5.identity(self.array)
+        if isinstance(self.array, StoredArray) and self.array.identity is not None:
+            return self.array.identity
         if isinstance(self.host, np.ndarray) and self.file is None:
             return self.host.ctypes.data, *_layout(self.host)
         if self.host is not None:
             return self.file, self.file_range, *_layout(self.host)
-        if _package(self.array) == "h5py":
-            return self.file, self.array.id
-        if _package(self.array) == "zarr":
-            return os.path.realpath(str(self.array.store_path).removeprefix("file://"))
+        if _package(self.array) == "zarr" and hasattr(self.array, "store_path"):
+            return zarr.folder_of(self.array) or str(self.array.store_path)
         return id(self.array)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files and folders from which it is read."""
+        if isinstance(self.array, StoredArray):
+            return list(self.array.paths)
+        if self._is_dataset:
+            return [Path(self.array.file.filename)]
+        if _package(self.array) == "zarr":
+            return list(filter(None, [zarr.folder_of(self.array)]))
+        mapped = _mapping(self.array)
+        return [Path(mapped.filename)] if mapped is not None and mapped.filename else []
+
+    def stamps(self) -> list[os.stat_result] | None:
+        """Return the status of its files, or None if it could change while they do not."""
+        if isinstance(self.array, StoredArray):
+            return self.array.stamps()
+        if self._is_dataset:
+            trusted = self.array.file.mode == "r" and hdf5.is_self_contained(self.array)
+        else:
+            trusted = getattr(_mapping(self.array), "mode", "r") == "r"
+        found = [file for path in self.paths if path.exists() for file in files_in(path)]
+        return [file.stat() for file in found] if trusted and found else None
+
+    @property
+    def position(self) -> str:
+        """Which of the arrays in its files it is. This stays the same from one run to the next."""
+        inner = getattr(getattr(self.array, "location", self.array), "name", None)
+        names = [path.name for path in self.paths]
+        return repr((names, inner, self.file_range, getattr(self.host, "strides", None)))
 
     @property
     def file(self) -> tuple[int, int] | None:
         """The device and inode of the file that holds it."""
         if isinstance(self.host, FileSpan):
-            status = os.fstat(self.host.file.fileno())
-            return status.st_dev, status.st_ino
-        if _package(self.array) == "h5py":
-            return files.inode(self.array.file.filename)
-        mapped = _mapping(self.array)
-        return files.inode(mapped.filename) if mapped is not None and mapped.filename else None
+            return inode(self.host.file.fileno())
+        if self._is_dataset:
+            return hdf5.file_inode(self.array)
+        return next(map(inode, self.paths), None)
 
     @property
     def file_range(self) -> tuple[int, int] | None:
@@ -164,8 +220,9 @@ def _dtype(array: Any, name: str) -> DType:
     return dtype
 
 
-def _storage(array: Any, ndim: int) -> Shape | None:
-    chunks = getattr(array, "shards", None) or getattr(array, "chunks", None)
+def _storage(array: Any, ndim: int, written: bool) -> Shape | None:
+    # A shard is written whole, but its chunks can be read one by one.
+    chunks = (written and getattr(array, "shards", None)) or getattr(array, "chunks", None)
     regular = isinstance(chunks, tuple) and all(isinstance(n, int) and n > 0 for n in chunks)
     return chunks if regular and len(chunks) == ndim else None  # type: ignore[arg-type]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from gapless._arrays.geometry import index_along, resized
 from gapless._arrays.operands import Index, Operand
-from gapless._core.dtypes import Array, Layout, Shape, opaque_name
+from gapless._core.dtypes import Array, DType, Layout, Shape, opaque_name
 from gapless._core.sizes import MIB
 from gapless._devices.device import Device
 
@@ -66,8 +66,8 @@ class Outlet(abc.ABC):
     def publish(self) -> Any:
         """Called when every outlet has been joined: return what the caller gets."""
 
-    def abandon(self) -> None:  # noqa: B027
-        """Called in place of `publish` when the call fails."""
+    def close(self) -> None:  # noqa: B027
+        """Called last, whether or not the call has failed."""
 
 
 def _spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> Index:
@@ -86,7 +86,7 @@ class GivenOutlet(Outlet):
         same_rank = len(out.shape) == len(shape)
         totals = claim.totals or [out.shape[axes[0]] if same_rank else -1]
         if not same_rank or resized(shape, axes, totals) != out.shape:
-            wanted = str(resized(shape, axes, totals)).replace("-1", "n")
+            wanted = str(resized(shape, axes, claim.totals or [-1])).replace("-1", "n")
             raise ValueError(
                 f"{out.name} has shape {out.shape}, but results of shape {shape} join to {wanted}. "
                 "Pass an out of that shape, or another out_axis."
@@ -130,10 +130,10 @@ class Store(Protocol):
         """Return the array cut to `length` along its first axis, or None if that needs a copy."""
 
     def publish(self, array: Any) -> Any:
-        """Make `array` the result, drop any others, and return what the caller gets."""
+        """Make `array` the result, and return what the caller gets."""
 
-    def abandon(self) -> None:
-        """Drop all the arrays."""
+    def close(self) -> None:
+        """Drop all the arrays but the result."""
 
 
 class MemoryStore:
@@ -150,13 +150,14 @@ class MemoryStore:
     def publish(self, array: Array) -> Array:
         return array
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         pass
 
 
 @dataclass
 class _Segment:
     operand: Operand
+    dtype: DType  # of its results, which a format may store as a wider one
     start: int  # in the joined result
     filled: int = 0
 
@@ -171,34 +172,50 @@ class GrownOutlet(Outlet):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.slow = store.slow
-        self._store = store
+        self.store = store
+        self.result: Any = None
+        """What the caller gets, once it is published."""
         self._segments: list[_Segment] = []
         self._axis = 0
         self._whole: Any = None
 
+    def go_on(self, array: Any) -> None:
+        """Write into an array of the store that has the joined shape already."""
+        self._segments = [_Segment(Operand(array, "out"), array.dtype, 0, array.shape[0])]
+
     def _region(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
         (shape, dtype), axes = claim.layout, claim.axes
-        self._axis = axes[0]
         if claim.starts is not None:
-            assert claim.totals is not None
-            if not self._segments:
-                self._add(claim, claim.totals, 0).filled = claim.totals[0]
-            operand = self._segments[0].operand
-            if not np.can_cast(dtype, operand.dtype, "safe"):
-                raise TypeError(
-                    f"A result of dtype {dtype} follows results of dtype {operand.dtype}. "
-                    "Make fn return one dtype."
-                )
-            return Region(operand, _spanning(len(shape), axes, starts, lengths))
+            return self._region_at(claim, starts, lengths)
+        self._axis = axes[0]
         last = self._segments[-1] if self._segments else None
         if (
             last is None
-            or last.operand.dtype != dtype
+            or last.dtype != dtype
             or last.filled + lengths[0] > last.operand.shape[axes[0]]
         ):
             last = self._add_guessed(claim, starts[0], lengths[0])
         last.filled += lengths[0]
         return Region(last.operand, _spanning(len(shape), axes, (starts[0] - last.start,), lengths))
+
+    def _region_at(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
+        (shape, dtype), axes = claim.layout, claim.axes
+        assert claim.totals is not None
+        if not self._segments:
+            whole = self._add(claim, claim.totals, 0)
+            whole.filled = whole.operand.shape[0]
+        operand = self._segments[0].operand
+        if resized(shape, axes, claim.totals) != operand.shape:
+            raise ValueError(
+                f"A result of shape {shape} does not fit the interrupted run's output, of shape "
+                f"{operand.shape}. Pass that run's fn, or run without resume."
+            )
+        if not np.can_cast(dtype, operand.dtype, "safe"):
+            raise TypeError(
+                f"A result of dtype {dtype} follows results of dtype {operand.dtype}. "
+                "Make fn return one dtype."
+            )
+        return Region(operand, _spanning(len(shape), axes, starts, lengths))
 
     def _add_guessed(self, claim: Claim, start: int, length: int) -> _Segment:
         guess = claim.totals[0] - start if claim.totals else math.ceil(length * claim.rest - 1e-6)
@@ -211,17 +228,19 @@ class GrownOutlet(Outlet):
 
     def _add(self, claim: Claim, lengths: Shape, start: int) -> _Segment:
         shape, dtype = claim.layout
-        array = self._store.create(Layout(resized(shape, claim.axes, lengths), dtype), shape)
-        self._segments.append(_Segment(Operand(array, "out"), start))
+        array = self.store.create(Layout(resized(shape, claim.axes, lengths), dtype), shape)
+        self._segments.append(_Segment(Operand(array, "out"), dtype, start))
         return self._segments[-1]
 
     def join(self, device: Device) -> None:
+        if self.result is not None:
+            return
         axis, segments, first = self._axis, self._segments, self._segments[0]
         if len(segments) == 1:
             if first.filled == first.operand.shape[axis]:
                 self._whole = first.operand.array
             elif axis == 0:
-                self._whole = self._store.shorten(first.operand.array, first.filled)
+                self._whole = self.store.shorten(first.operand.array, first.filled)
         if self._whole is None:
             self._whole = self._concatenate(device)
         segments.clear()
@@ -231,13 +250,13 @@ class GrownOutlet(Outlet):
         axis, segments = self._axis, self._segments
         dtype = np.result_type(*{segment.operand.dtype for segment in segments})
         layout = Layout(resized(self._first.shape, [axis], [self._joined]), dtype)
-        grain = tuple(max(1, length) for length in self._first.shape)
-        whole = Operand(self._store.create(layout, grain), "out")
-        step = max(1, _JOINING_STEP * self._joined // max(1, layout.nbytes))
+        step = max(1, min(self._joined, _JOINING_STEP * self._joined // max(1, layout.nbytes)))
+        grain = resized(layout.shape, [axis], [step])
+        whole = Operand(self.store.create(layout, grain), "out")
         for segment in segments:
             for at in range(0, segment.filled, step):
                 lengths = [min(step, segment.filled - at)]
-                part = segment.operand.read(_spanning(len(grain), (axis,), (at,), lengths))
+                part = segment.operand.read(_spanning(len(grain), (axis,), (at,), lengths), device)
                 part = part if isinstance(part, np.ndarray) else device.stage(part)
                 whole.write(
                     _spanning(len(grain), (axis,), (segment.start + at,), lengths), part, device
@@ -245,8 +264,11 @@ class GrownOutlet(Outlet):
         return whole.array
 
     def publish(self) -> Any:
-        return self._store.publish(self._whole)
+        if self.result is None:
+            self.result = self.store.publish(self._whole)
+        return self.result
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         self._segments.clear()
-        self._store.abandon()
+        self._whole = None
+        self.store.close()

@@ -119,7 +119,8 @@ def _lengths(inputs: Sequence[Shaped], axes: list[int]) -> list[int]:
             if not -ndim <= axis < ndim:
                 raise ValueError(
                     f"axis={axis} is not an axis of array {number}, whose shape is {array.shape}. "
-                    f"Pass an axis from {-ndim} to {ndim - 1}, or that array as gapless.whole(array)."
+                    f"Pass an axis from {-ndim} to {ndim - 1}, "
+                    "or that array as gapless.whole(array)."
                 )
         if len({axis % ndim for axis in axes}) < len(axes):
             raise ValueError(f"axis={tuple(axes)} names an axis twice. Name each once.")
@@ -127,8 +128,8 @@ def _lengths(inputs: Sequence[Shaped], axes: list[int]) -> list[int]:
         lengths = [array.shape[axis] for array in inputs]
         if len(set(lengths)) > 1:
             raise ValueError(
-                f"The arrays have lengths {lengths} along axis={axis}, so they cannot be cut alike. "
-                "Pass an array that should not be cut as gapless.whole(array)."
+                f"The arrays have lengths {lengths} along axis={axis}, so they cannot be cut "
+                "alike. Pass an array that should not be cut as gapless.whole(array)."
             )
     return [inputs[0].shape[axis] for axis in axes]
 
@@ -146,7 +147,8 @@ def _scale(scale: Any) -> Fraction:
         return Fraction(1)
     if isinstance(scale, bool) or not isinstance(scale, numbers.Rational):
         raise TypeError(
-            f"scale={show.repr(scale)} is not exact. Pass an int or a Fraction, such as Fraction(1, 4)."
+            f"scale={show.repr(scale)} is not exact. "
+            "Pass an int or a Fraction, such as Fraction(1, 4)."
         )
     if scale <= 0:
         raise ValueError(

@@ -66,8 +66,13 @@ class JoiningSink(Sink):
         *,
         has_after: bool,
         positional: bool,
+        written: Callable[[range], None] | None = None,
     ) -> None:
-        """With `positional`, each result must have the length that its place in the input gives."""
+        """With `positional`, each result goes where its place in the input says, and must fit.
+
+        `written` is told of each chunk once all its results are in their outlets.
+        """
+        self._written = written
         self._plan, self._link, self._out_axes, self._has_after = plan, link, out_axes, has_after
         self._positional = positional or plan.tiled
         # `after` may resize what has been cropped, but cannot be told apart from `fn` otherwise.
@@ -106,10 +111,10 @@ class JoiningSink(Sink):
             _, axes = _described(self._maker, key, part, layout, out_axes[key])
             assert layout is not None
             out, index = region = outlets[key].claim(self._claim(_chunk(item), key, layout, axes))
-            direct = out.host is not None and native(out.dtype) == layout.dtype
-            self.writes = self.writes or (not direct and layout.nbytes > SMALL)
+            target = out.target(index) if native(out.dtype) == layout.dtype else None
+            self.writes = self.writes or (target is None and layout.nbytes > SMALL)
             regions.append(region)
-            targets.append(out.host[index] if direct and out.host is not None else None)
+            targets.append(target)
         self._regions[item.index] = regions
         return targets
 
@@ -126,22 +131,21 @@ class JoiningSink(Sink):
                     raise TypeError("after returned an array on the GPU. Return a host array.")
                 out.write(index, values, self._link.device)
         item.value = item.targets = None
+        if self._written is not None:
+            self._written(range(item.index, item.index + 1))
 
     def finish(self) -> Any:
-        """Return what `map` returns."""
+        """Join and publish the results. Return them in `fn`'s form, or with `out`, by key."""
         outlets = self._outlets or {}
         for outlet in outlets.values():
             outlet.join(self._link.device)
         results = {key: outlet.publish() for key, outlet in outlets.items()}
+        if self._has_out:
+            return results
         if self._form is None:
             return None
-        if not self._has_out:
-            results = {key: self._link.adapter.present(array) for key, array in results.items()}
-        return nests.refill(self._form, [results[key] for key in parts_of(self._form)])
-
-    def abandon(self) -> None:
-        for outlet in (self._outlets or {}).values():
-            outlet.abandon()
+        present = self._link.adapter.present
+        return nests.refill(self._form, [present(results[key]) for key in parts_of(self._form)])
 
     @property
     def _maker(self) -> str:
@@ -153,8 +157,9 @@ class JoiningSink(Sink):
         if set(keys) != set(self._outlets):
             other = "out is" if self._has_out else "the chunks before it gave"
             fix = "Return an array for each array of out" if self._has_out else "Return one form"
+            expected = _form(list(self._outlets))
             raise ValueError(
-                f"{self._maker} returned {_form(keys)}, but {other} {_form(list(self._outlets))}. {fix}."
+                f"{self._maker} returned {_form(keys)}, but {other} {expected}. {fix}."
             )
         if self._form is None and result is not None:
             self._form = nests.map_leaves(lambda _: 0, result)
@@ -169,10 +174,11 @@ class JoiningSink(Sink):
             core = extent.stop - extent.start
             if layout.shape[axis] != cut.scaled(core):
                 raise ValueError(
-                    f"{self._maker} returned {label('a result', key)} of length {layout.shape[axis]} "
-                    f"along axis {axis} for a chunk of {core}, where scale={cut.scale} gives "
-                    f"{cut.scaled(core)}. Pass the true scale, or the right out_axis. Tiles, resume, "
-                    "cluster and work in place need results whose length is known ahead."
+                    f"{self._maker} returned {label('a result', key)} of length "
+                    f"{layout.shape[axis]} along axis {axis} for a chunk of {core}, where "
+                    f"scale={cut.scale} gives {cut.scaled(core)}. Pass the true scale, or the "
+                    "right out_axis. Tiles, resume, cluster and work in place need results whose "
+                    "length is known ahead."
                 )
         starts = tuple(cut.scaled(extent.start) for cut, extent in zip(cuts, extents, strict=True))
         totals = tuple(cut.scaled(cut.length) for cut in cuts)
@@ -197,8 +203,8 @@ class JoiningSink(Sink):
         what = "halo" if plan.crop and plan.has_halo else "padding"
         fix = "crop=False if fn consumes the halo, or " if what == "halo" else ""
         return ValueError(
-            f"fn returned {label('a result', key)} of length {got} along axis {axis} for a chunk of "
-            f"{given} ({what} included), not {wanted}, so the {what} cannot be cropped. "
+            f"fn returned {label('a result', key)} of length {got} along axis {axis} for a chunk "
+            f"of {given} ({what} included), not {wanted}, so the {what} cannot be cropped. "
             f"Pass {fix}scale= if it resamples, or out_axis= if it moves the axis."
         )
 
@@ -229,7 +235,8 @@ def _described(
     if not all(-ndim <= axis < ndim for axis in axes) or len({a % ndim for a in axes}) < len(axes):
         raise ValueError(
             f"{maker} returned {what} of shape {layout.shape}, which cannot be joined along "
-            f"{' and '.join(f'axis {axis}' for axis in axes)}. Pass the axis to join along as out_axis."
+            f"{' and '.join(f'axis {axis}' for axis in axes)}. "
+            "Pass the axis to join along as out_axis."
         )
     return layout.shape, tuple(axis % ndim for axis in axes)
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gapless._arrays import rows
 from gapless._arrays.geometry import Chunk, Cut, Extent, Plan, fold, index_along, resized
 from gapless._arrays.operands import Operand
 from gapless._core.dtypes import Array, native
 from gapless._core.markers import END
-from gapless._devices.blocks import Host
+from gapless._devices.blocks import FileSpan, Host
 from gapless._devices.device import Device
 from gapless._engine.item import Source
 from gapless._frameworks import tensors
@@ -57,9 +58,8 @@ class Reader:
             return self._assemble(
                 chunk, [strips(e, c.length, self._plan.boundary) for e, c in pairs]
             )
-        part = self.operand.read(
-            self._index([slice(e.first, e.first + e.length) for e, _ in pairs])
-        )
+        index = self._index([slice(e.first, e.first + e.length) for e, _ in pairs])
+        part = self.operand.read(index, self._device)
         return self._device.stage(part) if private or not self.operand.stable else part
 
     def _index(self, parts: Sequence[slice | None]) -> tuple[slice, ...]:
@@ -83,7 +83,7 @@ class Reader:
         return whole
 
     def _fetch(self, corner: Sequence[Strip]) -> Host:
-        return self.operand.read(self._index([strip.origin for strip in corner]))
+        return self.operand.read(self._index([strip.origin for strip in corner]), self._device)
 
 
 class SavingReader(Reader):
@@ -122,8 +122,8 @@ class SavingReader(Reader):
         self._start = extent.start
         whole = self._assemble(chunk, [parts])
         first = max(0, extent.stop - cut.low)
-        rows = slice(first - extent.first, extent.stop - extent.first)
-        self._behind = first, whole[self._index([rows])].copy()
+        halo = slice(first - extent.first, extent.stop - extent.first)
+        self._behind = first, whole[self._index([halo])].copy()
         return whole
 
     def _save_edges(self) -> None:
@@ -142,9 +142,16 @@ class SavingReader(Reader):
             return super()._fetch(corner)
         kept = [self._behind] if strip.picks is None and self._behind else self._edges
         first, saved = next(
-            (at, rows) for at, rows in kept if at <= start and stop <= at + rows.shape[axis]
+            (at, part) for at, part in kept if at <= start and stop <= at + part.shape[axis]
         )
         return saved[self._index([slice(start - first, stop - first)])]
+
+
+def _is_picked(operand: Operand, plan: Plan) -> bool:
+    if not isinstance(operand.host, FileSpan):
+        return False
+    first = resized(operand.shape, plan.axes, [min(cut.step, cut.length) for cut in plan.cuts])
+    return rows.splits_short_rows(operand.host, tuple(slice(0, length) for length in first))
 
 
 class ChunkSource(Source):
@@ -174,7 +181,12 @@ class ChunkSource(Source):
             for operand in inputs
         ]
         copies = for_callback or (looks_back and (plan.tiled or bool(overwritten)))
-        self.loaders = int(copies or any(operand.host is None for operand in inputs))
+        decodes = any(operand.host is None for operand in inputs)
+        picks = any(_is_picked(operand, plan) for operand in inputs)
+        self.loaders = int(copies or decodes or picks)
+        # Each read spreads over the cores itself. A second keeps them busy between two reads.
+        if (decodes or picks) and not overwritten and all(operand.stable for operand in inputs):
+            self.loaders = 2
 
     def read(self, bell: Bell) -> Any:
         return next(self._chunks, END)

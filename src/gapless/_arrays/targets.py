@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from gapless._arrays.geometry import Plan
 from gapless._arrays.operands import Operand
 from gapless._arrays.outlets import GivenOutlet, GrownOutlet, Outlet
-from gapless._io import files
+from gapless._io import hdf5
+from gapless._io.drafts import Draft
+from gapless._io.locations import HDF5, inode
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
@@ -20,6 +23,17 @@ def parts_of(value: Any) -> dict[Any, Any]:
     return dict(enumerate(value)) if isinstance(value, tuple | list) else {None: value}
 
 
+def like(out: Any, results: Mapping[Any, Any]) -> Any:
+    """Return `out` with each of its paths replaced by the array that is there now."""
+    if all(results[key] is part for key, part in parts_of(out).items()):
+        return out
+    if isinstance(out, Mapping):
+        return dict(results)
+    if isinstance(out, tuple | list):
+        return getattr(out, "_make", type(out))(results.values())
+    return results[None]
+
+
 def label(name: str, key: Any) -> str:
     return name if key is None else f"{name}[{key!r}]"
 
@@ -27,20 +41,15 @@ def label(name: str, key: Any) -> str:
 def outlets_for(out: Any, sources: Sequence[Operand]) -> dict[Any, Outlet]:
     """Check `out` against itself and against all that is read. Nothing is written yet."""
     outlets: dict[Any, Outlet] = {}
-    paths: list[str] = []
     for key, target in parts_of(out).items():
         name = label("out", key)
         if isinstance(target, str | os.PathLike):
-            store = files.create(target)
-            _refuse_input_file(name, target, sources)
-            if store.identity in paths:
-                raise ValueError(
-                    f"out names {os.fspath(target)!r} twice. Give each result its own."
-                )
-            paths.append(store.identity)
-            outlets[key] = GrownOutlet(store)
+            draft = Draft(target)
+            _refuse_input_file(name, draft, sources)
+            _refuse_repeat(draft, outlets)
+            outlets[key] = GrownOutlet(draft)
         else:
-            outlets[key] = GivenOutlet(_writable(Operand(target, name)))
+            outlets[key] = GivenOutlet(_writable(Operand(target, name, written=True)))
     for first, second in itertools.combinations(given(outlets).values(), 2):
         if first.overlaps(second):
             raise ValueError(
@@ -51,6 +60,23 @@ def outlets_for(out: Any, sources: Sequence[Operand]) -> dict[Any, Outlet]:
 
 def given(outlets: Mapping[Any, Outlet]) -> dict[Any, Operand]:
     return {key: one.operand for key, one in outlets.items() if isinstance(one, GivenOutlet)}
+
+
+def drafts_of(outlets: Mapping[Any, Outlet]) -> dict[Any, Draft]:
+    stores = {key: getattr(outlet, "store", None) for key, outlet in outlets.items()}
+    return {key: store for key, store in stores.items() if isinstance(store, Draft)}
+
+
+def storage_grains(
+    outlets: Mapping[Any, Outlet], out_axes: Mapping[Any, Sequence[int]], plan: Plan
+) -> list[list[int]]:
+    """Return, for each `out` that has storage chunks, the input lengths that fill whole ones."""
+    grains = []
+    for key, out in given(outlets).items():
+        if out.storage and all(-len(out.shape) <= a < len(out.shape) for a in out_axes[key]):
+            pairs = zip(out_axes[key], plan.cuts, strict=True)
+            grains.append([(out.storage[axis] / cut.scale).numerator for axis, cut in pairs])
+    return grains
 
 
 def overwritten(
@@ -98,11 +124,36 @@ def _writable(out: Operand) -> Operand:
     return out
 
 
-def _refuse_input_file(name: str, path: Any, sources: Sequence[Operand]) -> None:
-    inode = files.inode(path)
+def _refuse_input_file(name: str, draft: Draft, sources: Sequence[Operand]) -> None:
     for source in sources:
-        if inode is not None and inode == source.file:
-            raise ValueError(
-                f"{name}={os.fspath(path)!r} is the file that {source.name} is read from. "
-                "Pass another path."
-            )
+        if not _touches(draft, source):
+            continue
+        if draft.format == HDF5 and draft.named and not _is_dataset(draft, source):
+            continue
+        other = ", or another dataset of that file" if draft.format == HDF5 else ""
+        raise ValueError(
+            f"{name}={str(draft.target)!r} is the file that {source.name} is read from. "
+            f"Pass another path{other}."
+        )
+
+
+def _touches(draft: Draft, source: Operand) -> bool:
+    place, paths = draft.place, source.paths
+    if place.exists() and inode(place) in {source.file, *map(inode, paths)}:
+        return True
+    real = [Path(os.path.realpath(path)) for path in paths]
+    return any(place in path.parents or path in place.parents for path in real)
+
+
+def _is_dataset(draft: Draft, source: Operand) -> bool:
+    with hdf5.open_file(draft.target.path) as file:
+        dataset = file.get(draft.target.name)
+        return dataset is not None and hdf5.identity(dataset) == source.identity
+
+
+def _refuse_repeat(draft: Draft, outlets: Mapping[Any, Outlet]) -> None:
+    mine = draft.target.path / (draft.target.name or "")
+    for other in drafts_of(outlets).values():
+        theirs = other.target.path / (other.target.name or "")
+        if mine.is_relative_to(theirs) or theirs.is_relative_to(mine):
+            raise ValueError(f"out names {str(other.target)!r} twice. Give each result its own.")

@@ -1,69 +1,118 @@
-"""Paths as arrays: which format reads one, and how one is written safely."""
+"""`open`: a path as an array, whatever its format."""
 
+import errno
+import glob
 import os
-import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from gapless._core.dtypes import Layout, Shape
-from gapless._io import npy
-from gapless._io.plain import FileArray
+from gapless._io import hdf5, locations, npy, raw, tiff, zarr
+from gapless._io.locations import HDF5, NPY, RAW, TIFF, ZARR, Location
+from gapless._io.stored import StoredArray
 
-
-def open(path: str | os.PathLike[str]) -> Any:
-    """Open a `.npy` file as an array, without reading it."""
-    return npy.read(_checked(path))
+_READERS = {NPY: npy.read, HDF5: hdf5.read, TIFF: tiff.read}
 
 
-def create(path: str | os.PathLike[str]) -> "FileStore":
-    """Check that a result could be written to `path`. Nothing is made yet."""
-    return FileStore(_checked(path))
+def open(
+    path: str | os.PathLike[str],
+    shape: int | tuple[int, ...] | None = None,
+    dtype: Any = None,
+    offset: int = 0,
+    *,
+    order: Literal["C", "F"] = "C",
+) -> StoredArray:
+    """Open a file as a read-only array, without reading it.
+
+    Parameters
+    ----------
+    path
+        A `.npy`, HDF5 or TIFF file, a Zarr store, or a folder or pattern of one TIFF for each
+        slice. Where a file holds several arrays, name one: "scan.h5::exchange/data".
+    shape, dtype, offset, order
+        With `dtype`, the file is read as raw numbers from byte `offset` on, whatever its suffix.
+        One entry of `shape` may be -1; without `shape` the array has one axis.
+
+    Returns
+    -------
+    array
+        It has `shape`, `dtype` and `chunks`. Slicing it, or `numpy.asarray`, reads.
+
+    Examples
+    --------
+    >>> np.save("ramp.npy", np.arange(6).reshape(3, 2))
+    >>> gl.open("ramp.npy")[1:].tolist()
+    [[2, 3], [4, 5]]
+    >>> np.arange(6, dtype="u2").tofile("ramp.raw")
+    >>> gl.open("ramp.raw", shape=(-1, 2), dtype="u2", offset=4).shape
+    (2, 2)
+    """
+    location = Location.parse(path)
+    file = location.path
+    is_raw = shape is not None or dtype is not None or offset != 0 or order != "C"
+    if not is_raw and not file.is_file():
+        return _open_many(location, os.fspath(path))
+    if not file.is_file():
+        raise _not_a_file(file)
+    kind = RAW if is_raw else _format_of(file)
+    if location.name is not None and kind in (RAW, NPY):
+        raise ValueError(f"{file} is one array with no name. Leave out '::{location.name}'.")
+    if kind == RAW:
+        return raw.read(location, shape, dtype, offset, order)
+    return _READERS[kind](location)
 
 
-def inode(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    try:
-        status = Path(path).expanduser().stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
-class FileStore:
-    """Writes under another name, and takes the path's own only when the array is whole."""
-
-    slow = True
-
-    def __init__(self, path: Path) -> None:
-        self._path = path.resolve()
-        if not self._path.parent.is_dir() or self._path.is_dir():
-            raise ValueError(
-                f"out={str(path)!r} is not a file in a folder that exists. Make the folder."
-            )
-        self.identity = str(self._path)
-        self._drafts: list[Path] = []
-
-    def create(self, layout: Layout, grain: Shape) -> FileArray:
-        self._drafts.append(
-            self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}.partial")
+def _format_of(file: Path) -> str:
+    named = locations.suffix_format(file)
+    if named is not None and named != RAW:
+        locations.require_format(file, named)
+        return named
+    found = locations.content_format(file)
+    if named == RAW:
+        return RAW
+    if found is None or found not in _READERS:
+        raise ValueError(
+            f"{file} is {found or 'of no known format'}. Pass a .npy, HDF5, TIFF or Zarr file, "
+            "or gapless.open(path, shape=..., dtype=...) for raw numbers."
         )
-        return npy.create(self._drafts[-1], layout)
-
-    def shorten(self, array: FileArray, length: int) -> None:
-        return None
-
-    def publish(self, array: FileArray) -> Any:
-        os.fsync(array.span.file.fileno())
-        array.path.replace(self._path)
-        self.abandon()
-        return open(self._path)
-
-    def abandon(self) -> None:
-        while self._drafts:
-            self._drafts.pop().unlink(missing_ok=True)
-
-
-def _checked(path: str | os.PathLike[str]) -> Path:
-    found = Path(path).expanduser()
-    if found.suffix.lower() != ".npy":
-        raise ValueError(f"{str(path)!r} is of no known format. Pass a path that ends in .npy.")
     return found
+
+
+def _open_many(location: Location, given: str) -> StoredArray:
+    path = location.path
+    if path.is_dir():
+        if zarr.is_store(path) or locations.suffix_format(path) == ZARR:
+            return zarr.read(location)
+        found = list(path.iterdir())
+    elif not path.exists() and glob.has_magic(given):
+        found = _matches(path)
+    else:
+        raise _not_a_file(path)
+    # Hidden files are what other systems leave beside each image.
+    slices = [
+        file
+        for file in found
+        if locations.suffix_format(file) == TIFF and file.name[0] != "." and not file.is_dir()
+    ]
+    if not found and not path.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No file matches", str(path))
+    if not slices:
+        raise ValueError(
+            f"{path} has no TIFF files. Pass a folder or pattern of one TIFF for each slice, "
+            "or a single file."
+        )
+    if location.name is not None:
+        raise ValueError(f"{path} is one array with no name. Leave out '::{location.name}'.")
+    return tiff.read_slices(location, slices)
+
+
+def _matches(pattern: Path) -> list[Path]:
+    # The part that exists is meant as it is spelled, even if it has brackets.
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    return [root / name for name in names]
+
+
+def _not_a_file(path: Path) -> Exception:
+    if not path.exists():
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    return ValueError(f"{path} is not a regular file. For a pipe or a device, use gapless.frames.")

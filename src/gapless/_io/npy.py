@@ -1,46 +1,47 @@
 """NumPy's `.npy` files."""
 
-import os
+import io
+import tokenize
 from pathlib import Path
 
-import numpy as np
 from numpy.lib import format as npy
 
 from gapless._core.dtypes import Layout
-from gapless._io.plain import FileArray
+from gapless._io.locations import Location
+from gapless._io.plain import FileArray, packed
 
 
-def read(path: Path) -> FileArray:
-    file = path.open("rb")
-    try:
+def read(location: Location) -> FileArray:
+    path = location.path
+    with path.open("rb") as file:
         try:
-            version = npy.read_magic(file)
-            read_header = (
-                npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-            )
+            first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
             shape, fortran, dtype = read_header(file)
-        except ValueError as error:
+            if min(shape, default=0) < 0:
+                raise ValueError(f"it gives the shape {shape}")
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
             raise ValueError(
-                f"{path} is not a .npy file, or its header is cut off ({error})."
+                f"{path} has a truncated or damaged .npy header ({error}). Copy it again."
             ) from None
-        if dtype.hasobject:
-            raise ValueError(f"{path} holds pickled objects, which are never loaded. Save numbers.")
-        array = FileArray(path, file, file.tell(), shape, dtype, fortran)
-        stored = os.fstat(file.fileno()).st_size - file.tell()
-        if stored < array.nbytes:
-            raise ValueError(
-                f"{path} is truncated: it has {stored} of its array's {array.nbytes} bytes. Copy it again."
-            )
-    except BaseException:
-        file.close()
-        raise
-    return array
+        offset = file.tell()
+    if dtype.hasobject:
+        raise ValueError(f"{path} holds pickled objects, which are never loaded. Save numbers.")
+    layout = Layout(shape, dtype)
+    return FileArray(location, path.open("rb"), offset, layout, packed(layout, fortran))
 
 
-def create(path: Path, layout: Layout) -> FileArray:
-    file = path.open("x+b", buffering=0)
-    header = {"descr": npy.dtype_to_descr(np.dtype(layout.dtype)), "fortran_order": False}
-    npy.write_array_header_1_0(file, {**header, "shape": layout.shape})
-    array = FileArray(path, file, file.tell(), *layout, fortran=False)
-    file.truncate(file.tell() + layout.nbytes)
-    return array
+def create(path: Path, layout: Layout) -> int:
+    """Make a file with room for an array, and return the byte at which that starts."""
+    with path.open("xb") as file:
+        offset = file.write(header(layout))
+        file.truncate(offset + layout.nbytes)
+    return offset
+
+
+def header(layout: Layout) -> bytes:
+    """NumPy pads it so that its size does not depend on the length of the first axis."""
+    text = io.BytesIO()
+    fields = {"descr": layout.dtype.str, "fortran_order": False, "shape": layout.shape}
+    npy.write_array_header_1_0(text, fields)
+    return text.getvalue()

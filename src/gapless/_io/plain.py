@@ -1,57 +1,103 @@
-"""An array that lies in a file just as it would in memory."""
+"""An array that lies in a file just as it would in memory. Most formats come down to this."""
 
+import errno
+import mmap
+import os
 import weakref
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from gapless._core.dtypes import Array, DType, Shape
+from gapless._core.dtypes import Array, Layout, Shape
 from gapless._devices.blocks import FileSpan
+from gapless._io.locations import Location
+from gapless._io.stored import Box, StoredArray
 
 
-class FileArray:
-    """A read-only array in a file. Slicing reads; `map` reads it without mapping it."""
+class FileArray(StoredArray):
+    """Slicing reads it; `map` has the mover read it, without mapping it."""
+
+    span: FileSpan
+    shared = False
+    """Whether other processes write to it too, so that no byte but one's own may be rewritten."""
 
     def __init__(
-        self, path: Path, file: IO[bytes], offset: int, shape: Shape, dtype: DType, fortran: bool
+        self,
+        location: Location,
+        file: IO[bytes],
+        offset: int,
+        layout: Layout,
+        strides: Shape | None = None,
     ) -> None:
-        self.path, self.shape, self.dtype = path, shape, dtype
-        strides, step = [], dtype.itemsize
-        for length in shape if fortran else reversed(shape):
-            strides.append(step)
-            step *= max(1, length)
-        self.span = FileSpan(
-            file, offset, shape, tuple(strides if fortran else strides[::-1]), dtype
-        )
-        self._order = "F" if fortran else "C"
+        """It takes over `file`."""
         weakref.finalize(self, file.close)
+        super().__init__(location, *layout)
+        self.span = FileSpan(file, offset, layout.shape, strides or packed(layout), layout.dtype)
+        self._require_whole()
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.span.nbytes
-
-    @property
-    def size(self) -> int:
-        return self.nbytes // self.dtype.itemsize
-
-    def __len__(self) -> int:
-        return self.shape[0]
+    def read(self, box: Box) -> Array:
+        return np.asarray(self[box])
 
     def __getitem__(self, index: Any) -> Any:
         if self.nbytes == 0:
             return np.empty(self.shape, self.dtype)[index]
+        # Touching a mapping past the end of its file would kill the process.
+        self._require_whole()
         span = self.span
-        mapped = np.memmap(span.file, self.dtype, "r", span.offset, self.shape, self._order)  # type: ignore[call-overload]
-        part = mapped[index]
-        return np.array(part) if isinstance(part, np.ndarray) else part
+        mapping = mmap.mmap(span.file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(self.shape, self.dtype, mapping, span.offset, span.strides)[index].copy()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self[...], dtype)
+    def stamps(self) -> list[os.stat_result]:
+        return [os.fstat(self.span.file.fileno())]
 
-    def __repr__(self) -> str:
-        return f"<array in {str(self.path)!r}: shape {self.shape}, dtype {self.dtype}>"
+    def sync(self) -> None:
+        """Return when all that has been written is on the disk."""
+        os.fsync(self.span.file.fileno())
+
+    def _require_whole(self) -> None:
+        span = self.span
+        reach = sum((n - 1) * step for n, step in zip(span.shape, span.strides, strict=True))
+        end = span.offset + reach + self.dtype.itemsize
+        size = os.fstat(span.file.fileno()).st_size
+        if self.nbytes and size < end:
+            raise ValueError(
+                f"{self.location.path} is truncated: it has {size} bytes, and an array of "
+                f"{self.dtype} {self.shape} from byte {span.offset} needs {end}. Copy it again."
+            )
+
+
+def packed(layout: Layout, fortran: bool = False) -> Shape:
+    """Return the strides of an array without gaps."""
+    strides, step = [], layout.dtype.itemsize
+    for length in layout.shape if fortran else reversed(layout.shape):
+        strides.append(step)
+        step *= max(1, length)
+    return tuple(strides if fortran else strides[::-1])
+
+
+def copy_bytes(source: int, start: int, target: int, at: int, count: int) -> None:
+    """Copy between two descriptors, in steps short enough for Ctrl-C."""
+    done = 0
+    while done < count:
+        step = min(count - done, 1 << 26)
+        try:
+            # Where the file system can, this shares the blocks and copies nothing.
+            moved = os.copy_file_range(source, target, step, start + done, at + done)
+        except (AttributeError, OSError):
+            moved = os.pwrite(target, os.pread(source, step, start + done), at + done)
+        if not moved:
+            raise OSError(errno.EIO, "A file was cut short while it was being copied")
+        done += moved
+
+
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot sync a folder.
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        os.close(descriptor)

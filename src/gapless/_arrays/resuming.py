@@ -1,0 +1,108 @@
+"""The `resume` option: what makes two calls the same, and going on in an earlier run's drafts."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gapless._arrays.geometry import Plan
+from gapless._arrays.operands import Operand
+from gapless._arrays.outlets import GrownOutlet, Outlet
+from gapless._arrays.targets import drafts_of
+from gapless._core.dtypes import Shape, native
+from gapless._core.sizes import MIB
+from gapless._frameworks import leaves
+from gapless._io.journal import Journal
+from gapless._io.stored import Box
+
+_HASHING_STEP = 16 * MIB
+
+
+def open_journal(
+    outlets: Mapping[Any, Outlet] | None,
+    out_axes: Mapping[Any, Shape],
+    plan: Plan,
+    inputs: Sequence[Operand],
+    constants: Sequence[Any],
+    function: str | None,
+) -> Journal:
+    """Claim the outlets' drafts, and put into each what an earlier run of this call left."""
+    drafts = drafts_of(outlets or {})
+    if not outlets or len(drafts) < len(outlets):
+        raise ValueError(
+            "resume=True keeps its progress beside the output, so out must be a path, or a tuple "
+            'or dict of paths. Pass one such as out="result.npy".'
+        )
+    # In one order however a dict was written, since the first draft holds the journal.
+    keys = sorted(drafts, key=lambda key: str(drafts[key].target))
+    home = drafts[keys[0]].target.path.parent
+    call = {
+        "function": function,
+        "inputs": [fingerprint(operand) for operand in inputs],
+        "whole": [_constant(value) for value in constants],
+        **_geometry(plan),
+        "out": [[str(key), os.path.relpath(str(drafts[key].target), home)] for key in keys],
+        "out_axis": [out_axes[key] for key in keys],
+    }
+    journal = Journal([drafts[key] for key in keys], call, plan.count)
+    for key, address in zip(keys, journal.load() or (), strict=False):
+        outlet = outlets[key]
+        assert isinstance(outlet, GrownOutlet)
+        if address.path.exists():
+            outlet.go_on(drafts[key].adopt(address))
+        else:
+            outlet.result = drafts[key].published(address.layout)
+    return journal
+
+
+def fingerprint(operand: Operand) -> dict[str, Any]:
+    """Files are known by their sizes and times of change; anything else by all of its bytes."""
+    digest, stamps = hashlib.sha256(), operand.stamps()
+    if stamps is None:
+        for box in _boxes(operand.shape, operand.dtype.itemsize):
+            part = operand.host[box] if isinstance(operand.host, np.ndarray) else operand.array[box]
+            digest.update(np.ascontiguousarray(part, native(operand.dtype)).view(np.uint8).data)
+    else:
+        digest.update(operand.position.encode(errors="backslashreplace"))
+        for stamp in stamps:
+            digest.update(f" {stamp.st_size} {stamp.st_mtime_ns} {stamp.st_ctime_ns}".encode())
+    kind = "content" if stamps is None else "files"
+    return {"shape": operand.shape, "dtype": operand.dtype.str, kind: digest.hexdigest()}
+
+
+def _boxes(shape: Shape, itemsize: int) -> Iterator[Box]:
+    """Cover an array in C order, in parts that fit in memory."""
+    if not shape:
+        yield ()
+        return
+    row = int(np.prod(shape[1:])) * itemsize
+    step = max(1, _HASHING_STEP // max(1, row))
+    for start in range(0, shape[0] if row else 0, step):
+        rows = slice(start, min(start + step, shape[0]))
+        for rest in _boxes(shape[1:], itemsize) if row > _HASHING_STEP else [()]:
+            yield (rows, *rest)
+
+
+def _constant(value: Any) -> Any:
+    if leaves.on_gpu(value):
+        value = Operand(value.get() if leaves.is_cupy(value) else value.detach().cpu(), "whole")
+    if isinstance(value, Operand):
+        return fingerprint(value)
+    plain = value is None or isinstance(value, int | float | complex | str | bytes | Path)
+    return repr(value) if plain else type(value).__qualname__
+
+
+def _geometry(plan: Plan) -> dict[str, Any]:
+    cuts = plan.cuts
+    return {
+        "axis": plan.axes,
+        "halo": [[cut.low, cut.high] for cut in cuts],
+        "boundary": plan.boundary,
+        "tail": "pad" if cuts[0].padded else "short",
+        "crop": plan.crop,
+        "scale": [str(cut.scale) for cut in cuts],
+        "chunk": [cut.step for cut in cuts],
+    }

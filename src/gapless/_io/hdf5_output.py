@@ -1,0 +1,107 @@
+"""Writing HDF5. A result is made in a file of its own, then joined with what the path held."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gapless._core.dtypes import Layout
+from gapless._io.hdf5 import library, open_file
+from gapless._io.locations import HDF5, Location, content_format
+from gapless._io.plain import FileArray, copy_bytes, sync_path
+
+DEFAULT_NAME = "data"
+
+
+def holds(path: Path, name: str) -> bool:
+    """Tell whether writing `name` would replace something. Raise if it could not be written."""
+    if not _is_hdf5(path):
+        return path.exists()
+    with open_file(path) as file:
+        parts = name.split("/")
+        for count in range(1, len(parts) + 1):
+            reached = "/".join(parts[:count])
+            node = file.get(reached)
+            if node is None:
+                return False
+            if isinstance(node, library().Dataset) != (reached == name):
+                kind = "a group" if reached == name else "a dataset"
+                raise ValueError(
+                    f"{path}::{reached} is {kind}, so {name!r} cannot be written. "
+                    "Name another dataset."
+                )
+            if reached != name and node.file != file:
+                raise ValueError(
+                    f"{path}::{reached} is a link to {node.file.filename}. Name that file as out."
+                )
+    return True
+
+
+def create(path: Path, layout: Layout, name: str) -> int:
+    """Make a file with room for an array, and return the byte at which that starts."""
+    with library().File(path, "x") as file:
+        return _allocate(file, name, layout)
+
+
+def merge(result: FileArray, target: Location, spare: Path) -> Path | None:
+    """Return the file that should take the target's place, or None if it has the result now."""
+    path, name = target
+    assert name is not None
+    if not _is_hdf5(path):
+        return result.location.path
+    holds(path, name)
+    with open_file(path) as old:
+        if old.mode != "r":
+            _add_to_open_file(result, old, name)
+            return None
+        if _holds_only(old, name):
+            return result.location.path
+        # HDF5 has no journal, so a kill in the middle of a change can ruin the whole file.
+        with path.open("rb") as source, spare.open("wb") as copy:
+            copy_bytes(source.fileno(), 0, copy.fileno(), 0, path.stat().st_size)
+    with library().File(spare, "r+") as file:
+        _unlink(file, name)
+        offset = _allocate(file, name, Layout(result.shape, result.dtype))
+    with spare.open("r+b") as copy:
+        span = result.span
+        copy_bytes(span.file.fileno(), span.offset, copy.fileno(), offset, span.nbytes)
+    shutil.copymode(path, spare)
+    sync_path(spare)
+    return spare
+
+
+def _is_hdf5(path: Path) -> bool:
+    return path.is_file() and content_format(path) == HDF5
+
+
+def _allocate(file: Any, name: str, layout: Layout) -> int:
+    h5py = library()
+    settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    settings.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+    dataset = file.create_dataset(name, *layout, dcpl=settings, track_times=False)
+    return int(dataset.id.get_offset()) if layout.nbytes else 0
+
+
+def _holds_only(file: Any, name: str) -> bool:
+    node = file
+    for part in name.split("/"):
+        if len(node.attrs) or list(node) != [part]:
+            return False
+        node = node.get(part)
+    return not file.userblock_size
+
+
+def _unlink(file: Any, name: str) -> None:
+    if file.get(name, getlink=True) is not None:
+        del file[name]
+
+
+def _add_to_open_file(result: FileArray, file: Any, name: str) -> None:
+    """The caller is writing to the file, and would go on writing to one that was replaced."""
+    partial = f"{name}.gapless-partial"
+    _unlink(file, partial)
+    with open_file(result.location.path) as source:
+        source.copy(name, file, partial)
+    _unlink(file, name)
+    file.move(partial, name)
+    file.flush()

@@ -1,0 +1,189 @@
+"""The journal of a run that can be resumed. docs/files.md describes its format."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gapless._core.checks import show
+from gapless._core.dtypes import Layout
+from gapless._io.drafts import Address, Draft
+from gapless._io.plain import sync_path
+
+FORMAT, VERSION = "gapless-journal", 1
+
+# Seconds. The journal is saved at each tick, and results wait for it once it lags too far.
+_TICK, _MOST_LAG = 0.25, 0.75
+
+
+class Journal:
+    """Knows which chunks of some drafts are on the disk, and for which call.
+
+    The data is flushed before the journal names it, and the journal is replaced in one step.
+    """
+
+    def __init__(self, drafts: Sequence[Draft], call: dict[str, Any], count: int) -> None:
+        self._drafts, self._count = drafts, count
+        self._call = json.loads(json.dumps(call))
+        # Each folder has a copy, which goes if another call writes there. The first one counts.
+        self._path, *self._copies = [draft.folder / "journal.json" for draft in drafts]
+        self._done: tuple[range, ...] = ()
+        self._saved = self._done
+        self._saved_at = time.monotonic()
+        self._failure: Exception | None = None
+        self._saving, self._ended = threading.Lock(), threading.Event()
+        self._clock = threading.Thread(target=self._keep, name="gapless-journal", daemon=True)
+
+    def load(self) -> list[Address] | None:
+        """Claim the drafts. Return their arrays' addresses, if an earlier run left a journal."""
+        for draft in self._drafts:
+            draft.claim()
+        found = self._read() if self._path.exists() else None
+        for draft in self._drafts:
+            draft.lasting = found is not None
+        return found
+
+    def missing(self) -> list[range]:
+        """Return the runs of chunks that are still to do."""
+        stops = [0, *(run.stop for run in self._done)]
+        starts = [*(run.start for run in self._done), self._count]
+        return [range(a, b) for a, b in zip(stops, starts, strict=True) if a < b]
+
+    def record(self, run: range) -> None:
+        """Note that these chunks are written. Another process must have synced its own."""
+        self._done = _merged([*self._done, run])
+        if self._clock.ident is None:
+            self._clock.start()
+        if self._failure is not None or time.monotonic() - self._saved_at > _MOST_LAG:
+            self.save()
+
+    def save(self) -> None:
+        with self._saving:
+            # After a sync has failed, the next may succeed although the data is lost.
+            if self._failure is not None:
+                raise self._failure
+            now, done = time.monotonic(), self._done
+            if done != self._saved:
+                try:
+                    self._write(done)
+                except Exception as error:
+                    self._failure = error
+                    raise
+            self._saved, self._saved_at = done, now
+
+    def close(self) -> None:
+        """Save what can be saved. If the disk is full, the last journal still holds."""
+        self._ended.set()
+        if self._clock.ident is not None:
+            self._clock.join()
+        with contextlib.suppress(OSError):
+            self.save()
+
+    def discard(self) -> None:
+        """The results are published, so the drafts go when they are closed."""
+        self._path.unlink()
+        for draft in self._drafts:
+            draft.lasting = False
+
+    def _keep(self) -> None:
+        # `record` raises the failure, on the thread that writes.
+        with contextlib.suppress(Exception):
+            while not self._ended.wait(_TICK):
+                self.save()
+
+    def _write(self, done: Sequence[range]) -> None:
+        for draft in self._drafts:
+            draft.arrays[0].sync()
+            if not draft.lasting:
+                sync_path(draft.folder)
+        record = {
+            "format": FORMAT,
+            "version": VERSION,
+            "call": self._call,
+            "drafts": [_describe(draft.addresses[0]) for draft in self._drafts],
+            "done": [[run.start, run.stop] for run in done],
+        }
+        for path in (*self._copies, self._path):
+            fresh = path.with_suffix(".new")
+            with fresh.open("w") as file:
+                json.dump(record, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(path)
+        for draft in self._drafts:
+            draft.lasting = True
+
+    def _read(self) -> list[Address]:
+        try:
+            record = json.loads(self._path.read_bytes())
+            problem = self._mismatch(record)
+            if problem is None:
+                pairs = zip(self._drafts, record["drafts"], strict=True)
+                addresses = [_address(draft, entry) for draft, entry in pairs]
+                self._done = self._saved = _merged([range(*run) for run in record["done"]])
+                if any(run.start < 0 or run.stop > self._count for run in self._done):
+                    raise ValueError("it names chunks that there are not")
+                problem = self._loss(addresses)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            problem = f"its journal is damaged ({error})"
+        if problem is not None:
+            raise ValueError(
+                f"The interrupted run on {self._drafts[0].target} cannot be resumed: {problem}. "
+                f"Repeat that call as it was, or start afresh: remove {self._path.parent}, "
+                "or run once without resume."
+            )
+        return addresses
+
+    def _mismatch(self, record: Any) -> str | None:
+        if record["format"] != FORMAT:
+            raise ValueError(f"its format is {show.repr(record['format'])}")
+        if record["version"] != VERSION:
+            return (
+                f"its journal has version {show.repr(record['version'])}, "
+                f"and this release of gapless reads version {VERSION}"
+            )
+        for key in {**self._call, **record["call"]}:
+            then, now = record["call"].get(key), self._call.get(key)
+            if then != now and key in ("inputs", "whole"):
+                return f"an input has changed since (see {key!r} in {self._path.name})"
+            if then != now:
+                return f"{key} was {show.repr(then)} and is now {show.repr(now)}"
+        return None
+
+    def _loss(self, addresses: Sequence[Address]) -> str | None:
+        for path in self._copies:
+            if not path.exists() or json.loads(path.read_bytes())["call"] != self._call:
+                return f"{path.parent} has been removed, or used by another call"
+        for draft, address in zip(self._drafts, addresses, strict=True):
+            # A run that was stopped while it published has moved some arrays already.
+            moved = not self.missing() and draft.replaces
+            if not address.path.exists() and (not moved or (draft.folder / "swapped").exists()):
+                return f"{address.path} is gone"
+        return None
+
+
+def _merged(runs: list[range]) -> tuple[range, ...]:
+    merged: list[range] = []
+    for run in sorted(filter(None, runs), key=lambda run: run.start):
+        if merged and run.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(run.stop, merged[-1].stop))
+        else:
+            merged.append(run)
+    return tuple(merged)
+
+
+def _describe(address: Address) -> dict[str, Any]:
+    shape, dtype = address.layout
+    return {"offset": address.offset, "shape": shape, "dtype": dtype.str}
+
+
+def _address(draft: Draft, entry: dict[str, Any]) -> Address:
+    layout = Layout(tuple(map(int, entry["shape"])), np.dtype(entry["dtype"]))
+    if layout.dtype.kind not in "biufc":
+        raise ValueError(f"it gives the dtype {layout.dtype}")
+    return Address(draft.folder / "0.partial", entry["offset"], layout)

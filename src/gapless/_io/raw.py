@@ -1,0 +1,70 @@
+"""Numbers with no description: the caller gives their shape and dtype."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gapless._core import checks
+from gapless._core.checks import show
+from gapless._core.dtypes import DType, Layout, Shape, travels
+from gapless._io.locations import Location
+from gapless._io.plain import FileArray, packed
+
+
+def read(location: Location, shape: Any, dtype: Any, offset: Any, order: Any) -> FileArray:
+    path, dtype = location.path, _dtype(location.path, dtype)
+    offset = checks.integer("offset", offset, 0)
+    checks.choice("order", order, ("C", "F"))
+    size = path.stat().st_size
+    if offset > size:
+        raise ValueError(f"offset={offset} is past the end of {path}, which has {size} bytes.")
+    layout = Layout(_shape(path, -1 if shape is None else shape, dtype, size - offset), dtype)
+    if layout.nbytes > size - offset:
+        raise ValueError(
+            f"{path} has {size - offset} bytes from byte {offset}, but shape={shape} of {dtype} "
+            f"needs {layout.nbytes}. It is truncated, or shape, dtype or offset is wrong."
+        )
+    return FileArray(location, path.open("rb"), offset, layout, packed(layout, order == "F"))
+
+
+def create(path: Path, layout: Layout) -> int:
+    """Make a file with room for an array, and return the byte at which that starts."""
+    with path.open("xb") as file:
+        file.truncate(layout.nbytes)
+    return 0
+
+
+def _dtype(path: Path, dtype: Any) -> DType:
+    if dtype is None:
+        raise ValueError(
+            f"{path} is read as raw numbers, which do not say what they are. "
+            "Pass their dtype and shape, as in gapless.open(path, shape=(-1, 512), dtype='u2')."
+        )
+    try:
+        found: DType | None = np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or not travels(found):
+        raise TypeError(
+            f"dtype={show.repr(dtype)} is no type of number. Pass one such as 'f4' or '>u2'."
+        )
+    return found
+
+
+def _shape(path: Path, given: Any, dtype: DType, nbytes: int) -> Shape:
+    fix = "lengths of 0 or more, of which one may be -1"
+    entries = given if isinstance(given, tuple | list) else [given]
+    shape = tuple(checks.integer("shape", length, -1, fix) for length in entries)
+    if -1 not in shape:
+        return shape
+    if shape.count(-1) > 1 or 0 in shape:
+        raise ValueError(f"shape={given} leaves the size open. Pass {fix}.")
+    row = -math.prod(shape) * dtype.itemsize
+    if nbytes % row:
+        raise ValueError(
+            f"{path} has {nbytes} bytes of data, which is {nbytes % row} more than fit "
+            f"shape={given} of {dtype}. It is truncated, or shape, dtype or offset is wrong."
+        )
+    return tuple(nbytes // row if length == -1 else length for length in shape)

@@ -1,0 +1,174 @@
+"""What `open` returns: a read-only array that stays in its files until it is sliced."""
+
+import abc
+import itertools
+import math
+import operator
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gapless._core.dtypes import Array, DType, Shape
+from gapless._core.sizes import MIB
+from gapless._devices import machine
+from gapless._devices.blocks import FileSpan
+from gapless._io.locations import Location
+
+T = TypeVar("T")
+Box = tuple[slice, ...]
+"""One slice for each axis, with its start and stop within the array, and no step."""
+
+
+class StoredArray(abc.ABC):
+    chunks: Shape | None = None
+    """The shape of the parts that are decoded as one, if there are any."""
+    span: FileSpan | None = None
+    """Where its bytes lie, if the mover can take them as they are."""
+    identity: Hashable | None = None
+    """Set where a library's own object could be the same array."""
+
+    def __init__(self, location: Location, shape: Shape, dtype: DType) -> None:
+        self.location, self.shape, self.dtype = location, shape, dtype
+        self.paths: Sequence[Path] = [location.path]
+        """The files and folders from which it is read."""
+
+    @abc.abstractmethod
+    def read(self, box: Box) -> Array:
+        """Return a part that is not empty, as a new array. Several threads may call at once."""
+
+    def stamps(self) -> list[os.stat_result]:
+        """Return the status of each file that holds a part of it."""
+        return [file.stat() for path in self.paths for file in files_in(path)]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.location} holds a single value, which has no length.")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        box, within = _bounds(index, self.shape)
+        if 0 in lengths(box):
+            return np.empty(lengths(box), self.dtype)[within]
+        try:
+            part = self.read(box)
+        except Exception as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise ValueError(
+                f"{self.location} cannot be decoded ({error}). "
+                "If it is damaged or truncated, copy it again; if a codec is missing, install it."
+            ) from error
+        return part[within]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"{self.location} is in a file, so it cannot be had without a copy.")
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"<array in {str(self.location)!r}: shape {self.shape}, dtype {self.dtype}>"
+
+
+class Cell(NamedTuple):
+    """The part of one storage chunk that lies in a box."""
+
+    number: Shape  # along each axis
+    in_chunk: Box
+    in_box: Box
+
+
+def cells(box: Box, chunks: Shape) -> Iterator[Cell]:
+    def along(part: slice, size: int) -> Iterator[tuple[int, slice, slice]]:
+        for number in range(part.start // size, -(-part.stop // size)):
+            first = number * size
+            start, stop = max(part.start, first), min(part.stop, first + size)
+            in_box = slice(start - part.start, stop - part.start)
+            yield number, slice(start - first, stop - first), in_box
+
+    for corner in itertools.product(*map(along, box, chunks)):
+        yield Cell(*zip(*corner, strict=True))
+
+
+def lengths(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def decode_each(decode: Callable[[T], None], parts: Sequence[T], nbytes: int) -> None:
+    """Spread the parts over the cores, if `nbytes` in all is worth it. Codecs drop the GIL."""
+    workers = min(machine.cores(), len(parts), nbytes // (MIB // 2))
+
+    def decode_share(first: int) -> None:
+        for part in parts[first :: max(1, workers)]:
+            decode(part)
+
+    if workers <= 1:
+        decode_share(0)
+        return
+    with ThreadPoolExecutor(workers, "gapless-decode") as pool:
+        list(pool.map(decode_share, range(workers)))
+
+
+def files_in(path: Path) -> list[Path]:
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+def only_array(path: Path, names: Sequence[str], asked: str | None, noun: str) -> str:
+    """Return the name of a file's single array, or raise an error that lists them."""
+    if asked is None and len(names) == 1:
+        return names[0]
+    if not names:
+        raise ValueError(f"{path} holds no {noun} of numbers. Pass another file.")
+    listed = ", ".join(names[:50]) + (f" and {len(names) - 50} more" if len(names) > 50 else "")
+    problem = f"holds more than one {noun}" if asked is None else f"has no {noun} {asked!r}"
+    raise ValueError(f"{path} {problem}. It has: {listed}. Name one, as in '{path}::{names[0]}'.")
+
+
+def _bounds(index: Any, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
+    """Split a NumPy index into the box that holds all that it takes, and an index into that box."""
+    entries = index if isinstance(index, tuple) else (index,)
+    entries = tuple(np.asarray(e) if isinstance(e, list | range | bool) else e for e in entries)
+    if any(getattr(entry, "dtype", None) == np.bool_ for entry in entries):
+        return tuple(slice(0, length) for length in shape), entries
+    spare = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
+    if spare < 0 or sum(entry is ... for entry in entries) > 1:
+        raise IndexError(f"The index {index!r} has too many entries for an array of shape {shape}.")
+    box: list[slice] = []
+    within = []
+    for entry in entries:
+        if entry is ...:
+            box += [slice(0, length) for length in shape[len(box) : len(box) + spare]]
+        elif entry is not None:
+            part, entry = _bounds_along(entry, shape[len(box)])
+            box.append(part)
+        within.append(entry)
+    return (*box, *(slice(0, length) for length in shape[len(box) :])), tuple(within)
+
+
+def _bounds_along(entry: Any, length: int) -> tuple[slice, Any]:
+    if isinstance(entry, slice):
+        taken = range(*entry.indices(length))
+        first, last = sorted((taken[0], taken[-1])) if taken else (0, -1)
+        return slice(first, last + 1), slice(None, None, taken.step)
+    picks = np.asarray(entry if np.ndim(entry) else operator.index(entry))
+    if picks.size == 0:
+        return slice(0, 0), picks.astype(int)
+    if not -length <= picks.min() <= picks.max() < length:
+        raise IndexError(f"The index {entry} is out of bounds for an axis of length {length}.")
+    picks = picks.astype(int, casting="same_kind") % length
+    return slice(int(picks.min()), int(picks.max()) + 1), picks - picks.min()

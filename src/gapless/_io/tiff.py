@@ -1,0 +1,159 @@
+"""TIFF stacks, BigTIFF, and folders of one TIFF for each slice, through tifffile."""
+
+import contextlib
+import logging
+import math
+import re
+import struct
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gapless._core.dtypes import Layout
+from gapless._core.extras import require
+from gapless._io.locations import TIFF, Location, require_format
+from gapless._io.plain import FileArray, packed
+from gapless._io.stored import StoredArray, only_array
+from gapless._io.tiff_pages import Page, PagedTiff
+
+_CLASSIC_LIMIT = 2**32 - 2**25  # of offsets, less room for the metadata
+_PAGE_HEADER = 512  # bytes, at most
+_DAMAGE = re.compile(r"corrupt|invalid (page )?offset|failed to read|missing \d+ frames")
+
+
+def library() -> Any:
+    return require("tifffile", "tiff", "A TIFF file")
+
+
+def read(location: Location) -> StoredArray:
+    path = location.path
+    with _opened(path) as tiff:
+        layout, series = _stack(tiff, location)
+        offset = _contiguous_offset(series)
+        pages = _pages(series) if offset is None else []
+    if offset is not None:
+        return FileArray(location, path.open("rb"), offset, layout)
+    paged = PagedTiff(location, layout, pages)
+    strides = paged.even_strides()
+    if strides is None:
+        return paged
+    return FileArray(location, pages[0].path.open("rb"), pages[0].offsets[0], layout, strides)
+
+
+def read_slices(location: Location, paths: Sequence[Path]) -> StoredArray:
+    """Stack one file for each slice, in natural order: 2 comes before 10."""
+    paths = sorted(paths, key=_natural_key)
+    first, pages = None, []
+    for path in paths:
+        require_format(path, TIFF)
+        # Each file of an OME set describes the whole set.
+        with _opened(path, is_ome=False, is_mmstack=False) as tiff:
+            layout, series = _stack(tiff, Location(path))
+            pages += _pages(series)
+        layout = Layout(layout.shape, layout.dtype.newbyteorder("="))
+        first = first or layout
+        if layout != first or pages[-1].shape != pages[0].shape:
+            raise ValueError(
+                f"{path} holds {layout.dtype} {layout.shape}, but {paths[0].name} holds "
+                f"{first.dtype} {first.shape}. Pass a pattern that matches the slices alone."
+            )
+    assert first is not None
+    return PagedTiff(location, Layout((len(paths), *first.shape), first.dtype), pages)
+
+
+def create(path: Path, layout: Layout) -> int:
+    """Make a file with room for an array, and return the byte at which that starts."""
+    shape, dtype = layout
+    colour = len(shape) >= 3 and shape[-1] in (3, 4) and dtype == np.uint8
+    photometric = "rgb" if colour else "minisblack" if len(shape) > 1 else None
+    big = layout.nbytes + _PAGE_HEADER * math.prod(shape[:-2]) > _CLASSIC_LIMIT
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*zero-size array")
+        placed = library().imwrite(
+            path, shape=shape, dtype=dtype, photometric=photometric, bigtiff=big, returnoffset=True
+        )
+    return int(placed[0]) if layout.nbytes else 0
+
+
+@contextlib.contextmanager
+def _opened(path: Path, **flags: bool) -> Iterator[Any]:
+    """tifffile logs damage and goes on with the pages that it has, which would lose the rest."""
+    damage, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
+
+    def divert(record: logging.LogRecord) -> bool:
+        ours = record.thread == thread and _DAMAGE.search(record.getMessage())
+        if ours:
+            damage.append(record.getMessage())
+        return not ours
+
+    tifffile = library()
+    logger.addFilter(divert)
+    try:
+        with contextlib.ExitStack() as stack:
+            try:
+                tiff = stack.enter_context(tifffile.TiffFile(path, **flags))
+                if not tiff.series or not _chain_ends(tiff):
+                    damage.append("its chain of pages breaks off")
+            except (ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
+                damage.append(str(error))
+            if not damage:
+                yield tiff
+    finally:
+        logger.removeFilter(divert)
+    if damage:
+        raise ValueError(f"{path} is truncated or damaged ({damage[0]}). Copy it again.")
+
+
+def _chain_ends(tiff: Any) -> bool:
+    # These two write offsets that have wrapped around, which tifffile mends.
+    if tiff.is_scanimage or tiff.is_ndpi:
+        return True
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    return bool(tiff.filehandle.read(tiff.tiff.offsetsize) == bytes(tiff.tiff.offsetsize))
+
+
+def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
+    """Return the array in a file, and the series that make it up."""
+    named = {str(number): series for number, series in enumerate(tiff.series)}
+    if location.name in named:
+        chosen = [named[location.name]]
+    else:
+        chosen = [one for one in tiff.series if not one.keyframe.is_reduced] or tiff.series
+        # A stack that was written a page at a time has a series for each page.
+        alike = len({(one.shape, one.dtype, one.keyframe.shaped) for one in chosen}) == 1
+        if location.name is not None or not alike:
+            only_array(location.path, list(named), location.name, "series")
+    first = chosen[0]
+    if first.transform is not None:
+        raise ValueError(f"{location} holds scaled values. Read it with tifffile.imread.")
+    shape = first.shape if len(chosen) == 1 else (len(chosen), *first.shape)
+    return Layout(tuple(shape), first.dtype.newbyteorder(tiff.byteorder)), chosen
+
+
+def _contiguous_offset(series: list[Any]) -> int | None:
+    if len(series) > 1 or series[0].is_multifile:
+        return None
+    return 0 if 0 in series[0].shape else series[0].dataoffset
+
+
+def _pages(series: list[Any]) -> list[Page]:
+    pages = []
+    for one in series:
+        if _contiguous_offset([one]) is not None:
+            # Such a series need not have a header for each of its pages.
+            first = Page.of(one.keyframe, one.parent)
+            size = packed(Layout((1, *first.shape), first.dtype))[0]
+            starts = range(one.dataoffset, one.dataoffset + one.nbytes, size)
+            pages += [first._replace(offsets=(start,)) for start in starts]
+        else:
+            pages += [Page.of(page, one.parent) for page in one]
+    return pages
+
+
+def _natural_key(path: Path) -> tuple[list[Any], Path]:
+    parts = re.split(r"([0-9]+)", str(path).casefold())
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], path
