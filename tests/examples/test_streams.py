@@ -8,7 +8,6 @@ import wave
 
 import numpy as np
 import pytest
-
 from support import ROOT
 
 EXAMPLES = ROOT / "examples"

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import assert_same
 
 import gapless as gl
-from support import assert_same
 
 HEADERS = [None, "u1", ">u4", [("time", "<f8"), ("name", "S3")], ("<u2", 3)]
 PREFIXES = ["<I", "!Q", ">h", "=q", "<2xH", ">Ix", "@xI", "N"]
@@ -149,6 +149,13 @@ def test_a_stream_over_a_file_gives_the_plain_parsers_frames(device, tmp_path, c
 def test_a_dtype_with_a_shape_adds_its_axes():
     (frame,) = gl.frames(io.BytesIO(bytes(range(6))), 2, ("u1", 3))
     assert frame.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+def test_a_header_without_a_row_is_no_short_frame():
+    frames = iter(gl.frames(io.BytesIO(b"1ab2"), 2, "u1", header="S1", overlap=1, tail="short"))
+    assert bytes(next(frames)[1]) == b"ab"
+    with pytest.raises(gl.FrameError, match="after 0 of the 1 bytes of frame 1"):
+        next(frames)
 
 
 def test_an_offset_of_several_reads_is_skipped():

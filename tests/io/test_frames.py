@@ -14,11 +14,11 @@ import threading
 
 import numpy as np
 import pytest
+from support import PATIENCE, assert_same, notes, random_array, run_quietly
 
 import gapless as gl
 from gapless._devices.blocks import block_of
 from gapless._devices.choice import choose
-from support import PATIENCE, assert_same, notes, random_array, run_quietly
 
 FILM = random_array((7, 30, 20), "u2")
 SHAPE = FILM.shape[1:]

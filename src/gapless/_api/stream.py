@@ -1,6 +1,5 @@
 """`stream` and `prefetch`: a function over a sequence of items."""
 
-import weakref
 from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -23,7 +22,7 @@ _DEPTH_WHEN_DROPPING = 2
 
 @dataclass(frozen=True)
 class Stats:
-    """What has become of a stream's items. At its end, the last three add up to `received`."""
+    """What has become of a stream's items. `received` is the other three plus those in flight."""
 
     received: int
     delivered: int
@@ -38,9 +37,13 @@ class Stream:
     """The results of `stream` or `prefetch`, in order: an iterator and a context manager."""
 
     def __init__(self, line: Line) -> None:
-        # No thread refers to this object, so dropping it ends them.
         self._line = line
-        weakref.finalize(self, line.close).atexit = False
+
+    def __del__(self) -> None:
+        # No thread refers to this object, so dropping it ends them. `weakref.finalize` would keep
+        # it for good wherever `fn` leads back to it, as a method of its owner does.
+        if not self._line.closed:
+            self._line.close()
 
     def __iter__(self) -> Self:
         return self

@@ -190,11 +190,11 @@ class Reading:
         row = math.prod(row_shape) * format.dtype.itemsize
         rows, rest = divmod(got, row)
         error = FrameError(
-            f"{self._origin.name} ended after {got} of the {wanted} bytes of frame {self._index}, "
-            f'{rest} bytes into a row of {row}, and tail="short" gives only whole rows. '
+            f"The bytes from {self._origin.name} ended after {got} of the {wanted} bytes of frame "
+            f'{self._index}, {rest} into a row of {row}, and tail="short" gives only whole rows. '
             'Check shape, dtype and offset, or pass tail="drop".'
         )
-        if rest and not rows:
+        if not rows:
             raise error
         self._last_word = error if rest else None
         data = self._join(slot, rows * row)
