@@ -1,0 +1,196 @@
+"""Files, against reading and writing alone. They are made in `$TMPDIR`, and read from the cache."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gapless as gl
+from gapless._bench.harness import Bench, Figure, Measure, Skipped, is_double
+from gapless._core.dtypes import Layout
+from gapless._core.sizes import GIB, MIB, format_size
+from gapless._devices import machine
+from gapless._io import hdf5_output, npy
+from gapless._io.plain import sync_path
+
+_DTYPE = np.dtype("i8")  # sums of integers are exact in any order
+_PARTS = 256
+
+_ONE_RUN = """
+import sys, time
+import gapless as gl
+
+source, out, device = sys.argv[1:]
+gl.map(lambda x: x + 1, gl.open(source, dtype="f4")[:1 << 20], device=device)
+start = time.perf_counter()
+y = gl.map(lambda x: x + 1, gl.open(source, dtype="f4"), out=out, device=device, progress=False)
+seconds = time.perf_counter() - start
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+right = gl.reduce(lambda y: (y == 1).sum(), y, device=device, progress=False) == len(y)
+print(seconds, int(peak) * 1024, int(right))
+"""
+
+
+@contextlib.contextmanager
+def _scratch(nbytes: int) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
+        if shutil.disk_usage(folder).free < nbytes + GIB:
+            raise Skipped(f"needs {format_size(nbytes + GIB)} free in $TMPDIR")
+        yield Path(folder)
+
+
+def _make(path: Path, nbytes: int) -> int:
+    """Write an array whose parts all differ, and return its sum."""
+    layout = Layout((nbytes // _DTYPE.itemsize,), _DTYPE)
+    is_npy = path.suffix == ".npy"
+    offset = npy.create(path, layout) if is_npy else hdf5_output.create(path, layout, "data")
+    first = np.random.default_rng(0).integers(0, 1 << 20, layout.shape[0] // _PARTS)
+    with path.open("r+b") as file:
+        file.seek(offset)
+        for number in range(_PARTS):
+            file.write((first + number).data)
+    return _PARTS * int(first.sum()) + first.size * sum(range(_PARTS))
+
+
+def _in_blocks(nbytes: int, threads: int, block: int, move: Callable[[bytearray, int], int]) -> int:
+    """Each thread takes its share of a file through one buffer. Return the bytes moved."""
+
+    def share(number: int) -> int:
+        buffer, starts = bytearray(b"\1") * block, range(0, nbytes, block)
+        first, last = (len(starts) * n // threads for n in (number, number + 1))
+        return sum(move(buffer, at) for at in starts[first:last])
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(share, range(threads)))
+
+
+def _reading_alone(bench: Bench, path: Path) -> Figure:
+    """Return the seconds of the best of several ways to read a file."""
+    size = path.stat().st_size
+
+    def read(threads: int, block: int) -> int:
+        with path.open("rb") as file:
+            number = file.fileno()
+            return _in_blocks(size, threads, block, lambda to, at: os.preadv(number, [to], at))
+
+    cores = machine.cores()
+    ways = {(cores, MIB), (cores, 4 * MIB), (max(1, cores // 2), MIB)}
+    figures = [bench.time(partial(read, *way), lambda moved: moved == size) for way in ways]
+    return min(figures, key=lambda figure: figure.median)
+
+
+def _writing_alone(bench: Bench, path: Path, nbytes: int) -> Figure:
+    """As `map` does, this makes a new file and waits until it is on the disk."""
+
+    def write(threads: int) -> int:
+        with path.open("xb") as file:
+            file.truncate(nbytes)
+            number = file.fileno()
+            moved = _in_blocks(nbytes, threads, MIB, lambda data, at: os.pwrite(number, data, at))
+            os.fsync(number)
+        return moved
+
+    figures = [
+        bench.time(
+            partial(write, threads),
+            lambda moved: moved == nbytes,
+            prepare=partial(path.unlink, missing_ok=True),
+            warm_up=False,
+        )
+        for threads in {1, machine.cores()}
+    ]
+    path.unlink()
+    return min(figures, key=lambda figure: figure.median)
+
+
+def _reduce(name: str, bench: Bench) -> None:
+    if name.endswith(".h5"):
+        bench.package("h5py")
+    nbytes, device = bench.size(8 * GIB), bench.device.name
+    with _scratch(nbytes) as folder:
+        total = _make(folder / name, nbytes)
+        alone = _reading_alone(bench, folder / name)
+        ours = bench.time(
+            lambda: gl.reduce(lambda x: x.sum(), folder / name, device=device, progress=False),
+            lambda result: int(result) == total,
+        )
+    bench.report("best multi-threaded read", alone.rate(nbytes))
+    bench.report(
+        f"reduce over {format_size(nbytes)} in {name}",
+        ours.rate(nbytes),
+        Measure("of the read's speed", alone.median / ours.median, at_least=0.75),
+    )
+
+
+def _file_to_file(bench: Bench) -> None:
+    nbytes, device = bench.size(2 * GIB), bench.device.name
+    with _scratch(2 * nbytes) as folder:
+        source, out = folder / "x.npy", folder / "y.npy"
+        _make(source, nbytes)
+        # Left to itself, the kernel would write the input out during one of the timings.
+        sync_path(source)
+        reading, writing = _reading_alone(bench, source), _writing_alone(bench, out, nbytes)
+        bench.report("reading alone", reading.rate(nbytes))
+        bench.report("writing alone, to the disk", writing.rate(nbytes))
+        for resume in (False, True):
+            ours = bench.time(
+                partial(
+                    gl.map, _double, source, out=out, resume=resume, device=device, progress=False
+                ),
+                lambda _: is_double(np.load(out, "r"), np.load(source, "r")),
+                prepare=partial(out.unlink, missing_ok=True),
+                warm_up=not resume,
+            )
+            ratio = ours.median / max(reading.median, writing.median)
+            bench.report(
+                f"{format_size(nbytes)}, file to file" + (", with a journal" if resume else ""),
+                ours.rate(nbytes),
+                Measure("times the slower of those", ratio, at_most=None if resume else 1.2),
+            )
+
+
+def _double(x: Any) -> Any:
+    return x + x
+
+
+def _scaling(bench: Bench) -> None:
+    """Each size has a process of its own, since a peak cannot be reset."""
+    sizes, seconds, peaks = (bench.size(GIB), bench.size(10 * GIB)), [], []
+    for nbytes in sizes:
+        with _scratch(nbytes) as folder:
+            with (folder / "x.raw").open("wb") as file:
+                file.truncate(nbytes)
+            arguments = [file.name, str(folder / "y.npy"), bench.device.name]
+            said = subprocess.check_output([sys.executable, "-c", _ONE_RUN, *arguments], text=True)
+        taken, peak, right = map(float, said.split())
+        bench.verify(right)
+        seconds.append(taken)
+        peaks.append(peak)
+        bench.report(
+            f"{format_size(nbytes)}, file to file",
+            Figure([taken], "s"),
+            Measure("GiB of peak host memory", peak / GIB, at_most=1),
+        )
+    bench.report(
+        "ten times the data",
+        None,
+        Measure("times the memory", peaks[1] / peaks[0], at_most=1.2),
+        Measure("times the time", seconds[1] / seconds[0], at_most=12),
+    )
+
+
+CASES = {
+    "reduce_npy": partial(_reduce, "x.npy"),
+    "reduce_hdf5": partial(_reduce, "x.h5"),
+    "file_to_file": _file_to_file,
+    "scaling": _scaling,
+}

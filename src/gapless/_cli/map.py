@@ -1,0 +1,230 @@
+"""`gapless map`."""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gapless
+from gapless._arrays.geometry import BOUNDARIES
+from gapless._frameworks import tensors
+from gapless._frameworks.choice import FRAMEWORKS
+from gapless._io import locations
+from gapless._io.drafts import Draft
+
+_PASSED_ON = (
+    "axis", "chunk", "multiple_of", "halo", "boundary", "tail", "crop", "scale", "out_axis",
+    "memory", "progress", "resume", "workers", "depth", "using", "device",
+)  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Otherwise argparse takes a value such as -2,-1 for an option.
+    parser._negative_number_matcher = re.compile(r"-\d")
+    add, integers = parser.add_argument, _listed(int, "an integer")
+    add("function", metavar="FUNCTION", help="MODULE:FUNCTION or FILE.py:FUNCTION")
+    add("inputs", metavar="INPUT", nargs="+", help="a file, FILE::NAME, or a folder of TIFFs")
+    add("-o", "--output", "--out", action="append", required=True, help="once for each result")
+    add("--whole", action="append", default=[], metavar="INPUT", help="a last, uncut argument")
+    add("-f", "--force", action="store_true", help="overwrite what is there")
+    add("--resume", action="store_true", help="keep a journal, and go on from an earlier one")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
+    add("--trace", type=Path, metavar="FILE", help="save a timeline: .html, or .json for Perfetto")
+
+    add = parser.add_argument_group(
+        "chunks", "For tiles, give one value per axis: 1,2"
+    ).add_argument
+    add("--axis", type=integers, help="the axis to cut (default: 0)")
+    add("--chunk", type=_listed(_chunk, "a length or auto"), help="its length (default: auto)")
+    add("--multiple-of", type=integers, metavar="N", help="auto picks a multiple of this")
+    add("--halo", type=_listed(_halo, "N or LOW:HIGH"), help="extra elements: N or LOW:HIGH")
+    add("--boundary", choices=BOUNDARIES[1:], help="the halo at the ends (default: none)")
+    add("--tail", choices=("short", "pad"), help="pad gives every chunk one shape")
+    add("--crop", action=argparse.BooleanOptionalAction, help="cut the halo off (default: yes)")
+    add("--scale", type=_listed(Fraction, "a ratio"), help="result over input length: 2 or 1/4")
+    add("--out-axis", type=integers, metavar="AXIS", help="the axis to join along")
+    add("--memory", metavar="SIZE", help="the most device memory for chunks, such as 2GB")
+
+    add = parser.add_argument_group("stages").add_argument
+    add("--before", metavar="FUNCTION", help="runs on the host, before the upload")
+    add("--after", metavar="FUNCTION", help="runs on the host, after the download")
+    add("--workers", type=integers, metavar="N", help="threads for each of those, or N,M")
+    add("--depth", type=int, metavar="N", help="the most chunks in flight")
+    add("--using", choices=FRAMEWORKS, help="the arrays that the function takes")
+    add("--device", help="auto, cuda, cuda:1, cpu or sim")
+
+    add = parser.add_argument_group("raw inputs", "For inputs of no other format").add_argument
+    add("--dtype", help="such as f4 or '>u2'")
+    add("--shape", type=integers, help="such as -1,512,512")
+    add("--offset", type=int, default=0, metavar="BYTES", help="where the numbers start")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check_outputs(arguments)
+    arrays = _arrays(arguments)
+    fn = _labelled(_load(arguments.function), arguments)
+    given = vars(arguments)
+    options = {name: given[name] for name in _PASSED_ON if given[name] is not None}
+    options |= {name: _load(given[name]) for name in ("before", "after") if given[name]}
+    out = arguments.output[0] if len(arguments.output) == 1 else tuple(arguments.output)
+    tracing: Any = contextlib.nullcontext() if arguments.trace is None else gapless.trace()
+    try:
+        with tracing as trace:
+            gapless.map(fn, *arrays, out=out, **options)
+    except KeyboardInterrupt:
+        if arguments.resume:
+            print("gapless map: interrupted. Run the same command to go on.", file=sys.stderr)
+        raise
+    except Exception as error:
+        raise _in_one_message(error) from None
+    if trace is not None:
+        trace.save(arguments.trace)
+        print(trace.report(), file=sys.stderr)
+    return 0
+
+
+def _listed(read: Callable[[str], Any], what: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            values = tuple(read(entry.strip()) for entry in text.split(","))
+        except (ValueError, ZeroDivisionError):
+            problem = f"{text!r} is not {what}, or several with commas between them"
+            raise argparse.ArgumentTypeError(problem) from None
+        return values[0] if len(values) == 1 else values
+
+    return parse
+
+
+def _chunk(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+def _halo(text: str) -> int | tuple[int, int]:
+    low, colon, high = text.partition(":")
+    return (int(low), int(high)) if colon else int(low)
+
+
+def _check_outputs(arguments: argparse.Namespace) -> None:
+    drafts, trace = [Draft(path) for path in arguments.output], arguments.trace
+    if trace is not None:
+        trace = arguments.trace = trace.expanduser()
+        if trace.suffix.lower() not in (".html", ".json"):
+            raise ValueError(f"--trace {trace} is of no known format. End it in .html or .json.")
+        if not os.access(trace.parent, os.W_OK) or not trace.parent.is_dir() or trace.is_dir():
+            raise ValueError(
+                f"--trace {trace} cannot be written. Name a file in a folder of yours."
+            )
+    if arguments.force:
+        return
+    for draft in drafts:
+        if draft.replaces or (not draft.named and draft.place.is_file()):
+            taken = draft.target if draft.named else draft.place
+            raise ValueError(f"{taken} exists. Pass --force to overwrite it, or another output.")
+        if not arguments.resume and (draft.folder / "journal.json").exists():
+            raise ValueError(
+                f"{draft.folder} holds an interrupted run. "
+                "Pass --resume to go on with it, or --force to start afresh."
+            )
+    if trace is not None and trace.exists():
+        raise ValueError(f"{trace} exists. Pass --force to overwrite it, or another --trace.")
+
+
+def _arrays(arguments: argparse.Namespace) -> list[Any]:
+    described = arguments.dtype is not None or arguments.shape is not None or arguments.offset
+    raw = [path for path in arguments.inputs if _is_raw(path)]
+    if described and not raw:
+        raise ValueError("--dtype, --shape and --offset are for raw inputs, and none is raw.")
+    if raw and arguments.dtype is None:
+        raise ValueError(
+            f"{raw[0]} is no .npy, HDF5 or TIFF file. "
+            "To read it as raw numbers, pass --dtype, and --shape and --offset where they apply."
+        )
+    layout = (arguments.shape, arguments.dtype, arguments.offset)
+    inputs = [gapless.open(path, *(layout if path in raw else ())) for path in arguments.inputs]
+    return inputs + [gapless.whole(gapless.open(path)) for path in arguments.whole]
+
+
+def _is_raw(given: str) -> bool:
+    path = locations.Location.parse(given).path
+    if not path.is_file():
+        return False
+    kind = locations.suffix_format(path) or locations.content_format(path)
+    return kind not in (locations.NPY, locations.HDF5, locations.TIFF, locations.ZARR)
+
+
+def _load(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise ValueError(f"{reference!r} names no function. Write MODULE:NAME or FILE.py:NAME.")
+    try:
+        module = _import(source)
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{source} cannot be imported: {_in_one_message(error)}") from None
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if _is_defined_in(module, value)]
+        listed = f" It has: {', '.join(own[:20])}." if own else ""
+        raise ValueError(f"{source} has no function {name!r}.{listed}") from None
+    if not callable(found):
+        raise TypeError(f"{reference} is of type {type(found).__name__}. Name a function.")
+    return found
+
+
+def _is_defined_in(module: ModuleType, value: Any) -> bool:
+    return callable(value) and getattr(value, "__module__", None) == module.__name__
+
+
+def _import(source: str) -> ModuleType:
+    """Find neighbours as `python FILE.py` and `python -m MODULE` would."""
+    if not source.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    path = Path(source).expanduser().resolve()
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(path):
+            return module
+    # The file may be called numpy.py, and must not take that module's place.
+    name = f"gapless_script_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.path.append(str(path.parent))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _labelled(fn: Any, arguments: argparse.Namespace) -> Any:
+    """Name the functions for the journal, so that a run is not resumed with others."""
+    if not arguments.resume:
+        return fn
+    if arguments.using is None and tensors.is_module(fn):
+        arguments.using = "torch"
+    named = filter(None, (arguments.before, arguments.function, arguments.after))
+    labelled: Any = functools.partial(fn)
+    labelled.__gapless_label__ = " ".join(Path(reference).name for reference in named)
+    return labelled
+
+
+def _in_one_message(error: BaseException) -> gapless.Error:
+    """In place of a traceback, name the last line of the user's own code that it went through."""
+    foreign = (str(Path(gapless.__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(foreign)]
+    text = str(error)
+    if own or not isinstance(error, gapless.Error | OSError | ValueError | TypeError):
+        text = f"{type(error).__name__}: {text}"
+    if own:
+        text += f" (at {own[-1].filename}, line {own[-1].lineno})"
+    return gapless.Error("\n".join([text, *getattr(error, "__notes__", ())]))

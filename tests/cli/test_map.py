@@ -1,0 +1,163 @@
+"""`gapless map`."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same, random_array
+
+from gapless._cli.main import main
+
+X = random_array((12, 10), "f4")
+
+FUNCTIONS = """
+import os
+import gapless as gl
+
+SIZE = 3
+
+def double(x):
+    if str(gl.current().index) == os.environ.get("FAIL_AT"):
+        raise KeyError("no such gain")
+    print(gl.current().index)
+    return x + x
+
+def negate(x):
+    return -x
+
+def both(x, y, w):
+    return x + y, x * w
+
+def enlarge(x):
+    return x.repeat(2, axis=0)[:, ::2]
+
+def difference(x):
+    return x[1:] - x[:-1]
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with x.npy and steps.py. Returns its status and its output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GAPLESS_DEVICE", "cpu")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    np.save("x.npy", X)
+    (tmp_path / "steps.py").write_text(FUNCTIONS)
+
+    def run(line):
+        try:
+            status = main(["map", *line.split()])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("function", ["steps:negate", "./steps.py:negate", "numpy:negative"])
+def test_a_function_is_found_in_a_module_or_a_file(command, function):
+    line = [sys.executable, "-P", "-m", "gapless", "map", function, "x.npy", "-o", "y.npy"]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert_same(np.load("y.npy"), -X)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("enlarge --axis -2,-1 --chunk 5,4 --halo 1,0:2 --scale 2,1/2", X.repeat(2, 0)[:, ::2]),
+        ("difference --chunk 5 --halo 1:0 --boundary wrap --no-crop --tail pad",
+         X - np.roll(X, 1, 0)),
+        ("negate --before numpy:negative --after steps.py:double --workers 2,1 --depth 3", X * 2),
+        ("negate --chunk auto --multiple-of 4 --memory 1MB --using numpy --device sim", -X),
+    ],
+)  # fmt: skip
+def test_the_options_are_those_of_map(command, options, expected):
+    assert command(f"steps.py:{options} x.npy -o y.npy")[0] == 0
+    assert_same(np.load("y.npy"), expected)
+
+
+def test_several_inputs_and_outputs_of_mixed_formats(command, tmp_path):
+    (tmp_path / "x.vol").write_bytes(b"head" + X.tobytes())
+    np.save("w.npy", X[0])
+    raw = "--dtype f4 --shape -1,10 --offset 4"
+    assert command(f"steps.py:both x.npy x.vol --whole w.npy {raw} -o a.npy -o b.raw")[0] == 0
+    assert_same(np.load("a.npy"), X + X)
+    assert (tmp_path / "b.raw").read_bytes() == (X * X[0]).tobytes()
+
+
+def test_nothing_is_overwritten_without_force(command, tmp_path):
+    np.save("y.npy", [1])
+    (tmp_path / "t.json").write_text("mine")
+    for outputs in ("-o y.npy", "-o z.npy --trace t.json"):
+        status, _, said = command(f"steps.py:negate x.npy {outputs}")
+        assert status == 1
+        assert "exists. Pass --force" in said
+    assert (np.load("y.npy").tolist(), (tmp_path / "t.json").read_text()) == ([1], "mine")
+    assert command("steps.py:negate x.npy -o y.npy --force")[0] == 0
+    assert_same(np.load("y.npy"), -X)
+
+
+def test_a_new_dataset_of_an_existing_file_needs_no_force(command):
+    pytest.importorskip("h5py")
+    outputs = ("y.h5::a", "y.h5::b", "y.h5::a", "y.h5")
+    assert [command(f"steps.py:negate x.npy -o {out}")[0] for out in outputs] == [0, 0, 1, 1]
+
+
+def test_an_interrupted_run_goes_on_with_the_same_function_alone(command, monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "2")
+    status, _, said = command("steps.py:double x.npy -o y.npy --chunk 3 --resume")
+    assert status == 1
+    assert "KeyError: 'no such gain' (at " in said
+    assert "steps.py, line 9" in said
+    monkeypatch.delenv("FAIL_AT")
+    assert "Pass --resume" in command("steps.py:double x.npy -o y.npy --chunk 3")[2]
+    assert "function was" in command("steps.py:negate x.npy -o y.npy --chunk 3 --resume")[2]
+    assert command("steps.py:double x.npy -o y.npy --chunk 3 --resume") == (0, "2\n3\n", "")
+    assert_same(np.load("y.npy"), X * 2)
+
+
+def test_progress_draws_a_bar(command):
+    assert "100%" in command("steps.py:negate x.npy -o y.npy --progress")[2]
+
+
+def test_trace_saves_a_timeline_and_prints_the_report(command, tmp_path):
+    status, _, said = command("steps.py:negate x.npy -o y.npy --chunk 3 --trace t.json")
+    assert status == 0
+    assert "compute" in said
+    assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("negate x.npy", "names no function"),
+        ("absent:f x.npy", "No module named 'absent'"),
+        ("absent.py:f x.npy", "No such file"),
+        ("broken.py:f x.npy", "SyntaxError"),
+        ("steps.py:triple x.npy", "It has: double, negate"),
+        ("steps.py:SIZE x.npy", "of type int"),
+        ("steps.py:both x.npy", "missing 2 required"),
+        ("steps.py:negate absent.npy", "No such file"),
+        ("steps.py:negate steps.py", "pass --dtype"),
+        ("steps.py:negate x.npy --dtype f4", "none is raw"),
+        ("steps.py:negate x.npy --axis 2", "axis=2 is not an axis"),
+        ("steps.py:negate x.npy --chunk many", "'many' is not a length"),
+        ("steps.py:negate x.npy --scale 1/0", "'1/0' is not a ratio"),
+        ("steps.py:negate x.npy --memory lots", "is not a size"),
+        ("steps.py:negate x.npy --device tpu", "'tpu'"),
+        ("steps.py:negate x.npy --trace t.txt", "End it in .html"),
+        ("steps.py:negate x.npy --trace absent/t.html", "cannot be written"),
+        ("steps.py:negate x.npy -o z.png", "no known format"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(command, tmp_path, line, message):
+    (tmp_path / "broken.py").write_text("def f(:")
+    status, _, said = command(f"{line} -o y.npy")
+    assert status != 0
+    assert message in said
+    assert said.count("gapless map:") == 1
+    assert not list(tmp_path.glob("y.npy*"))

@@ -1,0 +1,166 @@
+"""HDF5: datasets however they are stored, and results that join a file."""
+
+import numpy as np
+import pytest
+from support import assert_same, random_array
+
+import gapless as gl
+
+h5py = pytest.importorskip("h5py")
+
+X = random_array((40, 50, 60), "u2")
+
+
+def same(x):
+    return x
+
+
+@pytest.fixture
+def scan(tmp_path):
+    with h5py.File(tmp_path / "scan.h5", "w", userblock_size=512) as file:
+        file["entry/data"] = X
+        file.create_dataset("entry/packed", data=X, compression="gzip")
+        file["alias"] = h5py.SoftLink("/entry/data")
+        file.attrs["first"] = file["entry/data"].ref
+    return tmp_path / "scan.h5"
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">f4"])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        {"chunks": (7, 50, 11)},
+        {"chunks": (16, 32, 32), "compression": "gzip"},
+        {"chunks": (16, 32, 32), "compression": "gzip", "shuffle": True},
+        {"chunks": (16, 32, 32), "compression": "lzf", "fletcher32": True},
+    ],
+    ids=str,
+)
+def test_a_dataset_reads_the_same_by_path_and_by_handle(tmp_path, device, dtype, storage):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("x", data=X, dtype=dtype, **storage)
+    with h5py.File(tmp_path / "x.h5") as file:
+        for source in (file["x"], tmp_path / "x.h5"):
+            assert np.array_equal(gl.map(same, source, axis=1, chunk=21, device=device), X)
+
+
+def test_contiguous_data_is_left_to_the_mover(scan, monkeypatch):
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", pytest.fail)
+    with h5py.File(scan) as file:
+        for source in (file["entry/data"], f"{scan}::entry/data"):
+            assert_same(gl.map(same, source, chunk=9, device="cpu"), X)
+
+
+def test_what_was_never_written_is_the_fill_value(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w", userblock_size=512) as file:
+        file.create_dataset("plain", (300, 200), "f4", fillvalue=7)
+        packed = file.create_dataset_like("packed", file["plain"], chunks=(100, 200), compression=1)
+        packed[100:150] = 1
+        expected = {name: file[name][...] for name in file}
+    for name, values in expected.items():
+        assert_same(gl.map(same, f"{tmp_path}/x.h5::{name}", chunk=70, device="cpu"), values)
+
+
+def test_a_type_that_hdf5_converts_is_not_read_as_it_lies(tmp_path):
+    twelve_bits = h5py.h5t.STD_I16LE.copy()
+    twelve_bits.set_precision(12)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        h5py.h5d.create(file.id, b"x", twelve_bits, h5py.h5s.create_simple((3,)))
+        file["x"][:] = [-5, 0, 5]
+    assert gl.open(tmp_path / "x.h5")[:].tolist() == [-5, 0, 5]
+
+
+def test_links_and_virtual_datasets_are_followed(scan, tmp_path):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    layout[...] = h5py.VirtualSource("scan.h5", "entry/data", X.shape)
+    with h5py.File(tmp_path / "master.h5", "w") as file:
+        file.create_virtual_dataset("virtual", layout)
+        file["plain"] = h5py.ExternalLink("scan.h5", "entry/data")
+        file["packed"] = h5py.ExternalLink("scan.h5", "entry/packed")
+    for name in ("virtual", "plain", "packed"):
+        assert_same(gl.open(f"{tmp_path}/master.h5::{name}")[...], X)
+
+
+def test_a_dataset_that_is_open_for_writing_is_read_as_it_is_now(scan):
+    with h5py.File(scan, "r+") as file:
+        dataset = file["entry/data"]
+        dataset[0, 0, :3] = 999
+        expected = dataset[...]
+        gl.map(lambda x: x + x, dataset, chunk=7, halo=1, out=dataset, device="cpu")
+        assert_same(dataset[...], expected * 2)
+
+
+def test_one_dataset_needs_no_name_and_several_are_listed(scan, tmp_path):
+    with h5py.File(tmp_path / "one.h5", "w") as file:
+        file["deep/down/x"], file["title"] = X, "a tooth"
+    assert gl.open(tmp_path / "one.h5").shape == X.shape
+    for name in ("", "::entry", "::absent"):
+        with pytest.raises(ValueError, match="It has: entry/data, entry/packed"):
+            gl.open(f"{scan}{name}")
+
+
+def test_a_damaged_chunk_names_the_file(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        dataset = file.create_dataset("x", data=X, chunks=(10, 50, 60), compression="gzip")
+        dataset.id.write_direct_chunk((10, 0, 0), b"not deflated")
+    with pytest.raises(ValueError, match=r"x\.h5::x cannot be decoded"):
+        gl.map(same, tmp_path / "x.h5", device="cpu")
+
+
+def test_an_opened_array_does_not_lock_its_file(scan):
+    arrays = [gl.open(f"{scan}::entry/{name}") for name in ("data", "packed")]
+    with h5py.File(scan, "r+") as file:
+        file["more"] = 1
+    assert all(np.array_equal(array, X) for array in arrays)
+
+
+@pytest.mark.parametrize("source", ["data", "packed"])
+def test_results_join_their_inputs_file_and_all_else_is_kept(scan, source):
+    out = (f"{scan}::new/twice", f"{scan}::new/same")
+    for _ in range(2):
+        gl.map(lambda x: (x + x, x), f"{scan}::entry/{source}", chunk=9, out=out, device="cpu")
+    with h5py.File(scan) as file:
+        assert_same(file["new/twice"][...], X * 2)
+        for name in ("new/same", "entry/packed", "alias", file.attrs["first"]):
+            assert_same(file[name][...], X)
+        assert (file.userblock_size, set(file)) == (512, {"alias", "entry", "new"})
+    assert list(scan.parent.iterdir()) == [scan]
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_result_joins_a_file_that_the_caller_has_open(scan, mode):
+    with h5py.File(scan, mode) as file:
+        y = gl.map(lambda x: x + x, file["entry/data"], out=f"{scan}::new/y", device="cpu")
+        if mode == "r+":
+            file["later"] = 1
+    assert_same(y[...], X * 2)
+    with h5py.File(scan) as file:
+        assert_same(file["new/y"][...], X * 2)
+        assert ("later" in file) == (mode == "r+")
+
+
+def test_a_failure_leaves_the_file_as_it_was_to_the_byte(scan):
+    before = scan.read_bytes()
+    with pytest.raises(ZeroDivisionError):
+        gl.map(lambda x: x * (1 // (gl.current().index - 2)), X * 1.0, chunk=9, out=f"{scan}::y")
+    assert scan.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("alias", "is read from"), ("entry", "is a group"), ("entry/packed/y", "is a dataset")],
+)
+def test_a_name_that_would_lose_something_is_refused(scan, name, message):
+    with pytest.raises(ValueError, match=message):
+        gl.map(pytest.fail, f"{scan}::entry/data", out=f"{scan}::{name}")
+
+
+def test_auto_cuts_on_the_storage_chunks_of_input_and_out(tmp_path):
+    starts = []
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        x = file.create_dataset("x", (2000, 1000), "f4", chunks=(6, 1000))
+        out = file.create_dataset("y", (2000, 1000), "f4", chunks=(35, 1000))
+        gl.map(lambda x: starts.append(gl.current().start) or x, x, out=out, device="cpu")
+    assert len(starts) > 1
+    assert not any(start % 210 for start in starts)
