@@ -71,7 +71,13 @@ void bind_memory(nb::module_& module) {
 
   nb::class_<HostBlock>(module, "Block")
       .def_static("of_array", view_array)
-      .def_static("of_file", view_file);
+      .def_static("of_file", view_file)
+      .def("copy_to", [](const HostBlock& self, nb::handle array) {
+        Buffer target(array, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+        if (static_cast<std::size_t>(target.view.len) != self.block.size())
+          throw nb::value_error("the arrays differ in size");
+        self.block.gather(static_cast<char*>(target.view.buf), 0, self.block.size());
+      });
 }
 
 }  // namespace gapless

@@ -29,6 +29,11 @@ void Job::notify(const std::shared_ptr<Bell>& bell) {
     bells_.push_back(bell);
 }
 
+void Job::herald() {
+  std::lock_guard lock(mutex_);
+  for (const auto& bell : bells_) bell->alert();
+}
+
 void Job::rethrow() {
   std::lock_guard lock(mutex_);
   if (error_) std::rethrow_exception(error_);
@@ -67,6 +72,14 @@ void Bell::ring() {
   woken_->notify_one();
 }
 
+void Bell::alert() {
+  if (device_spin_ <= spin_ || alerted_.exchange(true)) return;
+  {
+    std::lock_guard lock(mutex_);
+  }
+  woken_->notify_one();
+}
+
 bool Bell::watch(const JobPtr& job) {
   if (job->done()) return true;
   if (!job->polled())
@@ -88,12 +101,14 @@ bool Bell::answered() {
 }
 
 bool Bell::wait(double timeout) {
-  const double start = now(), spin = polled_.empty() ? spin_ : device_spin_;
+  const double start = now();
   if (!waiting_since_) waiting_since_ = start;
+  double spin_until = waiting_since_ + (polled_.empty() ? spin_ : device_spin_);
   while (!answered()) {
     double time = now(), waited = time - waiting_since_, left = start + timeout - time;
     if (left <= 0) return false;
-    if (waited < spin) {
+    if (alerted_.exchange(false)) spin_until = time + device_spin_;
+    if (time < spin_until) {
       // Spaced out, because each query takes a lock that the mover's threads need.
       while (now() < time + 2e-6 && !rung_.load(std::memory_order_relaxed)) relax();
       continue;
@@ -101,7 +116,7 @@ bool Bell::wait(double timeout) {
     std::chrono::duration<double> nap(polled_.empty() ? left
                                                       : std::min(left, poll_interval(waited)));
     std::unique_lock lock(mutex_);
-    woken_->wait_for(lock, nap, [&] { return rung_.load(); });
+    woken_->wait_for(lock, nap, [&] { return rung_ || alerted_; });
   }
   polled_.clear();
   waiting_since_ = 0;

@@ -25,6 +25,7 @@ class Job {
   void fail(std::exception_ptr error);  // the first error stays
   void finish();
   void notify(const std::shared_ptr<Bell>& bell);  // rings it at the end, or now
+  void herald();  // the end is near, so whoever waits should wake now and spin
   void rethrow();
 
   std::size_t size = 0;
@@ -85,6 +86,7 @@ class Bell : public std::enable_shared_from_this<Bell> {
   }
 
   void ring();
+  void alert();  // makes the waiter spin again, without ending its wait
   // Whether the job is done. If it is not, its end will end the next wait.
   bool watch(const JobPtr& job);
   // Returns false if the time ran out first.
@@ -96,7 +98,7 @@ class Bell : public std::enable_shared_from_this<Bell> {
   bool answered();
 
   const double spin_, device_spin_;
-  std::atomic<bool> rung_{false};
+  std::atomic<bool> rung_{false}, alerted_{false};
   std::mutex mutex_;
   // Leaked after a fork, where destroying it could wait for a thread that is gone.
   std::unique_ptr<std::condition_variable> woken_ = std::make_unique<std::condition_variable>();

@@ -58,6 +58,8 @@ def storage_order(host: Any) -> Shape | None:
 
     Read in that order, memory is walked in long runs.
     """
+    if type(host) is np.ndarray and host.flags.c_contiguous:
+        return None
     moving = [axis for axis in range(host.ndim) if host.shape[axis] > 1 and host.strides[axis]]
     ranked = sorted(moving, key=lambda axis: -abs(host.strides[axis]))
     if ranked == moving:

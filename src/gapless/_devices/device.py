@@ -63,7 +63,11 @@ class Device:
     def start_copy(self, target: Host, source: Host) -> Transfer | None:
         """Start to copy between two host arrays of one shape and dtype. None: it is done."""
         if source.nbytes <= SMALL and type(target) is type(source) is np.ndarray:
-            target[...] = source
+            if target.flags.c_contiguous and target.dtype.isnative:
+                # Unlike NumPy's copy this keeps the GIL, which another thread would hold for long.
+                block_of(source).copy_to(target)
+            else:
+                target[...] = source
             return None
         return self.mover.copy(block_of(target), block_of(source), self.piece(source.nbytes))
 

@@ -18,7 +18,7 @@ _spins: tuple[float, float] | None = None
 def new_bell(spin: bool = True) -> Bell:
     global _spins
     if _spins is None:
-        _spins = (_SPIN, _DEVICE_SPIN) if machine.cores() >= _CORES_TO_SPIN else (0.0, _SPIN)
+        _spins = (_SPIN, _DEVICE_SPIN) if machine.cores() >= _CORES_TO_SPIN else (_SPIN, _SPIN)
     return Bell(*_spins) if spin else Bell(0.0, 0.0)
 
 

@@ -97,7 +97,8 @@ class GpuLink(Link):
             if stage == "upload" and transfer.nbytes > SMALL and transfer.end is not None:
                 # Kernels must not read the block before the direct copy has filled it.
                 transfer.end.block(self.stream)
-        if self._real and item.owned and any(map(leaves.on_gpu, nests.leaves(item.value))):
+        if item.foreign:
+            item.foreign = False
             item.value = nests.map_leaves(lambda leaf: self._rehome(item, leaf), item.value)
         return super().open(item)
 

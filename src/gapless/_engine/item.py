@@ -14,7 +14,7 @@ class Item:
     """An index and a value, a skip or an error. Errors travel in order, like values."""
 
     __slots__ = (
-        "error", "index", "nbytes", "needs", "owned", "place", "stream", "targets", "tensors",
+        "error", "foreign", "index", "nbytes", "needs", "owned", "place", "stream", "targets", "tensors",
         "transfers", "value", "written",
     )  # fmt: skip
 
@@ -28,6 +28,7 @@ class Item:
         # Whether the arrays in `value` are out of the user's reach, and laid out as `fn` wants.
         self.owned = False
         self.tensors = False  # whether the user gave any as a tensor
+        self.foreign = False  # whether it holds GPU arrays that another thread made
         self.written = False  # whether the writer's thread has been given it
         self.nbytes = 0  # of device memory
         self.stream = 0  # the compute stream on which its blocks were allocated

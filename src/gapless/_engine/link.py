@@ -20,6 +20,7 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
+from gapless._native import Block
 
 INLINE = 64 * KIB
 """Up to this size the driver takes a pageable upload along with the call, and does not block."""
@@ -97,13 +98,15 @@ class Link:
 
     def snapshot(self, item: Item) -> None:
         """Copy the item out of its maker's reach, into the memory that uploads fastest."""
-        if is_slight(item.value):
-            item.value, item.owned = item.value.copy(), False
+        if is_slight(value := item.value):
+            item.value, item.owned = np.empty(value.shape, value.dtype), False
+            Block.of_array(value, 0).copy_to(item.value)
             return
 
         def take(leaf: Any) -> Any:
             array = leaves.host_array(leaf)
             if array is None:
+                item.foreign = item.foreign or leaves.on_gpu(leaf)
                 return self._keep_other(leaf)
             item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
             return self.device.stage(array)

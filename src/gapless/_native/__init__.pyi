@@ -75,6 +75,7 @@ class Block:
         swap: int,
         /,
     ) -> Block: ...
+    def copy_to(self, array: np.ndarray[Any, Any], /) -> None: ...
 
 class Route(enum.Enum):
     UP = 0
