@@ -77,6 +77,7 @@ void bind_mailbox(nb::module_ module) {
            })
       .def_prop_ro("launches", [](MailboxRef& self) { return self.ptr->launches(); })
       .def_prop_ro("inherited", [](MailboxRef& self) { return self.ptr->birth.inherited(); })
+      .def_prop_ro("spoiled", [](MailboxRef& self) { return self.here().spoiled(); })
       .def_prop_ro("absent", [](MailboxRef& self) { return self.here().absent(); })
       .def("copy", [](MailboxRef& self) { Claim(self, Verb::copy, nullptr).take(nullptr); })
       .def("settle",

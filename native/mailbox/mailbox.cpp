@@ -161,6 +161,11 @@ void Mailbox::detach() {
   detached_ = true;
 }
 
+bool Mailbox::spoiled() const {
+  std::lock_guard lock(mutex_);
+  return bool(spoiled_);
+}
+
 void Mailbox::check_usable() const {
   if (spoiled_) std::rethrow_exception(spoiled_);
 }

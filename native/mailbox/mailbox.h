@@ -75,6 +75,7 @@ class Mailbox {
   // Lets go of the resident and the mapped memory. Unread answers can still be taken.
   void detach();
 
+  bool spoiled() const;
   Word launches() const { return launches_; }
 
   const Birth birth;

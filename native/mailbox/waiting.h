@@ -18,7 +18,7 @@ class Backoff {
   void pause() const {
     const double seconds = waited();
     if (seconds < spin_)
-      std::this_thread::yield();
+      relax();
     else
       std::this_thread::sleep_for(std::chrono::duration<double>(std::min(seconds / 16, 1e-3)));
   }

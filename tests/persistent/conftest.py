@@ -9,7 +9,7 @@ from gapless._persistent import host, residence
 
 @pytest.fixture(autouse=True)
 def _private(monkeypatch, tmp_path_factory):
-    """Every kernel ends by itself, whatever its test does, and none is cached in the user's home."""
+    """Every kernel ends by itself, whatever its test does, and none is cached at home."""
     monkeypatch.setattr(residence, "LONGEST_STAY", 5.0)
     monkeypatch.setenv("GAPLESS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 

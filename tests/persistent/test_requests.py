@@ -125,7 +125,7 @@ def test_a_step_that_raises_fails_its_request_and_the_kernel_goes_on(make):
     bad, good = kernel.submit([-1, 0, 0, 0]), kernel.submit([1, 2, 3, 4])
     for ask in (bad.result, bad.result, lambda: kernel([-1, 0, 0, 0])):
         with pytest.raises(
-            (ArithmeticError, RuntimeError), match="negative|raised an exception on"
+            (ArithmeticError, RuntimeError), match=r"negative|raised an exception on"
         ):
             ask()
     assert good.result().tolist() == [1, 2, 3, 4]

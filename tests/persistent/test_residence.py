@@ -145,6 +145,41 @@ def test_a_step_that_does_not_return_spoils_the_kernel(device):
     assert run_program(program, device) == "1"
 
 
+def test_closing_reports_a_stuck_step_that_nobody_waited_for(interpreted):
+    go = threading.Event()
+    kernel = gl.Persistent(
+        lambda: go.wait(PATIENCE) and None, inputs=(), outputs=(), timeout=0.3, device="cpu"
+    )
+    kernel.submit()
+    with pytest.raises(gl.Timeout, match="spoiled"):
+        kernel.close()
+    go.set()
+    wait_until(lambda: kernel._residence.mailbox.absent)
+    residence._living.remove(kernel._residence)
+
+
+def test_a_set_that_was_interrupted_is_not_torn_by_the_next(interpreted):
+    go, main, seen = threading.Event(), threading.get_ident(), []
+
+    def step(a, b):
+        if not seen:
+            wait_until(lambda: kernel._residence._copy_open)
+            signal.pthread_kill(main, signal.SIGINT)
+            go.wait(PATIENCE)
+        seen.append((a, b))
+
+    state = {"a": 0, "b": 0}
+    with gl.Persistent(step, inputs=(), outputs=(), state=state, device="cpu") as kernel:
+        kernel.submit()
+        with pytest.raises(KeyboardInterrupt):
+            kernel.set(a=1, b=1)
+        kernel.submit()
+        go.set()
+        kernel.set(b=2)
+        kernel()
+    assert seen in ([(0, 0), (1, 1), (1, 2)], [(0, 0), (0, 0), (0, 2)])
+
+
 def test_slow_steps_that_make_progress_do_not_time_out(interpreted):
     with gl.Persistent(
         lambda: time.sleep(0.05), inputs=(), outputs=(), depth=32, timeout=1, device="cpu"

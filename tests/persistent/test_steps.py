@@ -131,7 +131,7 @@ def test_without_a_gpu_only_steps_that_need_one_are_refused():
     with pytest.raises(gl.DeviceError, match=r"CUDA C\+\+.*write the step in Python"):
         gl.Persistent(SCALE, **options)
     step = device_function()
-    with pytest.raises(Exception, match="syncthreads|line") as caught:
+    with pytest.raises(Exception, match=r"syncthreads|line") as caught:
         gl.Persistent(step, **options)
     assert "nothing of numba.cuda" in notes(caught.value)
     with gl.Persistent(pytest.importorskip("numba.cuda").jit(scale, device=True), **options) as k:

@@ -177,7 +177,7 @@ def _controller(bench: Bench) -> None:
 def _control_in_cupy(cupy: Any, matrix: Array) -> Callable[[Array], Array]:
     weights, total = cupy.asarray(matrix), cupy.zeros(_ACTUATORS, "f4")
     integrate = cupy.ElementwiseKernel("T error", "T total", "total = total / 2 + error")
-    return lambda slopes: integrate(cupy.asarray(slopes) @ weights, total).get()  # type: ignore[no-any-return]
+    return lambda slopes: integrate(cupy.asarray(slopes) @ weights, total).get()
 
 
 def _for_good(bench: Bench) -> None:

@@ -1,7 +1,7 @@
 """The shape and dtype of an array that does not exist yet."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ class Spec:
 
     Parameters
     ----------
-    shape : int or sequence of int
+    shape : int or tuple of int
         ``()`` is a single number.
     dtype : dtype-like
         A boolean, integer, float or complex type. It is kept in native byte order.
@@ -32,8 +32,8 @@ class Spec:
     shape: Shape
     dtype: DType
 
-    def __init__(self, shape: int | Iterable[int], dtype: npt.DTypeLike) -> None:
-        lengths = shape if isinstance(shape, Iterable) and np.ndim(shape) else [shape]  # type: ignore[call-overload]
+    def __init__(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> None:
+        lengths = shape if isinstance(shape, tuple | list) else [shape]
         fix = "a length of 0 or more, or a tuple of them"
         object.__setattr__(self, "shape", tuple(integer("shape", n, 0, fix) for n in lengths))
         object.__setattr__(self, "dtype", _number_type(dtype))

@@ -19,7 +19,7 @@ from gapless._persistent.layout import INBOX_OFFSET, Field, Plan
 from gapless._persistent.seat import Seat, pages
 
 _HostStep = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_uint64)
-_SPIN_WITH_GIL, _SPIN = 20e-6, 200e-6
+_SPIN_WITH_GIL, _SPIN = 20e-6, 60e-6
 
 
 class HostSeat(Seat):
@@ -38,15 +38,17 @@ class HostSeat(Seat):
         self.memory = self._memory.ctypes.data
         self._failures: dict[int, BaseException] = {}
         self._report = self._failures.__setitem__
+        # On one core, the side that spins keeps the other from running.
+        self._spin = _SPIN if machine.cores() > 1 else 0.0
         if _compiles(fields):
             self._step = self._compiled(step, function, fields)
             self._address = self._step.address
-            self.spins = (_SPIN_WITH_GIL if machine.cores() > 1 else 0.0, _SPIN)
+            self.spins = (min(_SPIN_WITH_GIL, self._spin), self._spin)
         else:
             self._step = self._interpreted(function, fields)
             self._address = ctypes.cast(self._step, ctypes.c_void_p).value
             # The step needs the GIL.
-            self.spins = (0.0, _SPIN)
+            self.spins = (0.0, self._spin)
 
     def share(self, nbytes: int) -> tuple[Array, int]:
         shared = pages(nbytes, None)
@@ -55,7 +57,7 @@ class HostSeat(Seat):
     def occupy(self, mapped: int, stay: float) -> Resident:
         rings = self._plan.requests, self._plan.answers
         return Resident.thread(
-            self._address, *rings, INBOX_OFFSET, mapped, self.memory, stay, _SPIN
+            self._address, *rings, INBOX_OFFSET, mapped, self.memory, stay, self._spin
         )
 
     def vacate(self) -> None:

@@ -49,7 +49,7 @@ class Persistent(Caller):
         The kernel steps aside at least this often, in seconds, and comes back on demand. Calls
         that wait for the whole device stall until then. With None it stays for good.
     timeout : float or None
-        Seconds that one request may take. After that `Timeout` is raised, and the kernel is spoiled.
+        Seconds that one request may take. Then `Timeout` is raised and the kernel is spoiled.
     device : str
         On "cpu" and "sim" a host thread runs the step.
 

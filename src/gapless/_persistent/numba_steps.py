@@ -103,7 +103,8 @@ def _argument(context: Any, builder: Any, field: Field, place: Any) -> Any:
     data = builder.bitcast(start, context.get_data_type(element).as_pointer())
     if field.by_value:
         return context.unpack_value(builder, element, data)
-    strides, stride = [], field.dtype.itemsize
+    strides: list[Any] = []
+    stride = field.dtype.itemsize
     for length in reversed(field.shape):
         strides.insert(0, constant(stride))
         stride *= length

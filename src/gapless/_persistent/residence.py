@@ -43,7 +43,7 @@ class Residence:
         self._mapped, address = seat.share(plan.answers.stop)
         self._window, self._window_address = np.empty(0, np.uint8), 0
         self._copying = threading.RLock()
-        self._copy_open = self._closed = False
+        self._lent = self._copy_open = self._closed = False
         with contextlib.ExitStack() as undo:
             with _others_aside(seat):
                 self._move_in(address, min(max_stay * STAY_SHARE, LONGEST_STAY), timeout)
@@ -74,9 +74,18 @@ class Residence:
         """Answer what is open, see the resident off and free its memory."""
         if self._closed or self.mailbox.inherited:
             return
-        # Whoever waits for an answer is told of a fault or a stuck step; closing need not repeat it.
-        with contextlib.suppress(Error):
+        # A fault or a stuck step is raised here only if no other call has met it.
+        reported = self.mailbox.spoiled
+        try:
             self.mailbox.drain(math.inf)
+        except Error:
+            self._move_out()
+            if not reported:
+                raise
+        else:
+            self._move_out()
+
+    def _move_out(self) -> None:
         with _moving, self._copying:
             if not self._closed and self._see_off(math.inf):
                 self._free()
@@ -131,12 +140,21 @@ class Residence:
         with self._copying:
             if self._closed:
                 raise refusal("closed")
+            if self._lent:
+                raise RuntimeError(
+                    "set or get was called while one was under way on the same thread, most "
+                    "likely from a signal handler. Let the handler set a flag instead."
+                )
             if self._copy_open:
                 # Ctrl-C ended the wait for the last copy, which may still be using the window.
                 self.mailbox.settle()
             if nbytes > self._window.size:
                 self._window, self._window_address = self.seat.share(nbytes)
-            yield
+            try:
+                self._lent = True
+                yield
+            finally:
+                self._lent = False
 
     def _copy(self, copies: list[tuple[int, int, int]]) -> None:
         words = [len(copies), *(word for triple in copies for word in triple)]

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gapless._core.dtypes import Array
-from gapless._native import Context, Lease, Pages
+from gapless._devices.pool import leased
+from gapless._native import Context, Pages
 from gapless._native.mailbox import Resident
 
 
@@ -37,4 +38,4 @@ class Seat(ABC):
 
 
 def pages(nbytes: int, context: Context | None) -> Array:
-    return np.ndarray(nbytes, np.uint8, Lease((Pages(nbytes, context, 1), 0), nbytes, None))
+    return leased((Pages(nbytes, context, 1), 0), nbytes, None, (nbytes,), np.dtype(np.uint8))

@@ -20,7 +20,8 @@ def specs(name: str, given: Any) -> tuple[Spec, ...]:
     found = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(spec, Spec) for spec in found):
         raise TypeError(
-            f"{name}={show.repr(given)} is not a Spec. Pass gl.Spec(shape, dtype) or a tuple of them."
+            f"{name}={show.repr(given)} is not a Spec. "
+            "Pass gl.Spec(shape, dtype) or a tuple of them."
         )
     if len(found) > MOST_ARRAYS:
         raise ValueError(
@@ -51,7 +52,7 @@ def initial_state(state: Any) -> dict[str, Array | np.generic]:
             f"state={show.repr(state)} is not a dict of names. "
             'Pass arrays and numbers by name, as in {"gain": 0.5}.'
         )
-    values = {}
+    values: dict[str, Array | np.generic] = {}
     for name, value in state.items():
         array = _numbers(f"state {name!r}", value)
         array = array.astype(native(array.dtype), copy=False)
