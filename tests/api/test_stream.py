@@ -267,7 +267,7 @@ def test_results_past_the_pools_cap_come_in_ordinary_memory(device, monkeypatch)
 
 
 @pytest.mark.parametrize("source", ["varying()", "gl.frames('/dev/zero', 2**20, 'u1')"])
-@pytest.mark.parametrize("on_full", ["block", "drop_oldest"])
+@pytest.mark.parametrize("on_full", ["block", pytest.param("drop_oldest", marks=pytest.mark.slow)])
 def test_an_endless_source_with_a_slow_consumer_holds_memory_flat(device, source, on_full):
     program = f"""
         import itertools, time, numpy as np, gapless as gl

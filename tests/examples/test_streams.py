@@ -85,6 +85,7 @@ def test_the_spectrogram_is_scipys_of_the_whole_signal(run, recording, tmp_path)
     np.testing.assert_allclose(np.load(tmp_path / "spectrogram.npy"), expected, 1e-4, 1e-3)
 
 
+@pytest.mark.slow
 def test_training_lowers_the_loss(run, device):
     pytest.importorskip("torch")
     losses = list(map(float, re.findall(r"loss (\S+)", run("training.py", "--device", device))))

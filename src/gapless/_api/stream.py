@@ -9,8 +9,9 @@ from gapless._api.options import Callback, Using, Workers
 from gapless._core import checks
 from gapless._core.markers import END, PENDING
 from gapless._engine.item import Sink, Source
-from gapless._engine.line import Line, Settings
+from gapless._engine.line import Line
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._engine.sources import source_of
 from gapless._native import Bell
 

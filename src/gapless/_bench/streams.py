@@ -19,8 +19,8 @@ from gapless._core.current import current
 from gapless._core.dtypes import Array, Shape
 from gapless._core.markers import END, PENDING
 from gapless._core.sizes import KIB, MIB
-from gapless._engine.line import Settings
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._io.frames import Frames, FrameSource, frames
 from gapless._native import Bell
 

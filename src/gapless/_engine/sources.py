@@ -9,8 +9,8 @@ import numpy as np
 
 from gapless._core.markers import END
 from gapless._engine.item import Source
-from gapless._engine.line import Settings
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._native import Bell
 
 # Iterating these runs no code of the user's: it cannot block, and it refills nothing.

@@ -21,6 +21,7 @@ from gapless._native.reader import Outcome
 # outlast that at the speed of a fast socket.
 _BYTES_AHEAD = 64 * MIB
 MOST_AHEAD = 256
+_BATCH = 3
 _REMEMBERED = 16  # frames whose sizes predict the next one's
 _BYTE = np.dtype("u1")
 _NOTHING = memoryview(bytearray())
@@ -47,6 +48,7 @@ class Reading:
         self._slots: collections.deque[_Slot] = collections.deque()
         self._unskipped, self._skipping = offset, Post(_NOTHING, _NOTHING)
         self._index = 0  # of the next frame
+        self._low = 0  # so few slots call for more
         self._carry = b""
         self._sizes = collections.deque([0], _REMEMBERED)
         self._counts = format.count(first=False), format.count(first=True)
@@ -87,7 +89,8 @@ class Reading:
             slot = slots.popleft()
             if slot.post.outcome is Outcome.FILLED:
                 item = self._whole(slot, device)
-                self._post(wire, device, ahead)
+                if len(slots) <= self._low:
+                    self._post(wire, device, ahead)
                 return item
             if slot.post.outcome is not Outcome.DECLINED:
                 return self._last(slot, wire)
@@ -119,6 +122,8 @@ class Reading:
         # Where sizes vary this is a guess. The wire declines a frame that outgrows it.
         guess = max(self._sizes) if ahead > 1 else 0
         ahead = min(ahead, max(2, _BYTES_AHEAD // (max(guess, format.unit) + format.carried)))
+        # Posting several at a time shares the wake-up, and keeps it out of most frames' way.
+        self._low = ahead - min(_BATCH, (ahead + 1) // 2)
         while len(slots) < ahead:
             first = self._index == 0 and not slots
             head = memoryview(bytearray(format.head_size)) if format.head_size else _NOTHING
@@ -136,6 +141,8 @@ class Reading:
 
     def _whole(self, slot: _Slot, device: Device) -> Any:
         format = self._format
+        if not format.carried and not format.varies:
+            return self._item(slot, np.ndarray(format.shape, format.dtype, slot.buffer))
         size = slot.post.got - len(slot.post.head)
         data = self._join(slot, size)
         if format.carried:

@@ -11,8 +11,8 @@ from gapless._devices import waiting
 from gapless._devices.choice import choose
 from gapless._devices.device import Device
 from gapless._engine.item import Source
-from gapless._engine.line import Settings
 from gapless._engine.link import Link
+from gapless._engine.settings import Settings
 from gapless._io.frame_format import Format
 from gapless._io.frame_reading import MOST_AHEAD, Reading
 from gapless._io.wire_origins import Origin, origin_of

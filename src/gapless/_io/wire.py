@@ -60,10 +60,11 @@ class DescriptorWire(Wire):
             if not bell.watch(transfer):
                 return False
         post.outcome, post.got = outcome, transfer.nbytes
-        try:
-            transfer.check()
-        except OSError as error:
-            post.error = error
+        if outcome is Outcome.FAILED:
+            try:
+                transfer.check()
+            except OSError as error:
+                post.error = error
         return True
 
     def close(self) -> None:
