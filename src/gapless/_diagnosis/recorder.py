@@ -29,8 +29,6 @@ FIELDS = {
     "CONCURRENT_KERNEL": (*_WORK, "name"),
     "MEMCPY": (*_WORK, "bytes", "copy_kind", "src_kind", "dst_kind"),
     "MEMSET": (*_WORK, "bytes"),
-    "CUDA_EVENT": ("correlation_id", "context_id", "stream_id", "event_id"),
-    "SYNCHRONIZATION": ("correlation_id", "context_id", "stream_id", "cuda_event_id", "type"),
 }
 
 # Frameworks make these calls by the thousand, and threads spin on the queries.
@@ -91,7 +89,7 @@ class Recorder:
         for activity in activities:
             if (known := self._kinds.get(int(activity.kind))) is not None:
                 kind, fields = known
-                record = [kind, *fields(activity)]
+                record: list[Any] = [kind, *fields(activity)]
                 if kind in self._calls:
                     record[-1] = self._calls[kind].get(record[-1], f"call {record[-1]}")
                 lines.append(json.dumps(record, default=_plain) + "\n")

@@ -1,9 +1,148 @@
 """`trace`: record what gapless does while a block, or a whole program, runs."""
 
+import atexit
+import collections
+import os
+import sys
+from pathlib import Path
+from types import TracebackType
+from typing import Self
 
-def trace() -> None:
-    raise NotImplementedError
+from gapless._core import spans
+from gapless._diagnosis import saving
+from gapless._diagnosis.observer import RunObserver
+from gapless._diagnosis.report import Report
+from gapless._diagnosis.run_rules import report_on
+from gapless._diagnosis.runs import RunLog
+
+MOST_SPANS = 200_000
+MOST_RUNS = 1000
+
+_recording: list["Trace"] = []
+
+
+def trace() -> "Trace":
+    """Record every `map`, `reduce`, `stream` and `prefetch` that starts inside a `with` block.
+
+    Runs on any thread are recorded. Memory is bounded: the timeline keeps the last 200,000 spans
+    of the last 1,000 runs, and the report covers those runs in full.
+
+    Returns
+    -------
+    Trace
+        A context manager, with `report()` and `save(path)`.
+
+    Examples
+    --------
+    >>> with gl.trace() as t:
+    ...     y = gl.map(np.sqrt, np.arange(1000.0), chunk=100)
+    >>> t.report().counts
+    {'items': 10}
+    >>> t.save("run.html")
+    """
+    return Trace()
+
+
+class Trace:
+    """What `trace` returns. It may be read while it is still recording."""
+
+    def __init__(self) -> None:
+        self._observers: collections.deque[RunObserver] = collections.deque(maxlen=MOST_RUNS)
+        self._started = 0
+        self._logs: list[RunLog] | None = None  # once it has ended
+
+    def __enter__(self) -> Self:
+        if self in _recording or self._logs is not None:
+            raise RuntimeError("This trace has been used. Call gl.trace() for a new one.")
+        _recording.append(self)
+        spans.observe = _observe
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        _recording.remove(self)
+        if not _recording:
+            spans.observe = None
+        for observer in self._observers.copy():
+            if not any(observer in other._observers for other in _recording):
+                observer.close()
+        self._logs = self._read(wait=error is None)
+        self._observers.clear()
+
+    def report(self) -> Report:
+        """Return each stage's busy time, the bottleneck, and what to change. Print it."""
+        logs = self._read()
+        return report_on(logs, self._started - len(logs))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a timeline (".html"), or a file for Perfetto (".json", ".json.gz")."""
+        logs = self._read()
+        saving.save_runs(Path(path), logs, self._started - len(logs))
+
+    def _read(self, wait: bool = True) -> list[RunLog]:
+        if self._logs is not None:
+            return self._logs
+        self._trim()
+        return [observer.log(wait) for observer in self._observers.copy()]
+
+    def _follow(self, observer: RunObserver) -> None:
+        if self._observers and (last := self._observers[-1]).closed:
+            last.close()  # its last kernels have most likely ended, and their events can go
+        self._started += 1
+        self._observers.append(observer)
+        self._trim()
+
+    def _trim(self) -> None:
+        room = MOST_SPANS
+        for observer in reversed(self._observers.copy()):
+            room -= len(observer.spans)
+            while room < 0 and observer.spans:
+                observer.spans.popleft()
+                room += 1
+
+
+def _observe(run: spans.Run) -> RunObserver:
+    observer = RunObserver(run, MOST_SPANS)
+    for each in _recording.copy():
+        each._follow(observer)
+    return observer
 
 
 def trace_program() -> None:
-    raise NotImplementedError
+    """Trace until the interpreter exits, then save to the path in `GAPLESS_TRACE`."""
+    path = Path(os.environ["GAPLESS_TRACE"]).expanduser().absolute()
+    try:
+        saving.check_path(path)
+    except (ValueError, OSError) as error:
+        error.add_note("The path is from GAPLESS_TRACE.")
+        raise
+    # Child processes inherit the variable, and must not write over this one's file.
+    first = os.environ.setdefault("_GAPLESS_TRACE_PID", str(os.getpid())) == str(os.getpid())
+    if not first:
+        path = path.with_name(f"{os.getpid()}.{path.name}")
+    atexit.register(_save_at_exit, Trace().__enter__(), path, os.getpid(), first)
+
+
+def _save_at_exit(program: Trace, path: Path, pid: int, even_empty: bool) -> None:
+    if os.getpid() != pid:
+        return
+    program.__exit__(None, None, None)
+    try:
+        if even_empty or program._started:
+            program.save(path)
+    except OSError as error:
+        print(f"gapless: GAPLESS_TRACE could not be saved: {error}", file=sys.stderr)
+
+
+def _forget_in_child() -> None:
+    # The parent's events belong to its CUDA context, and its probes' threads are gone.
+    for each in _recording:
+        each._observers.clear()
+        each._started = 0
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

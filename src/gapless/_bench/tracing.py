@@ -1,0 +1,74 @@
+"""What tracing costs, and how well `gapless explain` predicts what overlap would give."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import gapless as gl
+from gapless._bench.arrays import pageable
+from gapless._bench.harness import Bench, Figure, Measure, Skipped, is_double, spoil
+from gapless._core.extras import installed
+
+_PRODUCT = Path("examples/mistakes/matrix_product.py")
+
+
+def _cost(bench: Bench) -> None:
+    x, y = pageable(bench)
+    samples: dict[bool, list[float]] = {False: [], True: []}
+    # The machine drifts by more than the difference, so the two take turns, in either order.
+    for traced in [True, *[False, True, True, False] * bench.repeats]:
+        spoil(y)
+        start = time.perf_counter()
+        with gl.trace() if traced else contextlib.nullcontext() as trace:
+            gl.map(lambda x: x * 2, x, out=y, device=bench.device.name, progress=False)
+        samples[traced].append(time.perf_counter() - start)
+        bench.verify(is_double(y, x) and (trace is None or trace.report().stages["compute"]))
+    off, on = Figure(samples[False], "s"), Figure(samples[True][1:], "s")
+    bench.report("map, not traced", off.rate(x.nbytes))
+    cost = Measure("time over not traced", on.median / off.median, at_most=1.03)
+    bench.report("map, traced", on.rate(x.nbytes), cost)
+
+
+def _cost_per_item(bench: Bench) -> None:
+    items = [np.ones(256, "f4")] * bench.size(10240)
+
+    def drain(traced: bool) -> int:
+        with gl.trace() if traced else contextlib.nullcontext():
+            return sum(
+                int(y[0]) for y in gl.stream(lambda x: x * 2, items, device=bench.device.name)
+            )
+
+    for name, traced in (("not traced", False), ("traced", True)):
+        seconds = bench.time(lambda t=traced: drain(t), lambda total: total == 2 * len(items))  # type: ignore[misc]
+        each = Figure([sample / len(items) for sample in seconds.samples], "s")
+        bench.report(f"an item of 1 KiB, {name}", each.to("µs"))
+
+
+def _prediction(bench: Bench) -> None:
+    if bench.device.kind != "cuda" or not (installed("cupy") and installed("cupti")):
+        raise Skipped("needs a GPU, CuPy and cupti-python")
+    if not _PRODUCT.exists():
+        raise Skipped(f"needs {_PRODUCT}: run it from a checkout")
+    report = json.loads(_python("-m", "gapless", "explain", "--json", _PRODUCT))
+    bench.verify(report["findings"][0]["code"] == "pageable-copy")
+    loop = (report["parts"] or [report])[-1]
+    twin = float(_python(_PRODUCT, "--gapless").split()[0]) / 1e3
+    bench.report("matrix product, four streams", Figure([loop["wall"]], "s").to("ms"))
+    bench.report("matrix product, predicted best", Figure([loop["best"]], "s").to("ms"))
+    error = Measure("error of the prediction", abs(loop["best"] - twin) / twin, at_most=0.2)
+    bench.report("matrix product, gl.map", Figure([twin], "s").to("ms"), error)
+
+
+def _python(*arguments: str | Path) -> str:
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
+    if done.returncode:
+        raise gl.Error(f"{_PRODUCT} failed:\n{done.stderr}")
+    return done.stdout
+
+
+CASES = {"cost": _cost, "cost per item": _cost_per_item, "prediction": _prediction}

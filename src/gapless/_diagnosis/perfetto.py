@@ -1,0 +1,121 @@
+"""A saved trace: Chrome's trace event format, which Perfetto loads. docs/diagnosis.md defines it.
+
+All that a report needs is in the events, so a bare list of them reads the same.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from gapless._diagnosis.chart import rows_of
+from gapless._diagnosis.report import printable
+from gapless._diagnosis.runs import LANES, Cutting, RunLog, Span
+
+VERSION = 1
+MARK = "gapless_trace"
+
+Event = dict[str, Any]
+
+
+def dumps(logs: Sequence[RunLog], omitted: int) -> str:
+    origin = min((log.start for log in logs), default=0.0)
+    events = [_about(MARK, 0, 0, version=VERSION, omitted_runs=omitted)]
+    for number, log in enumerate(logs, omitted + 1):
+        events += _events(log, number, origin)
+    lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
+    return f'{{"displayTimeUnit":"ms","traceEvents":[\n{lines}\n]}}\n'
+
+
+def _about(kind: str, pid: int, tid: int, /, **args: Any) -> Event:
+    return {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": args}
+
+
+def _events(log: RunLog, pid: int, origin: float) -> Iterator[Event]:
+    def slice_of(category: str, name: str, tid: int, start: float, end: float, args: Any) -> Event:
+        # Rounding the ends, not the length, keeps neighbours from overlapping.
+        first, last = (round((time - origin) * 1e6, 3) for time in (start, end))
+        times = {"ts": first, "dur": round(last - first, 3)}
+        return {
+            "ph": "X",
+            "cat": category,
+            "name": name,
+            "pid": pid,
+            "tid": tid,
+            **times,
+            "args": args,
+        }
+
+    totals = asdict(replace(log, spans=[]))
+    for name in ("start", "end", "spans"):
+        del totals[name]
+    yield _about("process_name", pid, 0, name=f"run {pid}, {log.title}")
+    yield _about("thread_name", pid, 1, name="run")
+    yield slice_of("gapless.run", log.verb, 1, log.start, log.end, totals)
+    # Perfetto drops slices of one thread that overlap without nesting.
+    rows = [
+        (lane, row) for lane in LANES for row in rows_of([s for s in log.spans if s.lane == lane])
+    ]
+    for tid, (lane, row) in enumerate(rows, 2):
+        yield _about("thread_name", pid, tid, name=lane)
+        yield _about("thread_sort_index", pid, tid, sort_index=tid)
+        for span in row:
+            args = {"item": span.item} | ({"bytes": span.nbytes} if span.nbytes else {})
+            yield slice_of("gapless.span", lane, tid, span.start, span.end, args)
+
+
+def read(mark: Event, events: Sequence[Event]) -> tuple[list[RunLog], int]:
+    """Return the runs, and how many earlier ones were not kept."""
+    if (version := mark["args"]["version"]) != VERSION:
+        raise ValueError(
+            f"it is a gapless trace of version {printable(version, 20)}, and this gapless reads "
+            f"version {VERSION}. Run: pip install --upgrade gapless"
+        )
+    logs = {e["pid"]: _log(e) for e in events if e.get("cat") == "gapless.run"}
+    for event in events:
+        if event.get("cat") == "gapless.span" and event["name"] in LANES:
+            args = event["args"]
+            span = Span(event["name"], int(args["item"]), *times(event), int(args.get("bytes", 0)))
+            logs[event["pid"]].spans.append(span)
+    return sorted(logs.values(), key=lambda log: log.start), int(mark["args"]["omitted_runs"])
+
+
+def times(event: Event, origin: float = 0) -> tuple[float, float]:
+    start, length = float(event["ts"]) - origin, float(event["dur"])
+    if not math.isfinite(start + length):
+        raise ValueError(f"an event has the time {event['ts']} and the length {event['dur']}")
+    return start / 1e6, (start + max(0.0, length)) / 1e6
+
+
+def _log(event: Event) -> RunLog:
+    args, cut = event["args"], event["args"]["cutting"]
+
+    def table(name: str, kind: type) -> Any:
+        return {lane: kind(args[name][lane]) for lane in LANES if lane in args[name]}
+
+    return RunLog(
+        printable(args["verb"]),
+        printable(args["device"]),
+        int(args["depth"]),
+        *times(event),
+        workers=table("workers", int),
+        cutting=None if cut is None else _cutting(cut),
+        items=int(args["items"]),
+        busy=table("busy", float),
+        nbytes=table("nbytes", int),
+        waits=int(args["waits"]),
+        waited=float(args["waited"]),
+        gil=table("gil", float),
+        forgotten=int(args["forgotten"]),
+    )
+
+
+def _cutting(cut: dict[str, Any]) -> Cutting:
+    chunk, lengths, *storage = (
+        [max(1, int(n)) for n in axes]
+        for axes in (cut["chunk"], cut["lengths"], *cut["storage_chunks"])
+    )
+    if any(len(axes) != len(chunk) for axes in (lengths, *storage)):
+        raise ValueError("a run's chunk, lengths and storage chunks differ in their axes")
+    return Cutting(int(cut["chunks"]), int(cut["chunk_bytes"]), chunk, lengths, storage)

@@ -1,0 +1,65 @@
+"""Reads the events of a PyTorch profiler trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gapless._diagnosis.perfetto import Event, times
+from gapless._diagnosis.profile import Call, Kind, Profile, Queue, Work, assemble, call_name
+from gapless._diagnosis.report import printable
+
+# The short names are those of PyTorch 1.
+_CALLS = frozenset({"cuda_runtime", "cuda_driver", "runtime"})
+_WORK: dict[str, Kind] = {
+    "kernel": "kernel",
+    "gpu_memset": "memset",
+    "memset": "memset",
+    "gpu_memcpy": "device copy",
+    "memcpy": "device copy",
+}
+CATEGORIES = _CALLS | _WORK.keys()
+HOST_CATEGORIES = frozenset({"cpu_op", "operator", "user_annotation", "python_function", "trace"})
+
+_COPIES: dict[str, Kind] = {
+    "HtoD": "upload",
+    "HtoA": "upload",
+    "DtoH": "download",
+    "AtoH": "download",
+}
+_DEFAULT_STREAM = 7  # the trace does not say, but CUPTI numbers a first context's so
+
+
+def category(event: Event) -> str:
+    return str(event.get("cat")).lower()
+
+
+def read(events: Sequence[Event]) -> Profile:
+    slices = [e for e in events if e["ph"] == "X" and category(e) in CATEGORIES]
+    origin = min((float(event["ts"]) for event in slices), default=0.0)
+    queues: dict[tuple[Any, ...], Queue] = {}
+    return assemble(
+        [_work(e, origin, queues) for e in slices if category(e) in _WORK and not _on_host(e)],
+        [_call(e, origin) for e in slices if category(e) in _CALLS],
+    )
+
+
+def _on_host(event: Event) -> bool:
+    return str(event["name"]).startswith("Memcpy HtoH")
+
+
+def _call(event: Event, origin: float) -> Call:
+    thread, correlation = (event.get("pid"), event.get("tid")), event["args"].get("correlation")
+    return Call(call_name(event["name"]), *times(event, origin), thread, correlation)
+
+
+def _work(event: Event, origin: float, queues: dict[tuple[Any, ...], Queue]) -> Work:
+    args, name, kind = event["args"], printable(event["name"]), _WORK[category(event)]
+    if kind == "device copy":
+        kind = _COPIES.get(name.removeprefix("Memcpy ")[:4], kind)
+    key = int(args.get("device", 0)), int(args["stream"]), args.get("context")
+    if key not in queues:
+        queues[key] = Queue(*key, default=key[1] == _DEFAULT_STREAM)
+    pageable = kind in ("upload", "download") and "Pageable" in name
+    nbytes = max(0, int(args.get("bytes", 0)))
+    return Work(
+        kind, name, *times(event, origin), queues[key], args.get("correlation"), nbytes, pageable
+    )

@@ -1,0 +1,62 @@
+"""What a trace keeps of one call of a verb. Times are seconds on `time.perf_counter`'s clock."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gapless._core.spans import STAGES
+
+ISSUE = "issue"
+"""On a card, the calling thread's time in `fn`. "compute" is then the stream's."""
+
+LANES = (*STAGES[:3], ISSUE, *STAGES[3:])
+
+
+class Span(NamedTuple):
+    lane: str
+    item: int
+    start: float
+    end: float
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How `map` or `reduce` cut its arrays. Lists have an entry for each axis that is cut."""
+
+    chunks: int
+    chunk_bytes: int
+    chunk: list[int]
+    lengths: list[int]
+    storage_chunks: list[list[int]]  # of each input that has them
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """The totals cover the whole run, even where `spans` holds only its end."""
+
+    verb: str
+    device: str
+    depth: int
+    start: float
+    end: float
+    workers: dict[str, int] = field(default_factory=dict)
+    cutting: Cutting | None = None
+    items: int = 0
+    busy: dict[str, float] = field(default_factory=dict)
+    nbytes: dict[str, int] = field(default_factory=dict)
+    waits: int = 0
+    """Calls of `fn` that took long and left the GPU with nothing to do."""
+    waited: float = 0.0
+    gil: dict[str, float] = field(default_factory=dict)
+    """Time for which each stage kept the GIL from a thread that wanted it."""
+    forgotten: int = 0
+    """Spans that made room for later ones."""
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def wall(self) -> float:
+        return self.end - self.start
+
+    @property
+    def title(self) -> str:
+        return f"{self.verb} on {self.device}" + (", the plain loop" if self.depth == 1 else "")
