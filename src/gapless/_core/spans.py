@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gapless import _native
+from gapless._native import Context, Transfer
 
 STAGES = ("read", "before", "upload", "compute", "download", "after", "write", "consumer")
 
@@ -15,7 +15,7 @@ class Run:
 
     verb: str
     device: str
-    context: _native.Context | None  # None on the CPU
+    context: Context | None  # None on the CPU
     depth: int
     workers: dict[str, int]  # threads of each host stage
     facts: dict[str, Any] = field(default_factory=dict)  # the verb's own, such as its chunk
@@ -30,7 +30,7 @@ class Observer(Protocol):
     def leave(self, entered: Any) -> None:
         """The stage for which `enter` returned `entered` is through."""
 
-    def transfer(self, stage: str, item: int, transfer: _native.Transfer) -> None:
+    def transfer(self, stage: str, item: int, transfer: Transfer) -> None:
         """A copy has ended. A direct one has timed events; others have times on the host."""
 
     def close(self) -> None:

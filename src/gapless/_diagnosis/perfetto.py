@@ -67,9 +67,9 @@ def _events(log: RunLog, pid: int, origin: float) -> Iterator[Event]:
 
 def read(mark: Event, events: Sequence[Event]) -> tuple[list[RunLog], int]:
     """Return the runs, and how many earlier ones were not kept."""
-    if (version := mark["args"]["version"]) != VERSION:
+    if (version := int(mark["args"]["version"])) != VERSION:
         raise ValueError(
-            f"it is a gapless trace of version {printable(version, 20)}, and this gapless reads "
+            f"it is a gapless trace of version {version}, and this gapless reads "
             f"version {VERSION}. Run: pip install --upgrade gapless"
         )
     logs = {e["pid"]: _log(e) for e in events if e.get("cat") == "gapless.run"}

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gapless._diagnosis.report import printable
 
@@ -39,8 +39,7 @@ class Call:
         return _role(self.name)
 
 
-@dataclass(frozen=True)
-class Queue:
+class Queue(NamedTuple):
     """A CUDA stream."""
 
     device: int
