@@ -34,23 +34,37 @@ class Stats:
         return dict(vars(self))[name]  # type: ignore[no-any-return]
 
 
-class Stream:
-    """The results of `stream` or `prefetch`, in order: an iterator and a context manager."""
+class _Tether:
+    """Closes a line when its stream is dropped. No thread refers to either of the two.
+
+    `weakref.finalize` would keep the stream for good wherever `fn` leads back to it, as a method
+    of its owner does.
+    """
 
     def __init__(self, line: Line) -> None:
         self._line = line
 
     def __del__(self) -> None:
-        # No thread refers to this object, so dropping it ends them. `weakref.finalize` would keep
-        # it for good wherever `fn` leads back to it, as a method of its owner does.
         if not self._line.closed:
             self._line.close()
+
+
+class Stream:
+    """The results of `stream` or `prefetch`, in order: an iterator and a context manager."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._tether: _Tether | None = _Tether(line)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        item = self._line.next()
+        try:
+            item = self._line.next()
+        finally:
+            if self._line.closed:
+                self._untie()
         if item is END:
             raise StopIteration
         return item.value
@@ -60,6 +74,7 @@ class Stream:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._line.close(interrupted=kind is KeyboardInterrupt)
+        self._untie()
 
     def run(self) -> Stats:
         """Take every result and drop it, for a stream whose work is done in `fn` or `after`."""
@@ -71,6 +86,11 @@ class Stream:
     def close(self) -> None:
         """Discard the items in flight, end the threads, and close a source that is a generator."""
         self._line.close()
+        self._untie()
+
+    def _untie(self) -> None:
+        # Left to the garbage collector, its `__del__` would swallow a Ctrl-C that came meanwhile.
+        self._tether = None
 
     @property
     def stats(self) -> Stats:
