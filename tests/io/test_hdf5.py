@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, random_array
+from support import assert_same, random_array, run_quietly
 
 import gapless as gl
 
@@ -145,6 +145,24 @@ def test_a_failure_leaves_the_file_as_it_was_to_the_byte(scan):
     with pytest.raises(ZeroDivisionError):
         gl.map(lambda x: x * (1 // (gl.current().index - 2)), X * 1.0, chunk=9, out=f"{scan}::y")
     assert scan.read_bytes() == before
+
+
+def test_a_disk_that_fills_while_the_result_joins_the_file_spares_the_file(scan):
+    program = """
+        import os, resource, sys
+        import numpy as np
+        import gapless as gl
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(sys.argv[1]) + 50_000, -1))
+        try:
+            gl.map(lambda x: x, np.ones(20_000), out=f"{sys.argv[1]}::y", device="cpu")
+        except OSError as error:
+            print(error.strerror)
+    """
+    before = scan.read_bytes()
+    assert "File too large" in run_quietly(program, scan)
+    assert scan.read_bytes() == before
+    assert list(scan.parent.iterdir()) == [scan]
 
 
 @pytest.mark.parametrize(

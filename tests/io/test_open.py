@@ -88,6 +88,14 @@ def test_a_foreign_file_is_named_for_what_it_is(tmp_path, suffix, content, cause
         gl.open(tmp_path / f"x{suffix}")
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_an_opened_array_is_pickled_as_its_path(tmp_path, suffix):
+    x = random_array((100, 50))
+    sent = pickle.dumps(gl.map(lambda x: x, x, out=tmp_path / f"x{suffix}", device="cpu"))
+    assert len(sent) < 1000
+    assert_same(pickle.loads(sent)[:], x)
+
+
 def test_pickled_objects_are_never_loaded(tmp_path):
     np.save(tmp_path / "x.npy", np.array([{}, None]), allow_pickle=True)
     with pytest.raises(ValueError, match="never loaded"):

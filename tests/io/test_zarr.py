@@ -26,6 +26,7 @@ def test_an_array_reads_the_same_by_path_and_by_handle(tmp_path, storage):
     array = zarr.create_array(tmp_path / "x", data=X, chunks=(8, 10), **storage)
     for source in (array, tmp_path / "x"):
         assert_same(gl.map(double, source, chunk=7, device="cpu"), X * 2)
+        assert_same(gl.map(lambda x, w: x + w, X, gl.whole(source), device="cpu"), X * 2)
 
 
 @pytest.mark.parametrize("version", [2, 3])

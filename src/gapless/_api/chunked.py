@@ -11,7 +11,7 @@ from gapless._api import options
 from gapless._api.progress import Progress
 from gapless._arrays import planning
 from gapless._arrays.geometry import Chunk, Plan
-from gapless._arrays.operands import Operand
+from gapless._arrays.operands import Operand, is_sliceable
 from gapless._arrays.sink import JoiningSink, OutAxes
 from gapless._arrays.source import ChunkSource
 from gapless._core import checks, nests
@@ -153,9 +153,8 @@ class ChunkedCall:
     def _constant(self, number: int, value: Any) -> Any:
         def check(leaf: Any) -> Any:
             is_path = leaf is value and isinstance(leaf, str | os.PathLike)
-            sliceable = all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
             if (
-                not (is_path or sliceable)
+                not (is_path or is_sliceable(leaf))
                 or hasattr(leaf, "__cuda_array_interface__")
                 or leaves.on_gpu(leaf)
             ):
@@ -163,7 +162,8 @@ class ChunkedCall:
             self.wholes.append(Operand(leaf, f"array {number}"))
             return self.wholes[-1]
 
-        return nests.map_leaves(check, value)
+        # Zarr's array is a dataclass, which would pass for a nest.
+        return check(value) if is_sliceable(value) else nests.map_leaves(check, value)
 
     def _budget(self, memory: Any) -> int:
         fix = 'a number of bytes, or text such as "2GB" or "512MiB"'

@@ -15,6 +15,7 @@ from gapless._devices.device import Device
 from gapless._frameworks import leaves, tensors
 from gapless._io import files, hdf5, zarr
 from gapless._io.locations import inode
+from gapless._io.plain import FileArray
 from gapless._io.stored import Box, StoredArray, files_in
 
 Index = tuple[slice, ...]
@@ -80,6 +81,10 @@ class Operand:
             self.host[index] = values
         else:
             device.copy(self.host[index], values.astype(self.dtype))
+
+    def written(self, index: Index) -> None:
+        if isinstance(self.array, FileArray):
+            self.array.written(self.array.span[index])
 
     def _rewrites_rows(self, index: Index) -> bool:
         alone = isinstance(self.host, FileSpan) and not getattr(self.array, "shared", True)
@@ -174,6 +179,10 @@ class Operand:
         return self.identity == other.identity
 
 
+def is_sliceable(value: Any) -> bool:
+    return all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
+
+
 def _direct(array: Any, name: str) -> Host | None:
     leaves.refuse_masked(array, name)
     if leaves.on_gpu(array) or hasattr(array, "__cuda_array_interface__"):
@@ -188,7 +197,7 @@ def _direct(array: Any, name: str) -> Host | None:
     span = getattr(array, "span", None)
     if isinstance(span, FileSpan):
         return span
-    if not all(hasattr(array, wanted) for wanted in ("shape", "dtype", "__getitem__")):
+    if not is_sliceable(array):
         raise TypeError(
             f"{name} is {show.repr(array)}, which is not an array. Pass something with shape, "
             "dtype and slicing, or a path; numpy.asarray converts a list. Give fn other values "

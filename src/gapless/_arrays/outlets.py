@@ -86,7 +86,7 @@ class GivenOutlet(Outlet):
         same_rank = len(out.shape) == len(shape)
         totals = claim.totals or [out.shape[axes[0]] if same_rank else -1]
         if not same_rank or resized(shape, axes, totals) != out.shape:
-            wanted = str(resized(shape, axes, claim.totals or [-1])).replace("-1", "n")
+            wanted = str(resized(shape, axes, totals)).replace("-1", "n")
             raise ValueError(
                 f"{out.name} has shape {out.shape}, but results of shape {shape} join to {wanted}. "
                 "Pass an out of that shape, or another out_axis."

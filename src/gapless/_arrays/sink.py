@@ -130,6 +130,7 @@ class JoiningSink(Sink):
                 if values is None:
                     raise TypeError("after returned an array on the GPU. Return a host array.")
                 out.write(index, values, self._link.device)
+            out.written(index)
         item.value = item.targets = None
         if self._written is not None:
             self._written(range(item.index, item.index + 1))

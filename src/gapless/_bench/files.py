@@ -15,15 +15,17 @@ from typing import Any
 import numpy as np
 
 import gapless as gl
+from gapless._bench import link
 from gapless._bench.harness import Bench, Figure, Measure, Skipped, is_double
 from gapless._core.dtypes import Layout
 from gapless._core.sizes import GIB, MIB, format_size
 from gapless._devices import machine
 from gapless._io import hdf5_output, npy
-from gapless._io.plain import sync_path
+from gapless._io.plain import start_writeback, sync_path
 
 _DTYPE = np.dtype("i8")  # sums of integers are exact in any order
 _PARTS = 256
+_WRITEBACK = 64 * MIB
 
 _ONE_RUN = """
 import sys, time
@@ -89,24 +91,29 @@ def _reading_alone(bench: Bench, path: Path) -> Figure:
 
 
 def _writing_alone(bench: Bench, path: Path, nbytes: int) -> Figure:
-    """As `map` does, this makes a new file and waits until it is on the disk."""
+    """The best of several ways to make a new file and wait, as `map` does, until it is on disk."""
 
-    def write(threads: int) -> int:
+    def write(threads: int, early: bool) -> int:
+        def put(data: bytearray, at: int) -> int:
+            moved = os.pwrite(file.fileno(), data, at)
+            if early and (at + MIB) % _WRITEBACK == 0:
+                start_writeback(file.fileno(), at + MIB - _WRITEBACK, _WRITEBACK)
+            return moved
+
         with path.open("xb") as file:
             file.truncate(nbytes)
-            number = file.fileno()
-            moved = _in_blocks(nbytes, threads, MIB, lambda data, at: os.pwrite(number, data, at))
-            os.fsync(number)
+            moved = _in_blocks(nbytes, threads, MIB, put)
+            os.fsync(file.fileno())
         return moved
 
     figures = [
         bench.time(
-            partial(write, threads),
+            partial(write, *way),
             lambda moved: moved == nbytes,
             prepare=partial(path.unlink, missing_ok=True),
             warm_up=False,
         )
-        for threads in {1, machine.cores()}
+        for way in {(1, False), (1, True), (machine.cores(), True)}
     ]
     path.unlink()
     return min(figures, key=lambda figure: figure.median)
@@ -124,11 +131,12 @@ def _reduce(name: str, bench: Bench) -> None:
             lambda result: int(result) == total,
         )
     bench.report("best multi-threaded read", alone.rate(nbytes))
-    bench.report(
-        f"reduce over {format_size(nbytes)} in {name}",
-        ours.rate(nbytes),
-        Measure("of the read's speed", alone.median / ours.median, at_least=0.75),
-    )
+    measures = [Measure("of the read's speed", alone.median / ours.median, at_least=0.75)]
+    if bench.device.kind != "cpu":
+        # Many cores can read the cache faster than the link can carry it.
+        ceiling = link.ceilings(bench).up.median
+        measures.append(Measure("of the upload ceiling", ours.rate(nbytes).median / ceiling))
+    bench.report(f"reduce over {format_size(nbytes)} in {name}", ours.rate(nbytes), *measures)
 
 
 def _file_to_file(bench: Bench) -> None:

@@ -1,7 +1,6 @@
 """Safe output: a result is written in a folder beside its path, and moves there when whole."""
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import hashlib
@@ -16,7 +15,7 @@ import numpy as np
 from gapless._core.dtypes import Layout, Shape, opaque_name
 from gapless._io import files, hdf5, hdf5_output, locations, npy, raw, tiff, zarr
 from gapless._io.locations import HDF5, NPY, RAW, TIFF, ZARR, Location
-from gapless._io.plain import FileArray, sync_path
+from gapless._io.plain import FileArray, libc, sync_path
 from gapless._io.stored import StoredArray
 from gapless._io.zarr import ZarrDraft
 
@@ -132,10 +131,7 @@ class Draft:
         return self.published(Layout(array.shape, array.dtype))
 
     def published(self, layout: Layout) -> StoredArray:
-        if self.format == RAW:
-            return files.open(self.target.path, *layout)
-        readers = {NPY: npy.read, HDF5: hdf5.read, TIFF: tiff.read, ZARR: zarr.read}
-        return readers[self.format](self.target)
+        return files.open_at(self.target, (*layout, 0, "C") if self.format == RAW else None)
 
     def close(self) -> None:
         """Let go of the folder, and remove it unless it is lasting."""
@@ -183,7 +179,7 @@ class Draft:
             return None
         if self.target.name is not None:
             return hdf5_output.create(path, layout, self.target.name)
-        return {NPY: npy, RAW: raw, TIFF: tiff}[self.format].create(path, layout)  # type: ignore[no-any-return]
+        return {NPY: npy.create, RAW: raw.create, TIFF: tiff.create}[self.format](path, layout)
 
     def _publish_file(self, array: FileArray) -> None:
         whole: Path | None = array.location.path
@@ -259,5 +255,5 @@ def _locked(folder: Path) -> Iterator[None]:
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step. Return False where the system cannot."""
     from_here, exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
-    rename: Any = getattr(ctypes.CDLL(None), "renameat2", None)
+    rename: Any = getattr(libc(), "renameat2", None)
     return bool(rename) and not rename(from_here, bytes(first), from_here, bytes(second), exchange)

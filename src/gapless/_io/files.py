@@ -1,6 +1,7 @@
 """`open`: a path as an array, whatever its format."""
 
 import errno
+import functools
 import glob
 import os
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, Literal
 from gapless._io import hdf5, locations, npy, raw, tiff, zarr
 from gapless._io.locations import HDF5, NPY, RAW, TIFF, ZARR, Location
 from gapless._io.stored import StoredArray
+
+RawLayout = tuple[Any, Any, Any, Any]  # shape, dtype, offset and order, as the user gave them
 
 _READERS = {NPY: npy.read, HDF5: hdf5.read, TIFF: tiff.read}
 
@@ -46,18 +49,27 @@ def open(
     >>> gl.open("ramp.raw", shape=(-1, 2), dtype="u2", offset=4).shape
     (2, 2)
     """
-    location = Location.parse(path)
-    file = location.path
     is_raw = shape is not None or dtype is not None or offset != 0 or order != "C"
-    if not is_raw and not file.is_file():
-        return _open_many(location, os.fspath(path))
+    return open_at(Location.parse(path), (shape, dtype, offset, order) if is_raw else None)
+
+
+def open_at(location: Location, as_raw: RawLayout | None = None) -> StoredArray:
+    array = _read(location, as_raw)
+    array.reopen = functools.partial(open_at, location, as_raw)
+    return array
+
+
+def _read(location: Location, as_raw: RawLayout | None) -> StoredArray:
+    file = location.path
+    if as_raw is None and not file.is_file():
+        return _open_many(location)
     if not file.is_file():
         raise _not_a_file(file)
-    kind = RAW if is_raw else _format_of(file)
+    kind = RAW if as_raw else _format_of(file)
     if location.name is not None and kind in (RAW, NPY):
         raise ValueError(f"{file} is one array with no name. Leave out '::{location.name}'.")
     if kind == RAW:
-        return raw.read(location, shape, dtype, offset, order)
+        return raw.read(location, *(as_raw or (None, None, 0, "C")))
     return _READERS[kind](location)
 
 
@@ -66,9 +78,9 @@ def _format_of(file: Path) -> str:
     if named is not None and named != RAW:
         locations.require_format(file, named)
         return named
-    found = locations.content_format(file)
     if named == RAW:
         return RAW
+    found = locations.content_format(file)
     if found is None or found not in _READERS:
         raise ValueError(
             f"{file} is {found or 'of no known format'}. Pass a .npy, HDF5, TIFF or Zarr file, "
@@ -77,13 +89,13 @@ def _format_of(file: Path) -> str:
     return found
 
 
-def _open_many(location: Location, given: str) -> StoredArray:
+def _open_many(location: Location) -> StoredArray:
     path = location.path
     if path.is_dir():
         if zarr.is_store(path) or locations.suffix_format(path) == ZARR:
             return zarr.read(location)
         found = list(path.iterdir())
-    elif not path.exists() and glob.has_magic(given):
+    elif not path.exists() and glob.has_magic(str(path)):
         found = _matches(path)
     else:
         raise _not_a_file(path)
@@ -93,8 +105,8 @@ def _open_many(location: Location, given: str) -> StoredArray:
         for file in found
         if locations.suffix_format(file) == TIFF and file.name[0] != "." and not file.is_dir()
     ]
-    if not found and not path.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No file matches", str(path))
+    if not found and not path.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such file, and none matches", str(path))
     if not slices:
         raise ValueError(
             f"{path} has no TIFF files. Pass a folder or pattern of one TIFF for each slice, "

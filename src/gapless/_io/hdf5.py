@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._core.dtypes import Array, Layout, travels
+from gapless._core.dtypes import Array, DType, Layout, travels
 from gapless._core.extras import require
 from gapless._core.sizes import KIB
 from gapless._io.locations import Location, inode
@@ -160,7 +160,7 @@ def _plain_filters(dataset: Any) -> list[int] | None:
     return filters if known and dataset.file.mode == "r" and _is_verbatim(dataset) else None
 
 
-def _unfilter(data: bytes, filters: list[int], dtype: Any) -> Array:
+def _unfilter(data: bytes, filters: list[int], dtype: DType) -> Array:
     found = np.frombuffer(zlib.decompress(data), np.uint8)
     if _SHUFFLE in filters:
         found = np.stack(list(found.reshape(dtype.itemsize, -1)), axis=1).reshape(-1)

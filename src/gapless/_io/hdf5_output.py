@@ -1,6 +1,10 @@
 """Writing HDF5. A result is made in a file of its own, then joined with what the path held."""
 
+import contextlib
+import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +42,7 @@ def holds(path: Path, name: str) -> bool:
 
 def create(path: Path, layout: Layout, name: str) -> int:
     """Make a file with room for an array, and return the byte at which that starts."""
-    with library().File(path, "x") as file:
+    with _changing(path, "x") as file:
         return _allocate(file, name, layout)
 
 
@@ -58,7 +62,7 @@ def merge(result: FileArray, target: Location, spare: Path) -> Path | None:
         # HDF5 has no journal, so a kill in the middle of a change can ruin the whole file.
         with path.open("rb") as source, spare.open("wb") as copy:
             copy_bytes(source.fileno(), 0, copy.fileno(), 0, path.stat().st_size)
-    with library().File(spare, "r+") as file:
+    with _changing(spare, "r+") as file:
         _unlink(file, name)
         offset = _allocate(file, name, Layout(result.shape, result.dtype))
     with spare.open("r+b") as copy:
@@ -67,6 +71,19 @@ def merge(result: FileArray, target: Location, spare: Path) -> Path | None:
     shutil.copymode(path, spare)
     sync_path(spare)
     return spare
+
+
+@contextlib.contextmanager
+def _changing(path: Path, mode: str) -> Iterator[Any]:
+    """h5py reports a disk that fills while it closes a file as a RuntimeError."""
+    try:
+        with library().File(path, mode) as file:
+            yield file
+    except RuntimeError as error:
+        found = re.search(r"errno = (\d+)", str(error))
+        if found is None:
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from error
 
 
 def _is_hdf5(path: Path) -> bool:

@@ -33,7 +33,7 @@ class Journal:
         # Each folder has a copy, which goes if another call writes there. The first one counts.
         self._path, *self._copies = [draft.folder / "journal.json" for draft in drafts]
         self._done: tuple[range, ...] = ()
-        self._saved = self._done
+        self._saved: tuple[range, ...] = ()
         self._saved_at = time.monotonic()
         self._failure: Exception | None = None
         self._saving, self._ended = threading.Lock(), threading.Event()

@@ -1,6 +1,8 @@
 """An array that lies in a file just as it would in memory. Most formats come down to this."""
 
+import ctypes
 import errno
+import functools
 import mmap
 import os
 import weakref
@@ -10,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from gapless._core.dtypes import Array, Layout, Shape
+from gapless._core.sizes import MIB
 from gapless._devices.blocks import FileSpan
 from gapless._io.locations import Location
 from gapless._io.stored import Box, StoredArray
@@ -55,16 +58,27 @@ class FileArray(StoredArray):
         """Return when all that has been written is on the disk."""
         os.fsync(self.span.file.fileno())
 
+    def written(self, part: FileSpan) -> None:
+        """Send a finished part on its way to the disk, so that `sync` finds little left to do."""
+        # A scattered part shares its pages with others, which would be written out many times.
+        if part.nbytes >= MIB and _reach(part) == part.nbytes:
+            start_writeback(part.file.fileno(), part.offset, part.nbytes)
+
     def _require_whole(self) -> None:
         span = self.span
-        reach = sum((n - 1) * step for n, step in zip(span.shape, span.strides, strict=True))
-        end = span.offset + reach + self.dtype.itemsize
+        end = span.offset + _reach(span)
         size = os.fstat(span.file.fileno()).st_size
         if self.nbytes and size < end:
             raise ValueError(
                 f"{self.location.path} is truncated: it has {size} bytes, and an array of "
                 f"{self.dtype} {self.shape} from byte {span.offset} needs {end}. Copy it again."
             )
+
+
+def _reach(span: FileSpan) -> int:
+    """Return the bytes from the start of its first element to the end of its last."""
+    steps = zip(span.shape, span.strides, strict=True)
+    return sum((length - 1) * step for length, step in steps) + span.dtype.itemsize
 
 
 def packed(layout: Layout, fortran: bool = False) -> Shape:
@@ -89,6 +103,17 @@ def copy_bytes(source: int, start: int, target: int, at: int, count: int) -> Non
         if not moved:
             raise OSError(errno.EIO, "A file was cut short while it was being copied")
         done += moved
+
+
+def start_writeback(descriptor: int, start: int, count: int) -> None:
+    """This does not wait for the disk, and leaves any error for `fsync` to report."""
+    write = 2  # SYNC_FILE_RANGE_WRITE
+    libc().sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(count), write)
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def sync_path(path: Path) -> None:

@@ -30,6 +30,8 @@ class StoredArray(abc.ABC):
     """Where its bytes lie, if the mover can take them as they are."""
     identity: Hashable | None = None
     """Set where a library's own object could be the same array."""
+    reopen: Callable[[], "StoredArray"] | None = None
+    """Set by `open`, so that the array can be sent to another process without its numbers."""
 
     def __init__(self, location: Location, shape: Shape, dtype: DType) -> None:
         self.location, self.shape, self.dtype = location, shape, dtype
@@ -80,6 +82,11 @@ class StoredArray(abc.ABC):
         if copy is False:
             raise ValueError(f"{self.location} is in a file, so it cannot be had without a copy.")
         return np.asarray(self[...], dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.reopen is None:
+            raise TypeError(f"{self.location} is a draft. Send its address instead.")
+        return self.reopen, ()
 
     def __repr__(self) -> str:
         return f"<array in {str(self.location)!r}: shape {self.shape}, dtype {self.dtype}>"

@@ -128,8 +128,8 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
         if location.name is not None or not alike:
             only_array(location.path, list(named), location.name, "series")
     first = chosen[0]
-    if first.transform is not None:
-        raise ValueError(f"{location} holds scaled values. Read it with tifffile.imread.")
+    if first.transform is not None or first.keyframe.dtype is None:
+        raise ValueError(f"{location} holds scaled values, or a type that NumPy lacks. Convert it.")
     shape = first.shape if len(chosen) == 1 else (len(chosen), *first.shape)
     return Layout(tuple(shape), first.dtype.newbyteorder(tiff.byteorder)), chosen
 

@@ -42,6 +42,7 @@ class Page(NamedTuple):
             )
         if key.is_final and end - offsets[0] == key.nbytes:
             return cls(path, shape, dtype, (1, 1, *shape[2:]), offsets[:1], (), None, 0)
+        segment: Shape
         if key.is_tiled:
             segment = (1, key.tiledepth, key.tilelength, key.tilewidth, shape[4])
         else:
@@ -56,9 +57,8 @@ class Page(NamedTuple):
             rows, row = cell.in_chunk[2], packed(Layout(self.shape, self.dtype))[2]
             start = self.offsets[0] + (number * self.shape[2] + rows.start) * row
             data = self._bytes(start, (rows.stop - rows.start) * row)
-            return data.view(self.dtype).reshape(-1, *self.shape[3:])[:, cell.in_chunk[3]][
-                ..., cell.in_chunk[4]
-            ]
+            whole_rows = data.view(self.dtype).reshape(-1, *self.shape[3:])
+            return whole_rows[:, *cell.in_chunk[3:]]
         if not self.offsets[number] or not self.counts[number]:
             return self.fill
         data = self._bytes(self.offsets[number], self.counts[number])
@@ -112,7 +112,7 @@ class PagedTiff(StoredArray):
             slot, page, cell = part
             result[slot][cell.in_box] = page.read(cell)
 
-        pages = enumerate(self._pages[number] for number in numbers)
+        pages = enumerate(self._pages[number] for number in numbers.tolist())
         parts = [(slot, page, cell) for slot, page in pages for cell in cells(inner, page.segment)]
         decode_each(decode, parts, result.nbytes)
         return result.reshape(lengths(box))
