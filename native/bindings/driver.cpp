@@ -52,6 +52,12 @@ void bind_context(nb::module_& module) {
              return PyBuffer_IsContiguous(&buffer.view, 'C') &&
                     self.ptr->send(buffer.view.buf, buffer.view.len, to, handle(stream));
            })
+      .def("copy",
+           [](ContextRef& self, Address to, Address from, std::size_t size, Address stream) {
+             Context::Scope scope(*self.ptr);
+             const Driver& driver = self.ptr->driver;
+             driver.check(driver.copy_within(to, from, size, handle(stream)), "cuMemcpyDtoDAsync");
+           })
       .def("declare",
            [](ContextRef& self, const HostBlock& host, bool write) {
              if (host.block.packed())

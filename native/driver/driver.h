@@ -53,7 +53,8 @@ constexpr unsigned memory_host = 1, memory_device = 2;
   X(host_unregister, cuMemHostUnregister, (void* a), (a)) \
   X(pointer_attributes, cuPointerGetAttributes, (unsigned a, int* b, void** c, Address d), (a, b, c, d)) \
   X(copy_up, cuMemcpyHtoDAsync_v2, (Address a, const void* b, std::size_t c, Handle d), (a, b, c, d)) \
-  X(copy_down, cuMemcpyDtoHAsync_v2, (void* a, Address b, std::size_t c, Handle d), (a, b, c, d))
+  X(copy_down, cuMemcpyDtoHAsync_v2, (void* a, Address b, std::size_t c, Handle d), (a, b, c, d)) \
+  X(copy_within, cuMemcpyDtoDAsync_v2, (Address a, Address b, std::size_t c, Handle d), (a, b, c, d))
 // clang-format on
 
 struct Driver {

@@ -35,15 +35,11 @@ __attribute__((target("avx2"))) inline void stream_line(char* to, const char* fr
 __attribute__((target("avx2"))) void stream_run(char* to, const char* from, std::size_t size) {
   std::size_t at = -reinterpret_cast<std::uintptr_t>(to) % line;
   std::memcpy(to, from, at);
-  // The hardware prefetches within a page, so walking several at once keeps more loads in flight.
-  constexpr std::size_t group = 4 * page;
-  for (; at + group <= size; at += group)
-    for (std::size_t column = at; column < at + page; column += line)
-      for (std::size_t i = column; i < column + group; i += page) {
-        __builtin_prefetch(from + i + 4 * line);
-        stream_line(to + i, from + i);
-      }
-  for (; at + line <= size; at += line) stream_line(to + at, from + at);
+  for (; at + line <= size; at += line) {
+    // The hardware's own prefetch stops at the end of each page.
+    __builtin_prefetch(from + at + page, 0, 2);
+    stream_line(to + at, from + at);
+  }
   std::memcpy(to + at, from + at, size - at);
 }
 

@@ -92,6 +92,8 @@ class Mover::Worker {
       // the cheapest place to stage an upload. So each slot alternates where it can.
       Route preferred = slot.last == up ? down : up;
       if (mover_.team_.variant & 1) preferred = (turn_ ^= 1) ? up : down;
+      if (mover_.team_.variant & 32)
+        preferred = mover_.flying_[up] <= mover_.flying_[down] ? up : down;
       bool idle = std::none_of(slots_.begin(), slots_.end(), [](Slot& s) { return !!s.piece; });
       slot.piece = mover_.take(preferred, idle);
       if (slot.piece)
@@ -137,6 +139,7 @@ class Mover::Worker {
       driver.check(driver.copy_down(slot.bytes, device, size, stream), "cuMemcpyDtoHAsync");
     slot.copied->record(stream);
     slot.last = move.route;
+    ++mover_.flying_[move.route];
     return false;
   }
 
@@ -153,6 +156,7 @@ class Mover::Worker {
       }
     } else
       slot.copied->synchronize();
+    --mover_.flying_[task->move.route];
     if (task->move.route == down) {
       context_->declare(slot.bytes, size, false);
       task->move.host.scatter(slot.bytes, offset, size, true);

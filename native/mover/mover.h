@@ -66,6 +66,7 @@ class Mover : public std::enable_shared_from_this<Mover> {
   std::condition_variable_any work_, gates_;
   std::deque<TaskPtr> gated_, ready_[3];
   std::atomic<int> queued_{0};  // tasks in `ready_`, for threads that spin without the lock
+  std::atomic<int> flying_[2] = {};
   bool stopping_ = false, drained_ = false;  // drained: stopping, and no gate is left
 };
 

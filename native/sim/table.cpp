@@ -221,6 +221,15 @@ Status copy_down(void* to, Address from, std::size_t size, Handle stream) {
   return copy(address(to), from, size, stream, false);
 }
 
+Status copy_within(Address to, Address from, std::size_t size, Handle stream) {
+  return call([&](Machine& m) {
+    m.require_device(to, size), m.require_device(from, size);
+    m.schedule.issue(
+        m.stream(stream), {{from, size, false, "a kernel"}, {to, size, true, "a kernel"}},
+        [=] { std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size); });
+  });
+}
+
 Status host_access(const void* start, std::size_t size, bool write) {
   return call(
       [&](Machine& m) { m.schedule.host_access({address(start), size, write, "the host"}); },

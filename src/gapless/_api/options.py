@@ -16,8 +16,8 @@ Callback: TypeAlias = Callable[..., Any]
 Using: TypeAlias = Literal["cupy", "torch", "numba", "jax", "numpy"]
 Workers: TypeAlias = int | tuple[int, int]
 
-# Two items uploading, two computing and two downloading, so that no stage waits for a hand-over.
-_DEPTH = 6
+# Two items each to read, upload, compute and download, so that no stage waits for a hand-over.
+_DEPTH = 8
 _MOST_WORKERS = 1024
 
 

@@ -20,7 +20,7 @@ _LEAST_PIECE = 256 * KIB  # below this, the driver's time for each copy dominate
 _SLOTS = 3
 _MOST_THREADS = 15
 _IDLE_SPIN = 100e-6
-_VARIANT = 0
+_VARIANT = 3
 
 
 class Device:

@@ -32,6 +32,9 @@ class Gpu(Device):
             self.context.declare(block_of(array), True)
         return array
 
+    def is_pinned(self, host: Host) -> bool:
+        return self.context.is_pinned(block_of(host))
+
     def declare_read(self, host: Host) -> None:
         """Say that the host now reads what a download wrote, so that the simulator can object."""
         if self._checked:

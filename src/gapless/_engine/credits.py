@@ -10,6 +10,7 @@ _BYTES_IN_FLIGHT, _DEEPEST = 768 * MIB, 16
 
 # Items that follow each other faster than a thread wakes are handled in bursts.
 _WINDOW, _BURST_PACE, _BURST_DEPTH = 64, 250e-6, 32
+_RESERVE = 3  # enough to keep the device busy until the next refill
 
 
 class Credits:
@@ -53,3 +54,6 @@ class Credits:
         # An upload waits for the kernels that were queued when its block was allocated. Holding
         # back the last credits makes those the kernels of two items earlier, not of the last one.
         self.launches = limit - min(2, (limit - 1) // 2)
+        # While more results than this are under way, a finished one is delivered without refilling
+        # the line. Refilling it with several items at once costs little more than with one.
+        self.reserve = max(self.burst, _RESERVE) if self._elastic else limit

@@ -55,15 +55,28 @@ class GpuLink(Link):
 
     # Up
 
-    def upload(self, item: Item) -> None:
+    def upload(self, item: Item, alone: bool = False) -> None:
         host = item.value
-        # The short way: one call, on the compute stream, that leaves nothing to wait for.
+        if type(host) is not np.ndarray:
+            return super().upload(item)
+        item.stream = self.stream
         if is_slight(host) and not self.timed:
+            # The short way: one call, on the compute stream, that leaves nothing to wait for.
             block = self._allocate(host.shape, host.dtype)
             if self._context.send(host, self.adapter.address(block), self.stream):
-                item.value, item.nbytes, item.stream = Carried(block), host.nbytes, self.stream
-                return
-        super().upload(item)
+                item.value, item.nbytes = Carried(block), host.nbytes
+                return None
+        elif alone and item.owned and host.size and self.device.is_pinned(host):
+            # There is no kernel to overlap, and the events between two streams would only delay it.
+            block = self._allocate(host.shape, host.dtype)
+            item.value, item.nbytes = Carried(block), host.nbytes
+            return self._upload_in_stream(item, host, block)
+        return super().upload(item)
+
+    def _upload_in_stream(self, item: Item, host: Array, block: Any) -> None:
+        address = self.adapter.address(block)
+        transfer = self.device.move_in_stream(_UP, host, address, self.stream, block, self.timed)
+        item.transfers.append(("upload", transfer))
 
     def _upload(self, item: Item, host: Host) -> Carried:
         nbytes, order = host.nbytes, None
@@ -71,34 +84,24 @@ class GpuLink(Link):
             # The device transposes far faster than the host.
             host = host.transpose(order)
         block = self._allocate(host.shape, native(host.dtype))
-        if nbytes == 0:
-            return Carried(block)
-        address = self.adapter.address(block)
         if nbytes <= SMALL and type(host) is np.ndarray:
-            staged = host if item.owned else self.device.stage(host)
-            transfer = self.device.move_in_stream(
-                _UP, staged, address, self.stream, block, self.timed
-            )
-        else:
-            # The block may have been freed by a kernel that is still queued.
-            allocated = self._context.record(self.stream)
-            transfer = self.device.move(_UP, host, address, allocated, block, self.timed)
-            if transfer.end is None:
-                # The mover uses many streams, so only the host can tell when it is through.
-                item.needs.append(transfer)
+            if nbytes:
+                self._upload_in_stream(item, host if item.owned else self.device.stage(host), block)
+            return Carried(block)
+        # The block may have been freed by a kernel that is still queued.
+        allocated, address = self._context.record(self.stream), self.adapter.address(block)
+        transfer = self.device.move(_UP, host, address, allocated, block, self.timed)
         item.transfers.append(("upload", transfer))
-        return Carried(block, order)
+        filled = transfer.end
+        if filled is None:
+            # The mover uses streams of its own, so only the host can tell when it is through.
+            item.needs.append(transfer)
+        return Carried(block, order, filled)
 
     def open(self, item: Item) -> Any:
-        value = item.value
-        if type(value) is Carried and not item.transfers and item.stream == self.stream:
-            return self.adapter.expose(value.block)
-        for stage, transfer in item.transfers:
-            if stage == "upload" and transfer.nbytes > SMALL and transfer.end is not None:
-                # Kernels must not read the block before the direct copy has filled it.
-                transfer.end.block(self.stream)
+        if type(item.value) is Carried:
+            return self.adapter.expose(self._arrange(item, item.value))
         if item.foreign:
-            item.foreign = False
             item.value = nests.map_leaves(lambda leaf: self._rehome(item, leaf), item.value)
         return super().open(item)
 
@@ -112,6 +115,9 @@ class GpuLink(Link):
 
     def _arrange(self, item: Item, carried: Carried) -> Any:
         block, order = carried.block, carried.order
+        if carried.filled is not None:
+            # Kernels must not read the block before the direct copy has filled it.
+            carried.filled.block(self.stream)
         if order is None and item.stream == self.stream:
             return block
         if order is not None:
@@ -149,6 +155,16 @@ class GpuLink(Link):
             self._hold(item, leaf)
         return block
 
+    def _copy(self, block: Any) -> Any:
+        described = self.adapter.at_hand(block)
+        if described is None:
+            return super()._copy(block)
+        # The driver's own copy takes a third of the time of a framework's on the host.
+        address, shape, dtype = described
+        copy = self._allocate(shape, dtype)
+        self._context.copy(self.adapter.address(copy), address, copy.nbytes, self.stream)
+        return copy
+
     def _is_block(self, leaf: Any) -> bool:
         return leaves.on_gpu(leaf) if self._real else leaves.host_array(leaf) is not None
 
@@ -160,13 +176,23 @@ class GpuLink(Link):
     # Down
 
     def fetch(self, item: Item, result: Any) -> None:
-        small = self.adapter.at_hand(result, SMALL)
-        if small is None:
+        described = self.adapter.at_hand(result)
+        if described is None:
             return super().fetch(item, result)
-        address, shape, dtype = small
+        address, shape, dtype = described
         host = item.value = self.device.take(shape, dtype)
         item.nbytes += host.nbytes
-        return self._download_in_stream(item, host, address, result)
+        if host.nbytes <= SMALL:
+            return self._download_in_stream(item, host, address, result)
+        return self._download_beside(item, host, result)
+
+    def _download_beside(self, item: Item, host: Host, result: Any) -> None:
+        # `fn` may refill the array that it returned while the download is still reading.
+        block = self._copy(result)
+        computed, address = self._context.record(self.stream), self.adapter.address(block)
+        transfer = self.device.move(_DOWN, host, address, computed, block, self.timed)
+        item.transfers.append(("download", transfer))
+        item.needs.append(transfer)
 
     def _download_in_stream(self, item: Item, host: Array, address: int, block: Any) -> None:
         # The copy is queued before anything that `fn` does next, so it needs no snapshot.
@@ -187,14 +213,7 @@ class GpuLink(Link):
         host = target = self.device.take(*layout) if target is None else target
         if (order := storage_order(target)) is not None:
             host, leaf = target.transpose(order), adapter.permute(leaf, order)
-        # `fn` may refill the array that it returned while the download is still reading.
-        block = self._copy(leaf)
-        computed = self._context.record(self.stream)
-        transfer = self.device.move(
-            _DOWN, host, adapter.address(block), computed, block, self.timed
-        )
-        item.transfers.append(("download", transfer))
-        item.needs.append(transfer)
+        self._download_beside(item, host, leaf)
         return target
 
     def landed(self, value: Any) -> None:

@@ -36,6 +36,7 @@ class Intake:
         self.counts = Counts()
         elastic = settings.elastic and not drops
         self.credits = Credits(depth, settings.memory, settings.expected, elastic)
+        self.live = source.live
         self.bell = waiting.new_bell()
         self._source, self._link, self._shift, self._before = source, link, shift, before
         self._exhausted = self._source_closed = False
@@ -61,10 +62,10 @@ class Intake:
         """Whether every item that there will be has been taken from `arrived`."""
         return self._exhausted and not self._newest and not self.arrived
 
-    def admit(self) -> None:
+    def admit(self, only_one: bool = False) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
         if self.reader is None:
-            for _ in range(self.credits.free):
+            for _ in range(min(1, self.credits.free) if only_one else self.credits.free):
                 if self._exhausted or (item := self._read(self.bell)) is None:
                     return
                 self._enter(item)
@@ -130,7 +131,7 @@ class Intake:
         source, observer = self._source, self._shift.observer
         item = Item(source.first + self.counts.received, None)
         entered = None
-        if observer is not None and source.blocks and not source.times_itself:
+        if observer is not None and source.blocks and not source.live:
             entered = (observer.enter("read", item.index),)
         try:
             self.reading = True

@@ -52,8 +52,8 @@ class Source(abc.ABC):
     """Threads for `load`. With none, it runs where `read` does."""
     load: Callable[[Any], Any] | None = None
     """The slow half of reading, where a source can split it off: `load(read(bell))`."""
-    times_itself = False
-    """It is read natively, and for a trace keeps the last value's transfer in `receipt`."""
+    live = False
+    """Values arrive by themselves, through native transfers, of which `receipt` is the last."""
     receipt: Transfer | None = None
 
     @abc.abstractmethod

@@ -112,7 +112,7 @@ class Line:
             self._observer.leave(self._consuming)
             self._consuming = None
         while not shift.closed:
-            amid_burst = self._direct and 0 < credits.burst < len(self._launched)
+            amid_burst = self._direct and credits.reserve < len(self._launched)
             item = (self._finish() if amid_burst else None) or self._advance()
             if item is None:
                 empty = intake.ended and not self._uploading and not self._launched
@@ -127,7 +127,9 @@ class Line:
 
     def _advance(self) -> Item | None:
         """Move every item on as far as it can go, and return the first that is finished."""
-        self.intake.admit()
+        # With a live source and an idle line, the first item goes ahead of all other work.
+        first_alone = self.intake.live and not self._launched
+        self.intake.admit(first_alone)
         if not self._link.decided:
             self._decide()
         with self._link.scope():
@@ -135,6 +137,10 @@ class Line:
                 if self.intake.arrived:
                     self._upload()
                 if self._eager and self._launch():
+                    continue
+                if first_alone:
+                    first_alone = False
+                    self.intake.admit()
                     continue
                 item = self._finish()
                 if item is not None or self._eager or not self._launch():
@@ -161,7 +167,7 @@ class Line:
                 if uploading and len(uploading) + len(self._launched) >= credits.limit:
                     return None
                 try:
-                    link.upload(item)
+                    link.upload(item, self._settings.download and not (uploading or self._launched))
                 except Exception as error:
                     shift.fail(item, "upload", error)
                 if item.nbytes > credits.heaviest:

@@ -20,7 +20,7 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
-from gapless._native import Block
+from gapless._native import Block, Event
 
 INLINE = 64 * KIB
 """Up to this size the driver takes a pageable upload along with the call, and does not block."""
@@ -36,11 +36,12 @@ def is_slight(value: Any) -> bool:
 class Carried:
     """A leaf that is on the device, or on its way there, and that no user has seen."""
 
-    __slots__ = ("block", "order")
+    __slots__ = ("block", "filled", "order")
 
-    def __init__(self, block: Any, order: tuple[int, ...] | None = None) -> None:
+    def __init__(self, block: Any, order: Shape | None = None, filled: Event | None = None) -> None:
         self.block = block
         self.order = order  # if not None, the block holds the array with its axes in this order
+        self.filled = filled  # the end of an upload on another stream
 
 
 class Link:
@@ -134,8 +135,11 @@ class Link:
 
     # Up
 
-    def upload(self, item: Item) -> None:
-        """Start to move the item's arrays. It may be opened when its `needs` have ended."""
+    def upload(self, item: Item, alone: bool = False) -> None:
+        """Start to move the item's arrays. It may be opened when its `needs` have ended.
+
+        `alone` says that the device has no other item to work on.
+        """
 
         def send(leaf: Any) -> Any:
             host = leaf if type(leaf) is FileSpan else leaves.host_array(leaf)
@@ -206,7 +210,7 @@ class Link:
             item.nbytes += adapter.layout(block).nbytes
             return Carried(self._copy(block))
 
-        item.stream = self.stream or 0
+        item.stream, item.foreign = self.stream or 0, False
         return nests.map_leaves(keep, result)
 
     def private(self, result: Any) -> Any:

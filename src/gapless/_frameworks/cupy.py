@@ -42,8 +42,8 @@ class CupyAdapter(Adapter):
             return cupy.from_dlpack(leaf.detach()) if leaf.is_cuda else None
         return cupy.asarray(leaf) if hasattr(leaf, "__cuda_array_interface__") else None
 
-    def at_hand(self, leaf: Any, most: int) -> tuple[int, Shape, DType] | None:
-        if type(leaf) is not cupy.ndarray or not 0 < leaf.nbytes <= most:
+    def at_hand(self, leaf: Any) -> tuple[int, Shape, DType] | None:
+        if type(leaf) is not cupy.ndarray or not leaf.size:
             return None
         data = leaf.data
         here = leaf.flags.c_contiguous and data.device_id == self._ordinal

@@ -80,10 +80,10 @@ class TorchAdapter(_Tensors):
             return None
         return leaf.detach().to(self._device)
 
-    def at_hand(self, leaf: Any, most: int) -> tuple[int, Shape, DType] | None:
+    def at_hand(self, leaf: Any) -> tuple[int, Shape, DType] | None:
         if type(leaf) is not torch.Tensor or leaf.device != self._device:
             return None
-        if not tensors.is_plain(leaf) or not 0 < leaf.nbytes <= most or not _is_compact(leaf):
+        if not tensors.is_plain(leaf) or not leaf.numel() or not _is_compact(leaf):
             return None
         return leaf.data_ptr(), tuple(leaf.shape), tensors.numpy_dtype(leaf.dtype)
 
