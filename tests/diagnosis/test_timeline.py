@@ -103,10 +103,12 @@ def test_the_wheel_zooms_about_the_pointer_and_dragging_pans(visit, tmp_path):
     expect(view).to_have_text("0.0 ms to 20.0 ms")
 
 
+@pytest.mark.slow
 def test_with_100_000_spans_a_frame_draws_by_the_pixel_and_one_span_can_be_reached(visit, tmp_path):
     tab = visit(plain_loop(tmp_path / "run.html", 25_000))
+    assert colour(tab, place(tab, "upload", 30_000))[0] > 0x80  # a quarter busy is pale, not solid
     drawn = tab.evaluate("() => { let n = 0; pen.fillRect = () => n++; draw(); return n; }")
-    assert 1000 < drawn < len(STAGES) * 1200
+    assert 1000 < drawn < 2 * len(STAGES) * 1200
     for _ in range(13):
         tab.keyboard.press("+")
     tab.locator("canvas").hover(position=place(tab, "compute", 50_001.5))

@@ -158,7 +158,7 @@ def test_an_endless_stream_keeps_its_last_spans_and_all_of_its_totals(monkeypatc
     source = itertools.repeat(np.ones(4))
     with gl.trace() as t, gl.stream(double, source, device="sim", depth=4) as results:
         for _ in itertools.islice(results, 500):
-            assert len(t._observers[0]._launches) < 50
+            assert len(t._observers[0]._launches) < 200
         [log] = t._read()
     assert len(log.spans) <= 100
     assert log.forgotten > 2000

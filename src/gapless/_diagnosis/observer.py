@@ -20,6 +20,7 @@ from gapless._diagnosis.runs import ISSUE, Cutting, RunLog, Span
 from gapless._native import Event, Transfer
 
 _WORKERS = frozenset({"read", "before", "after", "write"})
+_DEEPEST = 128  # more than an automatic depth grows to
 _LONG_CALL = 500e-6  # a few launches take less
 _LITTLE_LEFT = 0.25  # of a call's own time
 
@@ -84,7 +85,7 @@ class RunObserver:
         if begin is not None and (end := self._record(stream)) is not None:
             self._launches[item] = _Launch(span, begin, end)
             # Only an item that has left the line has told of all its transfers.
-            self._settle(keep=self._run.depth)
+            self._settle(keep=max(self._run.depth, _DEEPEST))
 
     def transfer(self, stage: str, item: int, transfer: Transfer) -> None:
         if self.closed:

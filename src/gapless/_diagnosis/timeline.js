@@ -32,7 +32,9 @@ function layOut() {
       const each = Math.min(LANE, Math.max(LANE / lane.rows.length, 10), TALLEST / lane.rows.length);
       Object.assign(lane, { y, height: each * lane.rows.length });
       lane.rows.forEach((row, i) => {
-        rows.push(Object.assign(row, { section, lane, y: y + i * each, height: each }));
+        const busy = [0]; // the time in all bars before each one
+        row.start.forEach((start, n) => busy.push(busy[n] + row.end[n] - start));
+        rows.push(Object.assign(row, { section, lane, busy, y: y + i * each, height: each }));
       });
       y += lane.height + GAP;
     }
@@ -43,6 +45,8 @@ function layOut() {
 const scale = () => (canvas.clientWidth - LABELS) / (view[1] - view[0]);
 const xOf = (time) => LABELS + (time - view[0]) * scale();
 const timeOf = (x) => view[0] + (x - LABELS) / scale();
+const colourOf = (row) => COLOURS[row.lane.name] ?? "#7a8494";
+const barHeight = (row) => (row.height > 4 ? row.height - 1 : row.height);
 const theme = (name) => getComputedStyle(canvas).getPropertyValue(`--${name}`);
 
 function formatTime(time, step = Math.abs(time) / 100, size = Math.abs(time)) {
@@ -131,9 +135,23 @@ function drawRow(row) {
   const pixel = 1 / scale();
   let i = search(row, view[0]);
   while (i < row.end.length && row.start[i] <= view[1]) {
-    drawBar(row, i, pixel);
-    i = Math.max(i + 1, search(row, Math.max(row.end[i], row.start[i] + pixel)));
+    const x = Math.floor((row.start[i] - view[0]) / pixel);
+    const edge = view[0] + (x + 1) * pixel;
+    let next = search(row, edge);
+    if (row.start[next] < edge && row.end[next] - row.start[next] < pixel) next++;
+    if (next > i + 1) drawCrowd(row, x, (row.busy[next] - row.busy[i]) / pixel);
+    else drawBar(row, i, pixel);
+    i = Math.max(i + 1, next);
   }
+}
+
+// Many bars in one pixel are as dark as they are busy. Solid, they would pass for full overlap.
+function drawCrowd(row, x, share) {
+  const alpha = pen.globalAlpha;
+  pen.globalAlpha *= Math.min(1, 0.15 + 0.85 * share);
+  pen.fillStyle = colourOf(row);
+  pen.fillRect(LABELS + x, row.y, 1, barHeight(row));
+  pen.globalAlpha = alpha;
 }
 
 // Returns the bar's left and right edges, kept near the canvas.
@@ -141,8 +159,8 @@ function drawBar(row, i, pixel) {
   const left = LABELS + Math.max(-2, (row.start[i] - view[0]) / pixel);
   const right = LABELS + (Math.min(row.end[i], view[1] + 2 * pixel) - view[0]) / pixel;
   const width = Math.max(1, right - left > 4 ? right - left - 1 : right - left);
-  pen.fillStyle = COLOURS[row.lane.name] ?? "#7a8494";
-  pen.fillRect(left, row.y, width, row.height > 4 ? row.height - 1 : row.height);
+  pen.fillStyle = colourOf(row);
+  pen.fillRect(left, row.y, width, barHeight(row));
   if (width > 48 && row.height >= 12) {
     const name = chart.names[row.name[i]];
     const room = Math.floor((width - 8) / 6);
