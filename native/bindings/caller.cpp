@@ -1,9 +1,6 @@
 // The path from `kernel(x)` to the mailbox and back. For arrays that fit it runs no Python code;
 // for anything else it asks the methods of its subclass, which convert or raise.
-#include <nanobind/stl/string.h>
-
 #include <array>
-#include <cstring>
 
 #include "bindings/mailbox.h"
 
@@ -14,24 +11,35 @@ using namespace nb::literals;
 
 constexpr std::size_t most_arrays = 32;
 
+PyObject* const* items(nb::handle tuple) { return PySequence_Fast_ITEMS(tuple.ptr()); }
+
+// How every NumPy array begins, in NumPy 1 and 2 alike. Asking through the buffer protocol instead
+// makes NumPy allocate and format a description of each new array.
+struct ArrayHead {
+  PyObject base;
+  char* data;
+  int ndim;
+  Py_ssize_t *shape, *strides;
+  PyObject *owner, *dtype;
+  int flags;
+
+  static const ArrayHead& of(PyObject* array) { return *reinterpret_cast<ArrayHead*>(array); }
+};
+constexpr int readable = 0x1, writable = 0x401;  // both ask for C order
+
 // What one input or output must be.
 struct Form {
   nb::object shape, dtype;
   std::vector<Py_ssize_t> lengths;
-  std::string format;
-  Py_ssize_t size;
 
-  explicit Form(nb::handle field)
-      : shape(field.attr("shape")),
-        dtype(field.attr("dtype")),
-        format(nb::cast<std::string>(field.attr("format"))),
-        size(nb::cast<Py_ssize_t>(field.attr("nbytes"))) {
+  explicit Form(nb::handle field) : shape(field.attr("shape")), dtype(field.attr("dtype")) {
     for (nb::handle length : shape) lengths.push_back(nb::cast<Py_ssize_t>(length));
   }
 
-  bool fits(const Py_buffer& view) const {
-    return std::equal(lengths.begin(), lengths.end(), view.shape, view.shape + view.ndim) &&
-           format == view.format;
+  bool fits(const ArrayHead& array, int flags) const {
+    return (array.flags & flags) == flags &&
+           std::equal(lengths.begin(), lengths.end(), array.shape, array.shape + array.ndim) &&
+           (dtype.is(array.dtype) || dtype.equal(nb::handle(array.dtype)));
   }
 };
 
@@ -39,51 +47,33 @@ struct Form {
 class Arrays {
  public:
   Arrays() {}
-  ~Arrays() { clear(); }
   Arrays(const Arrays&) = delete;
 
-  // Holds the arrays if they are exactly as the forms say.
+  // Uses arrays that the caller keeps alive, if they are exactly as the forms say.
   bool borrow(PyObject* const* arrays, std::size_t count, const std::vector<Form>& forms,
               nb::handle type, int flags) {
-    bool fit = count == forms.size();
-    for (std::size_t i = 0; fit && i < count; ++i)
-      fit = nb::handle(arrays[i]).type().is(type) && add(arrays[i], flags | PyBUF_FORMAT) &&
-            forms[i].fits(views_[i]);
-    if (!fit) {
-      PyErr_Clear();
-      clear();
+    if (count != forms.size()) return false;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (!nb::handle(arrays[i]).type().is(type) || !forms[i].fits(ArrayHead::of(arrays[i]), flags))
+        return false;
+      data_[i] = ArrayHead::of(arrays[i]).data;
     }
-    return fit;
+    return true;
   }
 
-  // Holds a tuple of arrays that have been checked.
-  void adopt(nb::handle arrays, const std::vector<Form>& forms, int flags) {
-    for (std::size_t i = 0; i < forms.size(); ++i) {
-      PyObject* array = PyTuple_GetItem(arrays.ptr(), i);
-      if (!array || !add(array, flags)) throw nb::python_error();
-      if (views_[i].len != forms[i].size) throw nb::value_error("an array changed its size");
-    }
+  // Holds a tuple of arrays that Python has made or checked.
+  void adopt(nb::object arrays, const std::vector<Form>& forms, nb::handle type, int flags) {
+    held_ = nb::cast<nb::tuple>(arrays);
+    if (!borrow(items(held_), PyTuple_GET_SIZE(held_.ptr()), forms, type, flags))
+      throw nb::value_error("An array was changed while it was being passed.");
   }
 
   char* const* data() const { return data_.data(); }
 
  private:
-  bool add(PyObject* array, int flags) {
-    if (PyObject_GetBuffer(array, &views_[count_], flags | PyBUF_C_CONTIGUOUS)) return false;
-    data_[count_] = static_cast<char*>(views_[count_].buf);
-    ++count_;
-    return true;
-  }
-  void clear() {
-    while (count_) PyBuffer_Release(&views_[--count_]);
-  }
-
-  std::array<Py_buffer, most_arrays> views_;
+  nb::object held_;
   std::array<char*, most_arrays> data_;
-  std::size_t count_ = 0;
 };
-
-PyObject* const* items(nb::handle tuple) { return PySequence_Fast_ITEMS(tuple.ptr()); }
 
 [[noreturn]] void fail(nb::handle error) {
   raise_object(error);
@@ -113,8 +103,9 @@ class Caller {
   }
 
   void hold_inputs(nb::handle self, nb::handle arguments, Arrays& inputs) const {
-    if (!inputs.borrow(items(arguments), PyTuple_GET_SIZE(arguments.ptr()), inputs_, ndarray_, 0))
-      inputs.adopt(self.attr("_conform")(arguments), inputs_, 0);
+    if (!inputs.borrow(items(arguments), PyTuple_GET_SIZE(arguments.ptr()), inputs_, ndarray_,
+                       readable))
+      inputs.adopt(self.attr("_conform")(arguments), inputs_, ndarray_, readable);
   }
 
   nb::object allocate(Arrays& outputs) const {
@@ -123,7 +114,7 @@ class Caller {
       nb::object array = empty_(outputs_[i].shape, outputs_[i].dtype);
       PyTuple_SET_ITEM(arrays.ptr(), i, array.release().ptr());
     }
-    outputs.adopt(arrays, outputs_, PyBUF_WRITABLE);
+    outputs.adopt(arrays, outputs_, ndarray_, writable);
     return single_ ? nb::borrow(items(arrays)[0]) : arrays;
   }
 
@@ -135,8 +126,8 @@ class Caller {
     const bool many = !single_ && PyTuple_Check(one);
     if (!(single_ || many) ||
         !outputs.borrow(many ? items(out) : &one, many ? PyTuple_GET_SIZE(one) : 1, outputs_,
-                        ndarray_, PyBUF_WRITABLE))
-      outputs.adopt(self.attr("_check_out")(out), outputs_, PyBUF_WRITABLE);
+                        ndarray_, writable))
+      outputs.adopt(self.attr("_check_out")(out), outputs_, ndarray_, writable);
   }
 
   std::vector<Form> inputs_, outputs_;

@@ -11,6 +11,15 @@ using namespace protocol;
 Word acquire(const Word* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 void release(Word* at, Word word) { __atomic_store_n(at, word, __ATOMIC_RELEASE); }
 
+// With several requests open, the next slot's cache misses can overlap the caller's own work.
+template <bool for_writing>
+void warm(const Ring& ring, char* mapped, Word sequence) {
+  constexpr Word words_in_line = 8;
+  const Word* slot = ring.slot(mapped, sequence);
+  for (Word at = 0; at < ring.words(); at += words_in_line)
+    __builtin_prefetch(slot + at, for_writing);
+}
+
 void unpack(const char* message, const std::vector<Part>& parts, char* const* outputs) {
   if (!outputs) return;
   for (const Part& part : parts) std::memcpy(*outputs++, message + part.offset, part.size);
@@ -42,10 +51,11 @@ std::optional<Word> Mailbox::post(Verb verb, char* const* inputs) {
   // A step that was only slow may yet return, and its kernel must then find the word to leave.
   if (verb != Verb::leave) check_usable();
   if (detached_ || (closed_ && verb != Verb::leave)) throw Refusal("closed");
-  if (posted_ - answered_ >= depth_) advance();
+  if (posted_ - answered_ >= depth_) advance(answered_);
   if (posted_ - answered_ >= depth_) return std::nullopt;
   if (auto earlier = unread(posted_)) shelve(*earlier);
   write(posted_, verb, inputs);
+  if (posted_ > answered_) warm<true>(requests.ring, mapped_, posted_ + 1);
   unread(posted_) = posted_;
   return posted_++;
 }
@@ -57,15 +67,16 @@ Word Mailbox::posted() const {
 
 bool Mailbox::answered(Word sequence) {
   std::lock_guard lock(mutex_);
-  advance();
+  advance(sequence);
   return sequence < answered_;
 }
 
 Mailbox::Outcome Mailbox::take(Word sequence, char* const* outputs) {
   std::lock_guard lock(mutex_);
-  if (sequence >= answered_) advance();
+  advance(sequence);
   if (sequence >= answered_) return Outcome::open;
   if (unread(sequence) == sequence) {
+    if (sequence + 1 < posted_) warm<false>(answers.ring, mapped_, sequence + 1);
     const char* message;
     Outcome outcome = read(sequence, message);
     if (outcome == Outcome::succeeded) unpack(message, answers.parts, outputs);
@@ -170,8 +181,8 @@ void Mailbox::check_usable() const {
   if (spoiled_) std::rethrow_exception(spoiled_);
 }
 
-void Mailbox::advance() {
-  while (!detached_ && answered_ < posted_ && arrived(answered_)) ++answered_;
+void Mailbox::advance(Word last) {
+  while (!detached_ && answered_ < posted_ && answered_ <= last && arrived(answered_)) ++answered_;
 }
 
 bool Mailbox::arrived(Word sequence) const {

@@ -88,7 +88,8 @@ class Mailbox {
   };
 
   void check_usable() const;
-  void advance();
+  // Notes the answers that have come, as far as the one to `last`.
+  void advance(Word last = ~Word(0));
   bool arrived(Word sequence) const;
   void write(Word sequence, Verb verb, char* const* inputs);
   Outcome read(Word sequence, const char*& message);

@@ -61,4 +61,4 @@ def _number_type(given: npt.DTypeLike) -> DType:
             f"dtype={show.repr(given)} is not a type of number that a GPU has. "
             'Pass a boolean, integer, float or complex dtype, such as "f4".'
         )
-    return native(dtype)
+    return np.dtype(native(dtype).str)

@@ -20,9 +20,9 @@ INBOX_OFFSET = 256  # past the desk
 _LINE = 128  # a cache line of the GPU, and Ring::body_offset
 _TRIPLE = 3 * 8
 
-# Tags double a message's size, and save a trip across the bus each way. They pay while each
-# thread can load its share at once.
-MOST_TAGGED = 4 * KIB
+# Tags double a message's size, and save a trip across the bus. They pay for a small one, of which
+# each thread can load its share at once.
+MOST_TAGGED = {"inbox": KIB, "outbox": 4 * KIB}
 _TAGGED_PER_THREAD = 16
 _MOST_NEAR = 16 * KIB  # of shared memory, which leaves two thirds of it to the step
 
@@ -43,11 +43,6 @@ class Field:
     @property
     def nbytes(self) -> int:
         return Spec(self.shape, self.dtype).nbytes
-
-    @property
-    def format(self) -> str:
-        """How the buffer protocol spells the dtype."""
-        return np.empty(0, self.dtype).data.format
 
     def view(self, memory: Array, offset: int) -> Array:
         """Return an array like this field on the bytes of `memory` from `offset`."""
@@ -104,11 +99,10 @@ def lay_out(
     blocks: int,
     depth: int,
 ) -> Plan:
-    most_tagged = min(MOST_TAGGED, threads * _TAGGED_PER_THREAD)
     slots = 1 << (depth - 1).bit_length()
     start = round_up(COPIES_OFFSET + 8 + _TRIPLE * len(state), _LINE)
-    requests = _ring(start, slots, most_tagged, "input", "inbox", inputs)
-    answers = _ring(requests.stop, slots, most_tagged, "output", "outbox", outputs)
+    requests = _ring(start, slots, threads, "input", "inbox", inputs)
+    answers = _ring(requests.stop, slots, threads, "output", "outbox", outputs)
     fields, end = {}, round_up(INBOX_OFFSET + requests.nbytes + answers.nbytes, _LINE)
     for name, value in state.items():
         by_value = isinstance(value, np.generic)
@@ -118,13 +112,13 @@ def lay_out(
 
 
 def _ring(
-    start: int, slots: int, most_tagged: int, role: str, place: Place, specs: Iterable[Spec]
+    start: int, slots: int, threads: int, role: str, place: Place, specs: Iterable[Spec]
 ) -> Ring:
     fields, end = [], 0
     for index, spec in enumerate(specs):
         fields.append(Field(f"{role} {index}", spec.shape, spec.dtype, place, end))
         end += round_up(spec.nbytes, CELL)
     nbytes = max(end, CELL)
-    tagged = nbytes <= most_tagged
+    tagged = nbytes <= min(MOST_TAGGED[place], threads * _TAGGED_PER_THREAD)
     stride = round_up(2 * nbytes if tagged else _LINE + nbytes, _LINE)
     return Ring(start, stride, slots, nbytes, tagged, tuple(fields))

@@ -89,6 +89,17 @@ struct Server {
   Desk* desk;
   char *inbox, *outbox;
 
+  // Loads in flight for each thread. One at a time, each would cost a trip across the bus.
+  static constexpr int batch = 4;
+  struct Batch {
+    Word words[batch];
+  };
+  // While requests queue up, one trip fetches two: this thread's first words of the second wait
+  // here.
+  bool backlog = false;
+  Batch ahead = {};
+  Word ahead_of = ~Word(0);
+
   // `step(sequence)` returns whether it failed.
   template <class Step>
   GAPLESS_SHARED void serve(Step step) {
@@ -113,9 +124,6 @@ struct Server {
   }
 
  private:
-  // Loads in flight for each thread. One at a time, each would cost a trip across the bus.
-  static constexpr int batch = 4;
-
   // Returns with `desk->verb` set and, for a tagged request, the inbox filled.
   GAPLESS_SHARED void await(Word sequence, Word deadline) {
     // A visit looks once however short its stay, or it might never get anything done.
@@ -137,24 +145,40 @@ struct Server {
       int tries = Team::patience;
       while (!gather_batch(sequence, first))
         if (--tries == 0) return false;
+      backlog = tries == Team::patience;
     }
     return true;
   }
 
-  GAPLESS_SHARED bool gather_batch(Word sequence, Word first) {
+  GAPLESS_SHARED Batch fetch(Word sequence, Word first) {
     const Word* slot = requests.slot(visit.mapped, sequence);
-    Word words[batch];
-    bool arrived = true;
+    Batch got;
     GAPLESS_UNROLLED
     for (int i = 0; i < batch; ++i) {
       const Word at = first + i * team.front_size();
-      words[i] = seal(sequence, Verb::step, 0);
+      got.words[i] = seal(sequence, Verb::step, 0);
       if (at < requests.words())
-        words[i] = requests.tagged ? team.load(slot + at) : team.acquire(slot + at);
+        got.words[i] = requests.tagged ? team.load(slot + at) : team.acquire(slot + at);
     }
+    return got;
+  }
+
+  GAPLESS_SHARED static bool whole(const Batch& got, Word sequence) {
+    bool arrived = true;
     GAPLESS_UNROLLED
-    for (int i = 0; i < batch; ++i) arrived &= bears(words[i], sequence);
-    if (!arrived) return false;
+    for (int i = 0; i < batch; ++i) arrived &= bears(got.words[i], sequence);
+    return arrived;
+  }
+
+  GAPLESS_SHARED bool gather_batch(Word sequence, Word first) {
+    const bool may_look_ahead = requests.tagged && first == team.rank();
+    Batch got = ahead;
+    if (!(may_look_ahead && ahead_of == sequence && whole(got, sequence))) {
+      got = fetch(sequence, first);
+      if (may_look_ahead && backlog) ahead = fetch(ahead_of = sequence + 1, first);
+      if (!whole(got, sequence)) return backlog = false;
+    }
+    const Word* words = got.words;
     GAPLESS_UNROLLED
     for (int i = 0; i < batch; ++i) {
       const Word at = first + i * team.front_size();

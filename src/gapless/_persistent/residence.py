@@ -21,7 +21,8 @@ LONGEST_STAY = 1e9
 """Seconds after which any kernel leaves. Tests lower it, so that none can outlive them."""
 FIRST_SEQUENCE = 1
 
-STAY_SHARE = 0.9  # of max_stay; the rest is for the last step and for getting out
+# The first launch of a kernel waits for the device more than once, each time for a whole stay.
+_STAYS_IN_MAX_STAY = 3
 _LOAD_PIECE = 16 * MIB  # the first state passes through pinned memory in pieces of this size
 _EXIT_PATIENCE = 1.0
 
@@ -41,12 +42,14 @@ class Residence:
     ) -> None:
         self.seat, self._plan, self._for_good = seat, plan, math.isinf(max_stay)
         self._mapped, address = seat.share(plan.answers.stop)
-        self._window, self._window_address = np.empty(0, np.uint8), 0
+        # Made before the launch: compute-sanitizer faults a kernel for memory that came later.
+        nbytes = sum(round_up(field.nbytes, CELL) for field in plan.state.values())
+        self._window, self._window_address = seat.share(max(CELL, min(nbytes, _LOAD_PIECE)))
         self._copying = threading.RLock()
         self._lent = self._copy_open = self._closed = False
         with contextlib.ExitStack() as undo:
             with _others_aside(seat):
-                self._move_in(address, min(max_stay * STAY_SHARE, LONGEST_STAY), timeout)
+                self._move_in(address, min(max_stay / _STAYS_IN_MAX_STAY, LONGEST_STAY), timeout)
                 undo.callback(self.close)
                 # A first launch may wait for the whole device, like the load of a module.
                 self._copy([])

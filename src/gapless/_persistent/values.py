@@ -95,7 +95,7 @@ def check_out(fields: tuple[Field, ...], out: Any, single: bool) -> tuple[Array,
             raise ValueError(f"out for {field.name} has shape {array.shape}. {fix}")
         if not (array.flags.writeable and array.flags.c_contiguous):
             raise ValueError(f"out for {field.name} is read-only or not C-contiguous. {fix}")
-    return arrays
+    return tuple(map(np.asarray, arrays))
 
 
 def _numbers(label: str, value: Any) -> Array:
