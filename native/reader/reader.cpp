@@ -151,7 +151,7 @@ Outcome Reader::fill(Post& post, Bytes bytes) {
     if (got == 0) return Outcome::ended;
     ready = got > 0 && kind_ == Kind::socket;
     if (got < 0) continue;
-    if (post.size == 0) post.started = start;
+    if (post.size == 0) post.started = start, post.herald();
     bytes.data += got, bytes.size -= got, post.size += got;
     last_byte_ = now();
   }

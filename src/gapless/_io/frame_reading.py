@@ -83,15 +83,13 @@ class Reading:
             self._wire, self.started = wire, True
         if self._unskipped and not self._skip(wire, bell):
             return PENDING
-        if not slots:
+        # Not after taking a frame, which would hold that frame up.
+        if len(slots) <= self._low:
             self._post(wire, device, max(1, ahead))
         while wire.settle(slots[0].post, bell):
             slot = slots.popleft()
             if slot.post.outcome is Outcome.FILLED:
-                item = self._whole(slot, device)
-                if len(slots) <= self._low:
-                    self._post(wire, device, ahead)
-                return item
+                return self._whole(slot, device)
             if slot.post.outcome is not Outcome.DECLINED:
                 return self._last(slot, wire)
             size = self._format.announced(slot.head, self._index)
@@ -122,7 +120,9 @@ class Reading:
         # Where sizes vary this is a guess. The wire declines a frame that outgrows it.
         guess = max(self._sizes) if ahead > 1 else 0
         ahead = min(ahead, max(2, _BYTES_AHEAD // (max(guess, format.unit) + format.carried)))
-        # Posting several at a time shares the wake-up, and keeps it out of most frames' way.
+        if format.varies and not guess:
+            ahead = 1
+        # Posting several at a time shares the cost of waking the reader.
         self._low = ahead - min(_BATCH, (ahead + 1) // 2)
         while len(slots) < ahead:
             first = self._index == 0 and not slots

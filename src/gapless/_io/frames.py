@@ -16,7 +16,7 @@ from gapless._engine.settings import Settings
 from gapless._io.frame_format import Format
 from gapless._io.frame_reading import MOST_AHEAD, Reading
 from gapless._io.wire_origins import Origin, origin_of
-from gapless._native import Bell, Transfer
+from gapless._native import Bell
 
 Tail = Literal["error", "short", "drop"]
 
@@ -74,7 +74,7 @@ class Frames:
         source.owned = self._format.dtype.isnative
         # `before` should get each frame as it arrives, even while the caller is away.
         source.blocks = settings.before is not None or not self._origin.native
-        source.times_itself = self._origin.native
+        source.live = self._origin.native
         self._lent = True
         return source
 
@@ -98,11 +98,9 @@ class FrameSource(Source):
     """Frames as the source of a line. They lie in its device's buffers, and need no snapshot."""
 
     stable = True
-    times_itself = False
 
     def __init__(self, reading: Reading, device: Device, ahead: int) -> None:
         self._reading, self._device, self._ahead = reading, device, ahead
-        self.receipt: Transfer | None = None
 
     def read(self, bell: Bell) -> Any:
         item = self._reading.read(bell, self._device, self._ahead)
