@@ -17,6 +17,9 @@ from gapless._core import checks
 Halo = int | tuple[int, int]
 Outlets = dict[Any, Outlet] | None
 
+# The disk is far slower than the link, so further chunks would only wait for it in host memory.
+_DEPTH_TO_FILES = 4
+
 
 def map(
     fn: Callback,
@@ -118,6 +121,10 @@ def map(
     checks.choice("progress", progress, ("auto", True, False))
     call = ChunkedCall(fn, arrays, settings, device, using, memory)
     outlets = None if out is None else targets.outlets_for(out, call.inputs + call.wholes)
+    if settings.elastic and targets.drafts_of(outlets or {}):
+        callbacks = zip(settings.workers, (before, after), strict=True)
+        settings.depth = _DEPTH_TO_FILES + sum(n for n, given in callbacks if given is not None)
+        settings.elastic = False
     make_plan = functools.partial(
         call.make_plan, axis=axis, chunk=chunk, multiple_of=multiple_of, halo=halo,
         boundary=boundary, tail=tail, crop=crop, scale=scale,
