@@ -11,6 +11,9 @@ namespace {
 
 using namespace nb::literals;
 
+// A larger upload of pageable memory waits for the work before it in its stream.
+constexpr Py_ssize_t sent_at_once = 64 << 10;
+
 template <class Value, class Call, class... Arguments>
 Value ask(const Driver& driver, const char* name, Call call, Arguments... arguments) {
   Value value{};
@@ -49,8 +52,21 @@ void bind_context(nb::module_& module) {
       .def("send",
            [](ContextRef& self, nb::handle array, Address to, Address stream) {
              Buffer buffer(array, PyBUF_STRIDES);
-             return PyBuffer_IsContiguous(&buffer.view, 'C') &&
-                    self.ptr->send(buffer.view.buf, buffer.view.len, to, handle(stream));
+             if (!PyBuffer_IsContiguous(&buffer.view, 'C')) return false;
+             std::optional<WithoutGil> released;
+             if (buffer.view.len > sent_at_once) released.emplace();
+             return self.ptr->send(buffer.view.buf, buffer.view.len, to, handle(stream));
+           })
+      .def("receive",
+           [](ContextRef& self, nb::handle array, Address from, Address stream) {
+             Buffer buffer(array, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+             WithoutGil released;
+             Context::Scope scope(*self.ptr);
+             const Driver& driver = self.ptr->driver;
+             driver.check(driver.copy_down(buffer.view.buf, from, buffer.view.len, handle(stream)),
+                          "cuMemcpyDtoHAsync");
+             // CUDA says only that a download to pageable memory may block, not that it does.
+             self.ptr->synchronize(handle(stream));
            })
       .def("copy",
            [](ContextRef& self, Address to, Address from, std::size_t size, Address stream) {

@@ -1,4 +1,5 @@
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "bindings/python.h"
 #include "driver/pages.h"
@@ -14,8 +15,10 @@ struct Lease {
   char* data;
   std::size_t size;
   nb::object token, shelf;
+  bool reclaimable;  // while on the shelf, the system may take the pages back if it needs them
 
   ~Lease() {
+    if (reclaimable) madvise(data, size, MADV_FREE);
     nb::error_scope pending;
     if (!shelf.is_none()) PyList_Append(shelf.ptr(), token.ptr());
   }
@@ -61,13 +64,13 @@ void bind_memory(nb::module_& module) {
   nb::class_<Lease>(module, "Lease", nb::type_slots(lease_slots))
       .def(
           "__init__",
-          [](Lease* self, nb::tuple token, std::size_t size, nb::object shelf) {
+          [](Lease* self, nb::tuple token, std::size_t size, nb::object shelf, bool reclaimable) {
             const Pages& pages = nb::cast<const Pages&>(token[0]);
             auto offset = nb::cast<std::size_t>(token[1]);
             if (offset + size > pages.size()) throw nb::value_error("the lease overruns its pages");
-            new (self) Lease{pages.data() + offset, size, token, shelf};
+            new (self) Lease{pages.data() + offset, size, token, shelf, reclaimable};
           },
-          "token"_a, "size"_a, "shelf"_a.none());
+          "token"_a, "size"_a, "shelf"_a.none(), "reclaimable"_a = false);
 
   nb::class_<HostBlock>(module, "Block")
       .def_static("of_array", view_array)

@@ -45,6 +45,10 @@ def make_link(device: Any, using: Any, fn: Any, has_tensor: bool = False) -> Lin
     return link_to(choose(device), using)
 
 
+def advise_chunk(now: object, smaller: object) -> str:
+    return f"gapless: fn ran out of memory on chunks of {now}. Try chunk={smaller}."
+
+
 def default_memory(device: Device) -> int:
     """A fixed part of the total, not of what is free, so that a run can be repeated exactly."""
     return device.memory // 4

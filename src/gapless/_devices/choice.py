@@ -9,6 +9,7 @@ from typing import Any
 
 from gapless._core.checks import show
 from gapless._core.errors import DeviceError
+from gapless._devices import results
 from gapless._devices.device import Device
 from gapless._devices.gpu import Gpu
 from gapless._native import Driver, Sim, Transfer
@@ -69,6 +70,7 @@ def release() -> None:
     Transfer.sweep()
     for device in list(_devices.values()):
         device.release()
+    results.release()
     Sim.trim()
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from gapless._core import nests
 from gapless._core.dtypes import Array, Layout, native
-from gapless._core.errors import ContextLost, Error
+from gapless._core.errors import ContextLost, DeviceError, Error
+from gapless._core.sizes import MIB
 from gapless._devices.blocks import Host, storage_order
 from gapless._devices.device import SMALL, Device
 from gapless._devices.gpu import Gpu
@@ -19,6 +20,8 @@ from gapless._frameworks.adapter import NO_SCOPE
 from gapless._native import Route, Transfer
 
 _UP, _DOWN = Route.UP, Route.DOWN
+# Up to this size, the driver's own blocking copy of pageable memory beats waking the mover.
+_BY_THE_DRIVER = 3 * MIB // 2
 
 
 def link_to(device: Device, using: str | None) -> Link:
@@ -222,10 +225,30 @@ class GpuLink(Link):
                 if isinstance(leaf, np.ndarray) and leaves.host_array(leaf) is not None:
                     self.device.declare_read(leaf)
 
-    def check(self) -> None:
+    # Outside the line
+
+    def carry_up(self, array: Array) -> Any:
+        if 0 < array.nbytes <= _BY_THE_DRIVER:
+            block = self._allocate(array.shape, array.dtype)
+            if self._context.send(array, self.adapter.address(block), self.stream):
+                return self.adapter.expose(block)
+        return super().carry_up(array)
+
+    def carry_down(self, result: Any) -> Array | None:
+        described = self.adapter.at_hand(result)
+        if described is None or not described[1] or result.nbytes > _BY_THE_DRIVER:
+            return super().carry_down(result)
+        address, shape, dtype = described
+        array = np.empty(shape, dtype)
+        self._context.receive(array, address, self.stream)
+        return array
+
+    def diagnose(self, error: BaseException) -> None:
+        if isinstance(error, DeviceError):
+            raise error
         try:
             self._context.record(0).done()
-        except ContextLost:
-            raise
+        except ContextLost as lost:
+            raise lost from error
         except Error:
             pass  # not fatal, so the error that led here says more

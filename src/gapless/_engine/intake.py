@@ -1,6 +1,7 @@
 """The start of a line: reads the source while there is room, and hands items to `before`."""
 
 import collections
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,23 +55,26 @@ class Intake:
                 Stage("before", self._prepare, 0 if alone else settings.workers[0], shift)
             )
         threaded = not alone and not source.tied and (source.blocks or self.drops)
-        self.reader = Hand("read", self._read_on) if threaded else None
-        self.reading = False  # whether the reader is in the user's code
+        self._reader = Hand("read", self._read_on) if threaded else None
 
     @property
     def ended(self) -> bool:
         """Whether every item that there will be has been taken from `arrived`."""
         return self._exhausted and not self._newest and not self.arrived
 
+    @property
+    def hands(self) -> list[Hand]:
+        return [] if self._reader is None else [self._reader]
+
     def admit(self, only_one: bool = False) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
-        if self.reader is None:
+        if self._reader is None:
             for _ in range(min(1, self.credits.free) if only_one else self.credits.free):
                 if self._exhausted or (item := self._read(self.bell)) is None:
                     return
                 self._enter(item)
-        elif self.reader.ident is None:
-            self.reader.start()
+        elif self._reader.ident is None:
+            self._reader.start()
         else:
             while self._newest and self.credits.free > 0:
                 if (item := _pop(self._newest)) is not None:
@@ -79,7 +83,7 @@ class Intake:
     def retire(self) -> None:
         credits = self.credits
         credits.retire()
-        if self.reader is not None and credits.free >= credits.burst:
+        if self._reader is not None and credits.free >= credits.burst:
             self._room.ring()
 
     def stop(self) -> None:
@@ -87,21 +91,28 @@ class Intake:
 
     def discard(self) -> None:
         self._newest.clear()
-        if self.reader is None or self.reader.ident is None:
+        if self._reader is None or self._reader.ident is None:
             self._close_source()
 
+    def dismiss(self) -> None:
+        self._reader = None
+
     def _read_on(self) -> None:
+        hand = threading.current_thread()
+        assert isinstance(hand, Hand)
         try:
             while not self._exhausted and not self._shift.closed:
-                self._read_one()
+                self._read_one(hand)
         finally:
             self._close_source()
 
-    def _read_one(self) -> None:
+    def _read_one(self, hand: Hand) -> None:
         if not self.drops and self.credits.free <= 0:
             waiting.wait(self._room)
             return
+        hand.reading = True
         item = self._read(self._room)
+        hand.reading = False
         if item is None and not self._exhausted:
             waiting.wait(self._room)
             return
@@ -134,9 +145,7 @@ class Intake:
         if observer is not None and source.blocks and not source.live:
             entered = (observer.enter("read", item.index),)
         try:
-            self.reading = True
             value = source.read(bell)
-            self.reading = False
             if value is PENDING or value is END:
                 self._exhausted = value is END
                 return None
@@ -147,7 +156,6 @@ class Intake:
                 self._secure(item)
             self.counts.received += 1
         except BaseException as error:
-            self.reading = False
             self._shift.catch(item, "read", error)
         finally:
             if observer is not None and entered is not None:

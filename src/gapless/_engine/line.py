@@ -4,29 +4,22 @@ The calling thread drives it. Host stages run on workers, each of which waits fo
 needs, so they go on while the caller is in `fn` or away. Order comes from the queues here.
 """
 
-import atexit
 import collections
-import contextlib
-import os
 import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from gapless._core import spans
-from gapless._core.errors import ContextLost, DeviceError, Error, is_out_of_memory
+from gapless._core.errors import Error, is_out_of_memory
 from gapless._core.markers import END, PENDING, SKIP, Marker
 from gapless._devices import waiting
+from gapless._engine import closing
 from gapless._engine.intake import Intake
 from gapless._engine.item import Item, Sink, Source
 from gapless._engine.link import Link
 from gapless._engine.settings import Settings as Settings
-from gapless._engine.stage import Hand, Shift, Stage
+from gapless._engine.stage import Shift, Stage
 from gapless._native import Bell, Transfer
-
-# Seconds that closing waits for a thread in the user's code before leaving it behind.
-_GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
 
 
 class Line:
@@ -59,8 +52,8 @@ class Line:
         self._driver: int | None = None  # the thread that is inside `poll`
         self._consuming: Any = None
         self._discarded = False
-        self._pid = os.getpid()
-        _open_lines.add(self)
+        self._pid = closing.pid
+        closing.open_lines.add(self)
 
     def __iter__(self) -> Iterator[Item]:
         while (item := self.next()) is not END:
@@ -82,7 +75,7 @@ class Line:
 
     def poll(self, bell: Bell | None = None) -> Item | Literal[Marker.END, Marker.PENDING]:
         """Do what can be done without waiting. After PENDING, `bell` rings when there is more."""
-        if self._pid != _pid:
+        if self._pid != closing.pid:
             raise Error(
                 "This stream was opened before the process forked, and its threads stayed with "
                 "the parent. Open a new one in the child."
@@ -190,7 +183,7 @@ class Line:
                 credits.weigh(item.nbytes)
         self._launched.append(uploading.popleft())
         if item.error is not None:
-            self._diagnose(item.error)
+            self._link.diagnose(item.error)
         elif not self._direct and item.value is not SKIP:
             if self._settings.after is not None:
                 self._afters.submit(item)
@@ -222,15 +215,6 @@ class Line:
             if settings.after is None:
                 item.targets = sink.place(item, result, link.layout_of)
             link.download(item, result)
-
-    def _diagnose(self, error: BaseException) -> None:
-        """Raise at once if the device has failed: the items before cannot finish."""
-        if isinstance(error, DeviceError):
-            raise error
-        try:
-            self._link.check()
-        except ContextLost as lost:
-            raise lost from error
 
     def _after(self, item: Item) -> None:
         assert self._settings.after is not None
@@ -275,7 +259,7 @@ class Line:
 
     def close(self, interrupted: bool = False) -> None:
         """Discard the items in flight. Any thread may call this, at any time, more than once."""
-        if self._pid != _pid:
+        if self._pid != closing.pid:
             return
         self._shift.closed = True
         self.intake.stop()
@@ -295,25 +279,19 @@ class Line:
         try:
             self.intake.discard()
         finally:
-            self._join(interrupted)
+            hands = [hand for stage in self._stages for hand in stage.hands]
+            closing.join([*hands, *self.intake.hands], interrupted)
             for queue in queues:
                 queue.clear()
             for item in items:
                 item.value, item.transfers, item.needs, item.targets = None, [], [], None
+            # Left as cycles, these would hold the user's arrays until the next collection.
+            for part in (*self._stages, self.intake):
+                part.dismiss()
+            closing.open_lines.discard(self)
             Transfer.sweep()
             if self._observer is not None:
                 self._observer.close()
-
-    def _join(self, interrupted: bool) -> None:
-        start, intake = time.monotonic(), self.intake
-        hands: list[Hand] = [hand for stage in self._stages for hand in stage.hands]
-        for hand in hands + ([intake.reader] if intake.reader else []):
-            if hand.ident is None or hand is threading.current_thread():
-                continue
-            grace = _READER_GRACE if hand is intake.reader and intake.reading else _GRACE
-            left = start + (_INTERRUPT_GRACE if interrupted else grace) - time.monotonic()
-            # The writer is never left behind: it would write into `out` after the call.
-            hand.join(None if hand.stage == "write" else max(left, 0.001))
 
 
 def _observer(source: Source, link: Link, settings: Settings) -> spans.Observer | None:
@@ -326,22 +304,3 @@ def _observer(source: Source, link: Link, settings: Settings) -> spans.Observer 
         settings.verb, device.name, device.context, settings.depth, workers, settings.facts
     )
     return spans.observe(run)
-
-
-_pid = os.getpid()
-_open_lines: weakref.WeakSet[Line] = weakref.WeakSet()
-
-
-def _note_fork() -> None:
-    global _pid
-    _pid = os.getpid()
-
-
-@atexit.register
-def _close_all() -> None:
-    for line in list(_open_lines):
-        with contextlib.suppress(Exception):
-            line.close(interrupted=True)
-
-
-os.register_at_fork(after_in_child=_note_fork)

@@ -28,8 +28,13 @@ INLINE = 64 * KIB
 _PLAIN = frozenset(np.dtype(code) for code in "?bBhHiIlLefdFD")
 
 
+def is_plain(value: Any) -> bool:
+    """Tell whether a value is just a NumPy array of ordinary numbers in native byte order."""
+    return type(value) is np.ndarray and value.dtype in _PLAIN
+
+
 def is_slight(value: Any) -> bool:
-    """Tell whether an item is just one small array: the case where Python's own time matters."""
+    """Tell whether it is also small: the case where Python's own time is all that matters."""
     return type(value) is np.ndarray and 0 < value.nbytes <= INLINE and value.dtype in _PLAIN
 
 
@@ -305,5 +310,23 @@ class Link:
         waiting.finish(*(transfer for _, transfer in item.transfers))
         return self.present(item.value)
 
-    def check(self) -> None:
-        """Raise if the device can no longer be used."""
+    def carry_up(self, array: Array) -> Any:
+        """Do `put` for one plain array, in the least time where nothing else is going on."""
+        return self.put(array)
+
+    def carry_down(self, result: Any) -> Array | None:
+        """Download a result into a new ordinary array, or return None if it is not one array."""
+        item = Item(0, None)
+        block = self._adopt(item, result)
+        layout = None if block is None else self.layout_of(block)
+        if layout is None or not layout.shape:
+            return None
+        array = np.empty(*layout)
+        landed = self._download(item, block, layout, array)
+        waiting.finish(*(transfer for _, transfer in item.transfers))
+        if landed is not array:
+            self.device.copy(array, landed)
+        return array
+
+    def diagnose(self, error: BaseException) -> None:
+        """Raise at once if `error` means that the device has failed, so no item can finish."""

@@ -99,6 +99,16 @@ class Hand(threading.Thread):
         context = contextvars.copy_context()
         super().__init__(target=context.run, args=(work,), name=f"gapless-{stage}", daemon=True)
         self.stage = stage
+        self.reading = False  # whether it is in the source, which may block for good
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except RuntimeError as error:
+            # Ctrl-C in the wait for the new thread can make that wait fail to release its lock.
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 class Stage:
@@ -125,6 +135,10 @@ class Stage:
 
     def stop(self) -> None:
         self._queue.put(None)
+
+    def dismiss(self) -> None:
+        """Forget the workers and their work, once the line has closed."""
+        self.hands, self._work = [], lambda item: None
 
     def _serve(self) -> None:
         bell = waiting.new_bell()

@@ -1,0 +1,51 @@
+"""Ending a line's threads: at `close`, at the interpreter's exit, and across a fork."""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Protocol
+
+from gapless._engine.stage import Hand
+
+# Seconds that closing waits for a thread in the user's code before leaving it behind.
+_GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
+
+
+class Closable(Protocol):
+    def close(self, interrupted: bool = False) -> None: ...
+
+
+pid = os.getpid()
+"""Of this process. A line that was made under another has lost its threads to a fork."""
+
+open_lines: weakref.WeakSet[Closable] = weakref.WeakSet()
+
+
+def join(hands: Iterable[Hand], interrupted: bool) -> None:
+    start = time.monotonic()
+    for hand in hands:
+        if not hand.is_alive() or hand is threading.current_thread():
+            continue
+        grace = _INTERRUPT_GRACE if interrupted else _READER_GRACE if hand.reading else _GRACE
+        left = max(start + grace - time.monotonic(), 0.001)
+        # The writer is never left behind: it would write into `out` after the call.
+        hand.join(None if hand.stage == "write" else left)
+
+
+def _note_fork() -> None:
+    global pid
+    pid = os.getpid()
+
+
+@atexit.register
+def _close_all() -> None:
+    for line in list(open_lines):
+        with contextlib.suppress(Exception):
+            line.close(interrupted=True)
+
+
+os.register_at_fork(after_in_child=_note_fork)
