@@ -193,6 +193,12 @@ def test_out_is_filled_and_returned_even_if_it_is_the_input(doubler):
     assert x.tolist() == [2, 2, 2, 2]
 
 
+def test_out_may_be_a_subclass_of_ndarray(doubler, tmp_path):
+    out = np.memmap(tmp_path / "out", "f4", "w+", shape=4)
+    assert doubler(np.ones(4, "f4"), out=out) is out
+    assert out.tolist() == [2, 2, 2, 2]
+
+
 def test_a_tuple_of_outputs_takes_and_gives_tuples(interpreted):
     with gl.Persistent(twice, inputs=(FOUR,), outputs=(FOUR,), device="cpu") as kernel:
         x, out = np.ones(4, "f4"), (np.zeros(4, "f4"),)

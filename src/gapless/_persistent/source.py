@@ -57,7 +57,9 @@ extern "C" __global__ void __launch_bounds__(GAPLESS_THREADS)
 {KERNEL}(gapless::protocol::Visit visit) {{
   gapless::protocol::reside<{plan.near_boxes}>(
       visit, {_ring(plan.requests)}, {_ring(plan.answers)}, {INBOX_OFFSET},
-      [](auto... places) {{ return gapless_call(places...); }});
+      [](char* inbox, char* outbox, char* memory) {{
+        return gapless_call(inbox, outbox, memory);
+      }});
 }}"""
     return "".join(
         [
