@@ -67,13 +67,12 @@ void bind_mover(nb::module_& module) {
       .def(
           "__init__",
           [](MoverRef* self, ContextRef* context, int threads, int slots, std::size_t slot_size,
-             double spin, std::vector<int> cpus, int variant) {
+             double spin, std::vector<int> cpus) {
             WithoutGil released;
-            Team team{threads, slots, slot_size, spin, std::move(cpus), variant};
+            Team team{threads, slots, slot_size, spin, std::move(cpus)};
             new (self) MoverRef{Mover::start(context ? context->ptr : nullptr, team)};
           },
-          "context"_a.none(), "threads"_a, "slots"_a, "slot_size"_a, "spin"_a, "cpus"_a,
-          "variant"_a)
+          "context"_a.none(), "threads"_a, "slots"_a, "slot_size"_a, "spin"_a, "cpus"_a)
       .def(
           "move",
           [](nb::pointer_and_handle<MoverRef> self, Route route, const HostBlock& host,

@@ -57,24 +57,20 @@ struct Mover::Slot {
   char* bytes;
   EventPtr copied;
   std::optional<Piece> piece;  // in flight
-  Route last;
 };
 
 class Mover::Worker {
  public:
-  Worker(Mover& mover, int index) : mover_(mover), context_(mover.context_) {
+  Worker(Mover& mover, int index)
+      : mover_(mover), context_(mover.context_), turn_(index % 2 ? up : down) {
     const Team& team = mover.team_;
     if (context_)
-      for (int r = 0; r < 2; ++r)
-        streams_[r] = (team.variant & 6)
-                          ? mover.shared_[r + 2 * ((team.variant & 4) ? index % 3 : 0)]
-                          : std::make_shared<Stream>(context_);
+      for (auto& stream : streams_) stream = std::make_unique<Stream>(context_);
     for (int i = 0; i < team.slots; ++i) {
       char* bytes = mover.ring_->data() + (index * team.slots + i) * team.slot_size;
       auto event = context_ ? std::make_shared<Event>(context_, streams_[up]->handle()) : nullptr;
-      slots_.push_back({bytes, event, std::nullopt, (index + i) % 2 ? up : down});
+      slots_.push_back({bytes, event, std::nullopt});
     }
-    turn_ = index & 1;
   }
 
   void run() {
@@ -88,14 +84,11 @@ class Mover::Worker {
     for (std::size_t i = 0;; i = (i + 1) % slots_.size()) {
       Slot& slot = slots_[i];
       if (slot.piece) attempt(slot, &Worker::land);
-      // A slot that has just been emptied into the host is in this core's cache, which makes it
-      // the cheapest place to stage an upload. So each slot alternates where it can.
-      Route preferred = slot.last == up ? down : up;
-      if (mover_.team_.variant & 1) preferred = (turn_ ^= 1) ? up : down;
-      if (mover_.team_.variant & 32)
-        preferred = mover_.flying_[up] <= mover_.flying_[down] ? up : down;
+      // Taking turns keeps both directions of the link fed. With an odd number of slots each slot
+      // takes turns too, which measures half again as fast as slots that keep one direction.
+      turn_ = turn_ == up ? down : up;
       bool idle = std::none_of(slots_.begin(), slots_.end(), [](Slot& s) { return !!s.piece; });
-      slot.piece = mover_.take(preferred, idle);
+      slot.piece = mover_.take(turn_, idle);
       if (slot.piece)
         attempt(slot, &Worker::launch);
       else if (idle)
@@ -130,33 +123,19 @@ class Mover::Worker {
       context_->declare(slot.bytes, size, true);
       move.host.gather(slot.bytes, offset, size);
     }
-    std::unique_lock turn(mover_.driver_lock_, std::defer_lock);
-    if (mover_.team_.variant & 8) turn.lock();
     Address device = move.device + offset;
     if (move.route == up)
       driver.check(driver.copy_up(device, slot.bytes, size, stream), "cuMemcpyHtoDAsync");
     else
       driver.check(driver.copy_down(slot.bytes, device, size, stream), "cuMemcpyDtoHAsync");
     slot.copied->record(stream);
-    slot.last = move.route;
-    ++mover_.flying_[move.route];
     return false;
   }
 
   bool land(Slot& slot) {
     const auto& [task, offset, size] = *slot.piece;
     // The slot is the device's until its copy ends. That takes tens of µs, so the driver spins.
-    if (mover_.team_.variant & 16) {
-      for (;;) {
-        {
-          std::lock_guard turn(mover_.driver_lock_);
-          if (slot.copied->done()) break;
-        }
-        for (double until = now() + 15e-6; now() < until;) relax();
-      }
-    } else
-      slot.copied->synchronize();
-    --mover_.flying_[task->move.route];
+    slot.copied->synchronize();
     if (task->move.route == down) {
       context_->declare(slot.bytes, size, false);
       task->move.host.scatter(slot.bytes, offset, size, true);
@@ -177,9 +156,9 @@ class Mover::Worker {
 
   Mover& mover_;
   const ContextPtr context_;
-  std::shared_ptr<Stream> streams_[2];
+  std::unique_ptr<Stream> streams_[2];
   std::vector<Slot> slots_;
-  int turn_;
+  Route turn_;
 };
 
 std::shared_ptr<Mover> Mover::start(ContextPtr context, const Team& team) {
@@ -195,8 +174,6 @@ Mover::Mover(ContextPtr context, const Team& team) : context_(std::move(context)
 void Mover::launch() {
   ring_ = std::make_unique<Pages>(team_.threads * team_.slots * team_.slot_size, context_,
                                   team_.threads);
-  if (context_ && (team_.variant & 6))
-    for (int i = 0; i < 6; ++i) shared_.push_back(std::make_shared<Stream>(context_));
   for (int i = 0; i < team_.threads; ++i) workers_.push_back(std::make_unique<Worker>(*this, i));
   for (auto& worker : workers_) threads_.emplace_back(&Worker::run, worker.get());
   if (context_) threads_.emplace_back(&Mover::keep_gates, this);

@@ -28,7 +28,6 @@ struct Team {
   std::size_t slot_size;
   double spin;            // seconds that an idle thread looks for work before it sleeps
   std::vector<int> cpus;  // where the threads may run; empty for anywhere
-  int variant;
 };
 
 class Mover : public std::enable_shared_from_this<Mover> {
@@ -60,13 +59,11 @@ class Mover : public std::enable_shared_from_this<Mover> {
   std::unique_ptr<Pages> ring_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::thread> threads_;
-  std::vector<std::shared_ptr<Stream>> shared_;
 
-  SpinLock mutex_, driver_lock_;
+  SpinLock mutex_;
   std::condition_variable_any work_, gates_;
   std::deque<TaskPtr> gated_, ready_[3];
   std::atomic<int> queued_{0};  // tasks in `ready_`, for threads that spin without the lock
-  std::atomic<int> flying_[2] = {};
   bool stopping_ = false, drained_ = false;  // drained: stopping, and no gate is left
 };
 

@@ -1,7 +1,9 @@
 """What `map` promises beyond equal results: the contract, buffers, layouts and options."""
 
 import collections
+import gc
 import threading
+import weakref
 from fractions import Fraction
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from support import LARGE, PATIENCE, assert_same, host, random_array
 
 import gapless as gl
-from gapless._api import progress
+from gapless._api import at_once, progress
 from gapless._native import Sim
 
 SIZES = pytest.mark.parametrize("chunk", [10, LARGE])
@@ -225,6 +227,66 @@ def test_the_result_is_an_ordinary_array_that_later_calls_leave_alone(device):
     for k, y in enumerate(results):
         assert (type(y), y.flags.writeable, y.flags.c_contiguous) == (np.ndarray, True, True)
         assert_same(y, x * k)
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk": LARGE}, {"before": abs, "after": abs}])
+def test_a_call_keeps_neither_its_input_nor_its_result_alive(device, options):
+    x = random_array(3 * LARGE)
+    gc.disable()
+    try:
+        y = gl.map(lambda c, w: c + w, x, gl.whole(1) if options else x, **options, device=device)
+        alive = [weakref.ref(x), weakref.ref(y)]
+        del x, y
+        assert [reference() for reference in alive] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_large_results_pages_are_reused_only_when_no_view_of_it_is_left():
+    x = np.ones(5_000_000)
+    first = gl.map(lambda c: c, x, device="cpu")
+    address, view = first.ctypes.data, first[-5:]
+    del first
+    second = gl.map(lambda c: c * 2, x, device="cpu")
+    assert view.tolist() == [1] * 5
+    del view
+    third = gl.map(lambda c: c * 3, x, device="cpu")
+    assert (third.ctypes.data, third.min(), third.max(), second.max()) == (address, 3, 3, 2)
+    shorter = gl.map(
+        lambda c: c[: len(c) * (gl.current().index == 0)], x, chunk=10**6, device="cpu"
+    )
+    assert_same(shorter, x[: 10**6])
+
+
+@pytest.mark.parametrize("length", [1, 1000, LARGE, 5 * LARGE])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda a, b: a * b[:, None],
+        lambda a, b: a.T[:, ::2],
+        lambda a, b: a[:0],
+        lambda a, b: {"a": a, "b": b},
+        lambda a, b: host(b),
+        lambda a, b: None,
+    ],
+)
+def test_a_single_chunk_is_treated_like_any_other(device, length, fn):
+    a, b, calls = random_array((length, 3), "f4")[::-1], random_array(length, "i2"), []
+
+    def watched(a, b):
+        now = gl.current()
+        calls.append((now.index, now.start, now.stop, now.core, now.device, a.flags.c_contiguous))
+        return fn(a, b)
+
+    short_way = gl.map(watched, a, b, device=device)
+    np.testing.assert_equal(short_way, gl.map(watched, a, b, chunk=length, device=device))
+    assert calls == [calls[1]] * 2
+
+
+def test_the_short_way_for_a_single_chunk_knows_every_option():
+    defaults = dict(gl.map.__kwdefaults__)
+    del defaults["using"], defaults["device"]
+    assert tuple(defaults.values()) == at_once._DEFAULTS
 
 
 def test_gapless_works_inside_fn_and_inside_callbacks(device):

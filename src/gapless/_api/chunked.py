@@ -1,5 +1,6 @@
 """What `map` and `reduce` share: their arrays, their callbacks, and running a line over a plan."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -83,8 +84,6 @@ class ChunkedCall:
         given += nests.leaves(self._constants)
         self.link = options.make_link(device, using, fn, any(map(tensors.is_tensor, given)))
         settings.memory = self._budget(memory)
-        if settings.before is not None:
-            settings.before = self._keeping_length(settings.before)
 
     @property
     def constants(self) -> list[Any]:
@@ -100,7 +99,6 @@ class ChunkedCall:
         steps = [cut.step for cut in plan.cuts]
         nbytes = planning.chunk_bytes(self.inputs, plan.cuts, steps)
         settings.expected = 2 * nbytes  # until a result shows its size, it is taken to be as large
-        settings.advise = self._advise
         storage = [[o.storage[axis] for axis in plan.axes] for o in self.inputs if o.storage]
         settings.facts = {
             "chunk": steps, "chunks": plan.count, "chunk_bytes": nbytes, "storage_chunks": storage,
@@ -133,7 +131,10 @@ class ChunkedCall:
         per_position = total // max(1, self._plan.size)
         left = total - self._plan.size_before(source.first) * per_position
         bar = Progress(progress, self.settings.verb, left)
-        line = Line(source, compute, sink, self.link, self.settings)
+        # These refer to the call, so kept in its own settings they would keep its arrays alive.
+        before = self.settings.before and self._keeping_length(self.settings.before)
+        settings = dataclasses.replace(self.settings, before=before, advise=self._advise)
+        line = Line(source, compute, sink, self.link, settings)
         try:
             for item in line:
                 assert isinstance(item.place, Chunk)
@@ -162,8 +163,7 @@ class ChunkedCall:
             self.wholes.append(Operand(leaf, f"array {number}"))
             return self.wholes[-1]
 
-        # Zarr's array is a dataclass, which would pass for a nest.
-        return check(value) if is_sliceable(value) else nests.map_leaves(check, value)
+        return nests.map_leaves(check, value)
 
     def _budget(self, memory: Any) -> int:
         fix = 'a number of bytes, or text such as "2GB" or "512MiB"'
@@ -209,7 +209,7 @@ class ChunkedCall:
         units = [cut.scale.denominator for cut in plan.cuts]
         smaller = [max(u, step // 2 // u * u) for step, u in zip(steps, units, strict=True)]
         now, then = (tuple(each) if plan.tiled else each[0] for each in (steps, smaller))
-        return f"gapless: fn ran out of memory on chunks of {now}. Try chunk={then}."
+        return options.advise_chunk(now, then)
 
 
 def refuse_skip(maker: str, result: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Literal
 
+from gapless._api import at_once
 from gapless._api.chunked import ChunkedCall, refuse_skip
 from gapless._api.options import Callback, Using, Workers, line_settings
 from gapless._arrays import resuming, targets
@@ -13,6 +14,7 @@ from gapless._arrays.geometry import Plan
 from gapless._arrays.outlets import Outlet
 from gapless._arrays.sink import OutAxes
 from gapless._core import checks
+from gapless._frameworks import tensors
 
 Halo = int | tuple[int, int]
 Outlets = dict[Any, Outlet] | None
@@ -114,6 +116,15 @@ def map(
     >>> gl.map(lambda x: x[2:] - x[:-2], x, chunk=4, halo=1, boundary="edge", crop=False).tolist()
     [1.0, 2.0, 2.0, 2.0, 2.0, 1.0]
     """
+    given = (
+        axis, chunk, multiple_of, halo, boundary, tail, crop, scale, out, out_axis, memory,
+        progress, resume, before, after, workers, depth,
+    )  # fmt: skip
+    if at_once.suits(fn, arrays, given):
+        result = at_once.map_at_once(fn, arrays, using, device)
+        if type(result) is not at_once.Unusual:
+            return result
+        fn, using = result.replay, using or ("torch" if tensors.is_module(fn) else None)
     settings = line_settings("map", before, after, workers, depth)
     if after is not None:
         settings.after = lambda result: refuse_skip("after", after(result))

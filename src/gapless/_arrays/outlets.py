@@ -13,6 +13,7 @@ from gapless._arrays.operands import Index, Operand
 from gapless._core.dtypes import Array, DType, Layout, Shape, opaque_name
 from gapless._core.sizes import MIB
 from gapless._devices.device import Device
+from gapless._devices.results import new_result
 
 _JOINING_STEP = 64 * MIB
 
@@ -140,9 +141,11 @@ class MemoryStore:
     slow = False
 
     def create(self, layout: Layout, grain: Shape) -> Array:
-        return np.empty(*layout)
+        return new_result(*layout)
 
     def shorten(self, array: Array, length: int) -> Array:
+        if not array.flags.owndata:
+            return array[:length]  # the pages past it are untouched, or the system's to reclaim
         # Only gapless has views of it, and it has done with them.
         array.resize((length, *array.shape[1:]), refcheck=False)
         return array

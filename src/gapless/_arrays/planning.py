@@ -16,8 +16,8 @@ from gapless._core.sizes import MIB, format_size
 T = TypeVar("T")
 
 # Large chunks spread the cost of Python; many chunks shorten the line's filling and draining.
-_LARGEST, _SMALLEST, _WANTED_COUNT = 64 * MIB, 2 * MIB, 16
-# A chunk's share of `memory`: six in flight, each with a result, and room for the snapshots.
+SMALLEST_CHUNK, _LARGEST, _WANTED_COUNT = 8 * MIB, 64 * MIB, 8
+# A chunk's share of `memory`: seven in flight, each with a result, and room for `fn`'s own.
 _SHARES = 16
 _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved
 
@@ -204,7 +204,7 @@ def _choose_steps(
             units = aligned
 
     most = memory // _SHARES
-    target = min(most, max(_SMALLEST, min(_LARGEST, size(whole) // _WANTED_COUNT)))
+    target = min(most, max(SMALLEST_CHUNK, min(_LARGEST, size(whole) // _WANTED_COUNT)))
     steps = _largest(size, units, whole, target)
     # A chunk that is mostly halo wastes the link.
     wanted = [

@@ -42,7 +42,8 @@ def _rebuilder(kind: type) -> Rebuild | None:
         return _sequence
     if issubclass(kind, dict | UserDict):
         return _dictionary
-    if dataclasses.is_dataclass(kind):
+    # Zarr's array is a dataclass, and no nest.
+    if dataclasses.is_dataclass(kind) and not hasattr(kind, "__array__"):
         return _dataclass
     return _mapping if issubclass(kind, Mapping) else None
 

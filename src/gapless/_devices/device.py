@@ -15,12 +15,13 @@ from gapless._native import Context, Mover, Transfer
 SMALL = 256 * KIB
 """Up to this size, a copy on the calling thread is over before another thread has woken."""
 
-_PIECE = MIB  # large enough for the link's full speed, small enough to stay in a core's cache
-_LEAST_PIECE = 256 * KIB  # below this, the driver's time for each copy dominates
-_SLOTS = 3
-_MOST_THREADS = 15
-_IDLE_SPIN = 100e-6
-_VARIANT = 3
+# A piece should fit a core's own cache. The link needs 1 MiB to near its speed, and gains little
+# past 2 MiB. A small job is cut finer, until the driver's time for each copy would dominate.
+_PIECES = (MIB, 2 * MIB)
+_LEAST_PIECE = 256 * KIB
+_SLOTS = 3  # one being filled or emptied, one on the link each way
+_MOST_THREADS = 13  # enough for PCIe 5 x16 at 5 GB/s a thread
+_IDLE_SPIN = 300e-6  # about the gap between two jobs of a busy line
 
 
 class Device:
@@ -32,8 +33,9 @@ class Device:
         self.memory = machine.memory()
         self._cpus = self._preferred_cores()
         cores = min(machine.cores(), len(self._cpus) or machine.cores())
-        # One core is left to the calling thread, unless that would halve the team.
-        self.threads = min(_MOST_THREADS, cores - 1 if cores > 4 else cores)
+        # Some cores stay free: a thread that is preempted inside the driver stalls all the others.
+        self.threads = min(_MOST_THREADS, cores - cores // 5)
+        self._slot = _PIECES[machine.core_cache() >= _PIECES[1]]
         self.pool = Pool(self.context, min(2 * GIB, machine.memory() // 8), self.threads)
         self._mover: Mover | None = None
         self._starting = threading.Lock()
@@ -50,7 +52,7 @@ class Device:
             with self._starting:
                 spin = _IDLE_SPIN if self.threads > 4 else 0.0
                 mover = self._mover = self._mover or Mover(
-                    self.context, self.threads, _SLOTS, _PIECE, spin, self._cpus, _VARIANT
+                    self.context, self.threads, _SLOTS, self._slot, spin, self._cpus
                 )
         return mover
 
@@ -84,7 +86,7 @@ class Device:
 
     def piece(self, nbytes: int) -> int:
         """Return the size of piece that spreads a job over the team."""
-        return min(_PIECE, max(1, nbytes // self.threads // _LEAST_PIECE) * _LEAST_PIECE)
+        return min(self._slot, max(1, nbytes // self.threads // _LEAST_PIECE) * _LEAST_PIECE)
 
     def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)

@@ -1,11 +1,15 @@
 """What this host offers: cores, memory, and the cores next to a card."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from gapless._core.sizes import parse_size
+
+_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _PCI = Path("/sys/bus/pci/devices")
@@ -19,6 +23,12 @@ def cores() -> int:
     return max(1, min([len(os.sched_getaffinity(0)), *_quotas()]) // sharers)
 
 
+def core_cache() -> int:
+    """Return the size of a core's own cache, the second level, or 0 if it is not known."""
+    return parse_size(_read(_CACHE).replace("K", "KiB").replace("M", "MiB")) or 0
+
+
+@functools.cache
 def memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

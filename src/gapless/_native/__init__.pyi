@@ -135,7 +135,6 @@ class Mover:
         slot_size: int,
         spin: float,
         cpus: Sequence[int],
-        variant: int,
     ) -> None: ...
     def move(
         self, route: Route, host: Block, device: int, gate: Event, piece: int, keep: object

@@ -1,0 +1,71 @@
+"""`map` of arrays that make a single chunk. Nothing could overlap, so no line is built."""
+
+import operator
+from typing import Any, NamedTuple
+
+from gapless._api import options
+from gapless._api.options import Callback
+from gapless._arrays.planning import SMALLEST_CHUNK
+from gapless._core import spans
+from gapless._core.errors import is_out_of_memory
+from gapless._engine.item import Item
+from gapless._engine.link import is_plain
+from gapless._engine.stage import Shift
+
+
+class Place(NamedTuple):
+    start: int
+    stop: int
+    core: tuple[slice, ...]
+
+
+class Unusual(NamedTuple):
+    """A result of `fn` that is not one array. The general way joins it, or explains the error."""
+
+    result: Any
+
+    def replay(self, *_: Any) -> Any:
+        return self.result
+
+
+_DEFAULTS = (
+    0, "auto", 1, 0, None, "short", True, None, None, None, None,
+    "auto", False, None, None, 1, None,
+)  # fmt: skip
+
+
+def suits(fn: Any, arrays: tuple[Any, ...], given: tuple[Any, ...]) -> bool:
+    """Tell whether these are plain arrays that make one chunk, with the default options given."""
+    if not all(map(operator.is_, given, _DEFAULTS)):
+        return False
+    nbytes = 0
+    for array in arrays:
+        if not is_plain(array) or not array.ndim or len(array) != len(arrays[0]):
+            return False
+        nbytes += array.nbytes
+    return 0 < nbytes <= SMALLEST_CHUNK and callable(fn) and spans.observe is None
+
+
+def map_at_once(fn: Callback, arrays: tuple[Any, ...], using: Any, device: Any) -> Any:
+    link, length = options.make_link(device, using, fn), len(arrays[0])
+    item = Item(0, None, Place(0, length, (slice(0, length),)))
+
+    def work(item: Item) -> None:
+        chunks = [link.carry_up(array) for array in arrays]
+        try:
+            result = link.compute(lambda chunks: fn(*chunks), chunks)
+        except Exception as error:
+            if is_out_of_memory(error):
+                error.add_note(options.advise_chunk(length, max(1, length // 2)))
+            raise
+        array = link.carry_down(result)
+        item.value = Unusual(result) if array is None else link.adapter.present(array)
+
+    if not link.decided:
+        link.decide(item)
+    with link.scope():
+        Shift(link, None).run("compute", item, work)
+    if item.error is not None:
+        link.diagnose(item.error)
+        raise item.error
+    return item.value
