@@ -30,7 +30,7 @@ class Unusual(NamedTuple):
 
 _DEFAULTS = (
     0, "auto", 1, 0, None, "short", True, None, None, None, None,
-    "auto", False, None, None, 1, None,
+    "auto", False, None, None, None, 1, None,
 )  # fmt: skip
 
 

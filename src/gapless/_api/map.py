@@ -39,6 +39,7 @@ def map(
     memory: int | str | None = None,
     progress: bool | Literal["auto"] = "auto",
     resume: bool = False,
+    cluster: Any = None,
     before: Callback | None = None,
     after: Callback | None = None,
     workers: Workers = 1,
@@ -118,7 +119,7 @@ def map(
     """
     given = (
         axis, chunk, multiple_of, halo, boundary, tail, crop, scale, out, out_axis, memory,
-        progress, resume, before, after, workers, depth,
+        progress, resume, cluster, before, after, workers, depth,
     )  # fmt: skip
     if at_once.suits(fn, arrays, given):
         result = at_once.map_at_once(fn, arrays, using, device)

@@ -27,6 +27,7 @@ def reduce(
     multiple_of: int | tuple[int, ...] = 1,
     memory: int | str | None = None,
     progress: bool | Literal["auto"] = "auto",
+    cluster: Any = None,
     before: Callback | None = None,
     after: Callback | None = None,
     workers: Workers = 1,
