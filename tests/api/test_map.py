@@ -283,9 +283,19 @@ def test_a_single_chunk_is_treated_like_any_other(device, length, fn):
     assert calls == [calls[1]] * 2
 
 
+@pytest.mark.parametrize("length", [10, 5 * LARGE])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_single_chunk_reaches_out(device, length, dtype):
+    x, out = random_array(length, "f4"), np.zeros(length, dtype)
+    assert gl.map(lambda c: c * 2, x, out=out, device=device) is out
+    assert np.array_equal(out, x * 2)
+    with pytest.raises(ValueError, match="length"):
+        gl.map(lambda c: c[1:], x, out=out, device=device)
+
+
 def test_the_short_way_for_a_single_chunk_knows_every_option():
     defaults = dict(gl.map.__kwdefaults__)
-    del defaults["using"], defaults["device"]
+    del defaults["out"], defaults["using"], defaults["device"]
     assert tuple(defaults.values()) == at_once._DEFAULTS
 
 
@@ -348,7 +358,7 @@ def lengths(x, **options):
 
 
 def test_auto_chunks_depend_on_neither_the_device_nor_the_depth_nor_the_layout(device):
-    x = np.zeros((10_000, 301), "f4")
+    x = np.zeros((30_000, 301), "f4")
     assert len(expected := lengths(x, device="cpu")) > 1
     assert lengths(np.asfortranarray(x), device=device, depth=2, workers=3) == expected
 

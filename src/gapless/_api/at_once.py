@@ -3,6 +3,8 @@
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gapless._api import options
 from gapless._api.options import Callback
 from gapless._arrays.planning import SMALLEST_CHUNK
@@ -20,7 +22,9 @@ class Place(NamedTuple):
 
 
 class Unusual(NamedTuple):
-    """A result of `fn` that is not one array. The general way joins it, or explains the error."""
+    """A result of `fn` that is not one array, or is unlike `out`.
+
+    The general way joins it, or explains the error."""
 
     result: Any
 
@@ -29,24 +33,28 @@ class Unusual(NamedTuple):
 
 
 _DEFAULTS = (
-    0, "auto", 1, 0, None, "short", True, None, None, None, None,
+    0, "auto", 1, 0, None, "short", True, None, None, None,
     "auto", False, None, None, None, 1, None,
 )  # fmt: skip
 
 
-def suits(fn: Any, arrays: tuple[Any, ...], given: tuple[Any, ...]) -> bool:
+def suits(fn: Any, arrays: tuple[Any, ...], out: Any, given: tuple[Any, ...]) -> bool:
     """Tell whether these are plain arrays that make one chunk, with the default options given."""
     if not all(map(operator.is_, given, _DEFAULTS)):
+        return False
+    if out is not None and not (is_plain(out) and out.flags.writeable and out.flags.c_contiguous):
         return False
     nbytes = 0
     for array in arrays:
         if not is_plain(array) or not array.ndim or len(array) != len(arrays[0]):
             return False
+        if out is not None and np.may_share_memory(out, array):
+            return False
         nbytes += array.nbytes
     return 0 < nbytes <= SMALLEST_CHUNK and callable(fn) and spans.observe is None
 
 
-def map_at_once(fn: Callback, arrays: tuple[Any, ...], using: Any, device: Any) -> Any:
+def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, device: Any) -> Any:
     link, length = options.make_link(device, using, fn), len(arrays[0])
     item = Item(0, None, Place(0, length, (slice(0, length),)))
 
@@ -58,8 +66,11 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], using: Any, device: Any) 
             if is_out_of_memory(error):
                 error.add_note(options.advise_chunk(length, max(1, length // 2)))
             raise
-        array = link.carry_down(result)
-        item.value = Unusual(result) if array is None else link.adapter.present(array)
+        array = link.carry_down(result, out)
+        if array is None:
+            item.value = Unusual(result)
+        else:
+            item.value = link.adapter.present(array) if out is None else out
 
     if not link.decided:
         link.decide(item)

@@ -118,11 +118,11 @@ def map(
     [1.0, 2.0, 2.0, 2.0, 2.0, 1.0]
     """
     given = (
-        axis, chunk, multiple_of, halo, boundary, tail, crop, scale, out, out_axis, memory,
+        axis, chunk, multiple_of, halo, boundary, tail, crop, scale, out_axis, memory,
         progress, resume, cluster, before, after, workers, depth,
     )  # fmt: skip
-    if at_once.suits(fn, arrays, given):
-        result = at_once.map_at_once(fn, arrays, using, device)
+    if at_once.suits(fn, arrays, out, given):
+        result = at_once.map_at_once(fn, arrays, out, using, device)
         if type(result) is not at_once.Unusual:
             return result
         fn, using = result.replay, using or ("torch" if tensors.is_module(fn) else None)

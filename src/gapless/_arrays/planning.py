@@ -16,7 +16,7 @@ from gapless._core.sizes import MIB, format_size
 T = TypeVar("T")
 
 # Large chunks spread the cost of Python; many chunks shorten the line's filling and draining.
-SMALLEST_CHUNK, _LARGEST, _WANTED_COUNT = 8 * MIB, 64 * MIB, 8
+SMALLEST_CHUNK, _LARGEST, _WANTED_COUNT = 16 * MIB, 64 * MIB, 8
 # A chunk's share of `memory`: seven in flight, each with a result, and room for `fn`'s own.
 _SHARES = 16
 _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved

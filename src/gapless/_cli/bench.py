@@ -19,7 +19,17 @@ from gapless._bench.harness import Bench, Measure, Row, Skipped
 from gapless._devices import machine
 from gapless._devices.choice import choose
 
-_FEATURES = ("link", "arrays", "compute", "streams", "persistent", "files", "tracing", "cluster")
+_FEATURES = (
+    "link",
+    "arrays",
+    "compute",
+    "corners",
+    "streams",
+    "persistent",
+    "files",
+    "tracing",
+    "cluster",
+)
 
 Case = Callable[[Bench], None]
 

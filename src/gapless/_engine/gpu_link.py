@@ -234,14 +234,20 @@ class GpuLink(Link):
                 return self.adapter.expose(block)
         return super().carry_up(array)
 
-    def carry_down(self, result: Any) -> Array | None:
+    def carry_down(self, result: Any, out: Array | None) -> Array | None:
         described = self.adapter.at_hand(result)
         if described is None or not described[1] or result.nbytes > _BY_THE_DRIVER:
-            return super().carry_down(result)
+            return super().carry_down(result, out)
         address, shape, dtype = described
         array = np.empty(shape, dtype)
+        if out is not None and (out.shape, out.dtype) != (shape, dtype):
+            return None
         self._context.receive(array, address, self.stream)
-        return array
+        if out is None:
+            return array
+        # Not straight into `out`: the driver refuses memory that is registered in part.
+        out[...] = array
+        return out
 
     def diagnose(self, error: BaseException) -> None:
         if isinstance(error, DeviceError):

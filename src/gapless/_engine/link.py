@@ -314,14 +314,16 @@ class Link:
         """Do `put` for one plain array, in the least time where nothing else is going on."""
         return self.put(array)
 
-    def carry_down(self, result: Any) -> Array | None:
-        """Download a result into a new ordinary array, or return None if it is not one array."""
+    def carry_down(self, result: Any, out: Array | None) -> Array | None:
+        """Download into `out` or a new array. Return None if the result is not one such array."""
         item = Item(0, None)
         block = self._adopt(item, result)
         layout = None if block is None else self.layout_of(block)
         if layout is None or not layout.shape:
             return None
-        array = np.empty(*layout)
+        array = np.empty(*layout) if out is None else out
+        if (array.shape, array.dtype) != layout:
+            return None
         landed = self._download(item, block, layout, array)
         waiting.finish(*(transfer for _, transfer in item.transfers))
         if landed is not array:
