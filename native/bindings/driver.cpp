@@ -142,8 +142,12 @@ void bind_driver(nb::module_& module) {
            })
       .def("current",
            [](const Driver& d) {
-             int card;
-             return d.context_device(&card) == cu::success ? std::optional(card) : std::nullopt;
+             // Asking for the card of no context is an error that profilers and sanitizers report.
+             Handle context = nullptr;
+             int card = 0;
+             bool known = d.context_current(&context) == cu::success && context &&
+                          d.context_device(&card) == cu::success;
+             return known ? std::optional(card) : std::nullopt;
            })
       .def("push",
            [](const Driver& d, int card) {

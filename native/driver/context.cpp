@@ -5,6 +5,8 @@ namespace gapless {
 Context::Context(const Driver& driver, int ordinal) : driver(driver) {
   // Never released: the frameworks share it, and it ends with the process.
   driver.check(driver.context_retain(&handle_, ordinal), "cuDevicePrimaryCtxRetain");
+  driver.check(driver.device_attribute(&shares_pages_, cu::device_uses_host_page_tables, ordinal),
+               "cuDeviceGetAttribute");
 }
 
 Context::Scope::Scope(const Context& context) : driver_(context.driver) {
@@ -22,26 +24,26 @@ Context::Scope::~Scope() {
   if (pushed_) driver_.context_pop(&popped);
 }
 
-std::pair<Address, Address> Context::locked_range(Address address) const {
+Context::Range Context::range_at(Address address) const {
   unsigned type = 0;
   Address first = 0;
   std::size_t length = 0;
   int names[] = {cu::pointer_memory_type, cu::pointer_range_start, cu::pointer_range_size};
   void* values[] = {&type, &first, &length};
   driver.check(driver.pointer_attributes(3, names, values, address), "cuPointerGetAttributes");
-  return type == cu::memory_host ? std::pair(first, first + length) : std::pair<Address, Address>();
+  return {type, first, first + length};
 }
 
 bool Context::is_pinned(const void* start, std::size_t size) const {
   Scope scope(*this);
   Address address = reinterpret_cast<Address>(start);
-  auto [first, last] = locked_range(address);
-  return first <= address && address + size <= last;
+  auto [type, first, last] = range_at(address);
+  return type == cu::memory_host && first <= address && address + size <= last;
 }
 
 bool Context::send(const void* start, std::size_t size, Address to, Handle stream) const {
   Scope scope(*this);
-  if (locked_range(reinterpret_cast<Address>(start)).second) return false;
+  if (shares_pages_ || range_at(reinterpret_cast<Address>(start)).type) return false;
   Status status = driver.copy_up(to, start, size, stream);
   // That is the driver's answer to a range of which a later part is page-locked.
   if (status != cu::invalid_value) driver.check(status, "cuMemcpyHtoDAsync");

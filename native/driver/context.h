@@ -40,7 +40,8 @@ class Context {
   // Whether the bytes lie inside one page-locked range: a copy may not span two.
   bool is_pinned(const void* start, std::size_t size) const;
   // Uploads pageable memory, which the driver has read by the time it returns. Returns false,
-  // having done nothing, if any of the memory is page-locked.
+  // having done nothing, if the card could read it later instead: page-locked or managed memory,
+  // or any at all where the card shares the host's page tables.
   bool send(const void* start, std::size_t size, Address to, Handle stream) const;
   void declare(const void* start, std::size_t size, bool write) const;
   void synchronize(Handle stream) const;
@@ -49,9 +50,14 @@ class Context {
   const Birth birth;
 
  private:
-  std::pair<Address, Address> locked_range(Address address) const;  // empty if there is none
+  struct Range {
+    unsigned type;  // 0 for memory that the driver does not know
+    Address first, last;
+  };
+  Range range_at(Address address) const;
 
   Handle handle_ = nullptr;
+  int shares_pages_ = 0;  // the card reads through the host's page tables, as on Grace Hopper
 };
 using ContextPtr = std::shared_ptr<Context>;
 

@@ -19,6 +19,7 @@ constexpr Status success = 0, invalid_value = 1, out_of_memory = 2, invalid_devi
                  already_registered = 712, not_registered = 713;
 constexpr unsigned stream_non_blocking = 1, event_without_timing = 2, register_portable_mapped = 3;
 constexpr int pointer_memory_type = 2, pointer_range_start = 11, pointer_range_size = 12;
+constexpr int device_uses_host_page_tables = 100;
 constexpr unsigned memory_host = 1, memory_device = 2;
 }  // namespace cu
 
@@ -30,6 +31,7 @@ constexpr unsigned memory_host = 1, memory_device = 2;
   X(device_count, cuDeviceGetCount, (int* a), (a)) \
   X(device_name, cuDeviceGetName, (char* a, int b, int c), (a, b, c)) \
   X(device_bus, cuDeviceGetPCIBusId, (char* a, int b, int c), (a, b, c)) \
+  X(device_attribute, cuDeviceGetAttribute, (int* a, int b, int c), (a, b, c)) \
   X(device_memory, cuDeviceTotalMem_v2, (std::size_t* a, int b), (a, b)) \
   X(context_retain, cuDevicePrimaryCtxRetain, (Handle* a, int b), (a, b)) \
   X(context_current, cuCtxGetCurrent, (Handle* a), (a)) \

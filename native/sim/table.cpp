@@ -33,6 +33,13 @@ Status device_bus(char* bus, int size, int card) {
   return std::snprintf(bus, size, "ffff:ff:%02x.0", card), known(card);
 }
 
+// The second card reads pageable memory in place, as one that shares the host's page tables may.
+bool shares_pages(int card) { return card == 1; }
+
+Status device_attribute(int* value, int name, int card) {
+  return *value = name == cu::device_uses_host_page_tables && shares_pages(card), known(card);
+}
+
 Status device_memory(std::size_t* bytes, int card) {
   return call([&](Machine& m) { *bytes = m.capacity; }, false), known(card);
 }
@@ -196,7 +203,7 @@ Status copy(Address host, Address device, std::size_t size, Handle stream, bool 
     if (range && (host < range->first || host + size > range->first + range->second))
       throw cu::invalid_value;
     const char* what = up ? "an upload" : "a download";
-    if (up && !range) {
+    if (up && !range && !shares_pages(queue.card)) {
       // The driver takes a copy of pageable memory, so the caller may reuse it at once.
       std::string bytes(reinterpret_cast<const char*>(host), size);
       m.schedule.issue(queue, {{device, size, true, what}}, [device, bytes = std::move(bytes)] {
@@ -204,12 +211,11 @@ Status copy(Address host, Address device, std::size_t size, Handle stream, bool 
       });
       return;
     }
+    // CUDA says that a download to pageable memory may block, so nothing may count on it.
     m.schedule.issue(queue, {{host, size, !up, what}, {device, size, up, what}}, [=] {
       std::memcpy(reinterpret_cast<void*>(up ? device : host),
                   reinterpret_cast<void*>(up ? host : device), size);
     });
-    // A download to pageable memory blocks.
-    if (!range) m.synchronize(queue);
   });
 }
 
