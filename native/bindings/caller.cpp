@@ -1,6 +1,8 @@
 // The path from `kernel(x)` to the mailbox and back. For arrays that fit it runs no Python code;
 // for anything else it asks the methods of its subclass, which convert or raise.
 #include <array>
+#include <deque>
+#include <utility>
 
 #include "bindings/mailbox.h"
 
@@ -187,6 +189,62 @@ class Ticket {
   nb::object value_;  // the result, or the exception
 };
 
+// The iterator behind `Persistent.map`.
+class Answers {
+ public:
+  Answers(nb::handle owner, nb::handle requests, std::size_t depth, bool one_input)
+      : owner_(nb::borrow(owner)),
+        caller_(nb::cast<const Caller&>(owner)),
+        requests_(nb::iter(requests)),
+        depth_(depth),
+        one_input_(one_input) {}
+  Answers(const Answers&) = delete;
+
+  nb::object next() {
+    // In bursts, because the kernel polls the next free slot, which slows the stores to it.
+    if (tickets_.size() + std::max<std::size_t>(1, depth_ / 4) <= depth_)
+      while (requests_ && tickets_.size() < depth_) submit_one();
+    if (tickets_.empty()) {
+      if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+      throw nb::stop_iteration();
+    }
+    nb::object answer = tickets_.front().result(nb::none());
+    tickets_.pop_front();
+    return answer;
+  }
+
+ private:
+  void submit_one() {
+    try {
+      nb::object request = nb::steal(PyIter_Next(requests_.ptr()));
+      if (!request && PyErr_Occurred()) throw nb::python_error();
+      if (!request) return requests_.reset();
+      nb::object arguments = one_input_ ? nb::make_tuple(request) : request;
+      Arrays inputs;
+      caller_.hold_inputs(owner_, arguments, inputs);
+      tickets_.emplace_back(owner_, caller_, inputs).summon();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;  // Ctrl-C does not wait for its turn
+      end_with_error();
+    } catch (const std::exception&) {
+      end_with_error();
+    }
+  }
+
+  void end_with_error() {
+    error_ = std::current_exception();
+    requests_.reset();
+  }
+
+  nb::object owner_;
+  const Caller& caller_;
+  nb::object requests_;  // tuples of arrays, unless there is one input
+  const std::size_t depth_;
+  const bool one_input_;
+  std::deque<Ticket> tickets_;
+  std::exception_ptr error_;  // raised after the answers before it
+};
+
 // A slot in place of a bound method, whose dispatch would be a twentieth of a round trip.
 PyObject* call(PyObject* self, PyObject* arguments, PyObject* keywords) {
   static PyObject* const name = PyUnicode_InternFromString("out");
@@ -217,6 +275,11 @@ void bind_caller(nb::module_& module) {
       .def("result", &Ticket::result, "timeout"_a.none() = nb::none(),
            "Wait for the answer and return it. After `timeout` seconds raise gl.Timeout, which "
            "leaves the ticket and the kernel usable.");
+
+  nb::class_<Answers>(module, "Answers")
+      .def(nb::init<nb::handle, nb::handle, std::size_t, bool>())
+      .def("__iter__", [](nb::handle self) { return self; })
+      .def("__next__", &Answers::next);
 
   nb::class_<Caller>(module, "Caller", nb::type_slots(caller_slots))
       .def(nb::init<const MailboxRef&, nb::tuple, nb::tuple, bool>())

@@ -11,6 +11,7 @@ namespace {
 
 // A copy larger than this would only push other data out of the cache.
 constexpr std::size_t cacheable = 8 << 20;
+constexpr double gate_spin = 40e-6;
 
 void settle_in(const char* name, const std::vector<int>& cpus) {
   prctl(PR_SET_NAME, name);
@@ -87,12 +88,9 @@ class Mover::Worker {
       // Taking turns keeps both directions of the link fed. With an odd number of slots each slot
       // takes turns too, which measures half again as fast as slots that keep one direction.
       turn_ = turn_ == up ? down : up;
-      bool idle = std::none_of(slots_.begin(), slots_.end(), [](Slot& s) { return !!s.piece; });
-      slot.piece = mover_.take(turn_, idle);
-      if (slot.piece)
-        attempt(slot, &Worker::launch);
-      else if (idle)
-        return;
+      auto busy = [](const Slot& other) { return other.piece.has_value(); };
+      if (std::none_of(slots_.begin(), slots_.end(), busy) && !mover_.await_work()) return;
+      if ((slot.piece = mover_.take(turn_))) attempt(slot, &Worker::launch);
     }
   }
 
@@ -180,11 +178,9 @@ void Mover::launch() {
 }
 
 Mover::~Mover() {
-  {
-    std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  work_.notify_all(), gates_.notify_all();
+  // No job is left: each keeps its mover alive.
+  stopping_ = true;
+  work_.raise(), gates_.raise();
   for (auto& thread : threads_) thread.join();
 }
 
@@ -195,62 +191,76 @@ JobPtr Mover::submit(Move move) {
   if (move.target && move.target->size() != move.host.size())
     throw std::invalid_argument("the blocks differ in size");
   bool open = !move.gate || move.gate->done();
+  // A gate behind a short kernel opens sooner than its keeper could wake.
+  for (double until = now() + (team_.spin ? gate_spin : 0); !open && !queued_ && now() < until;)
+    open = move.gate->done();
   auto task = std::make_shared<Task>(std::move(move), weak_from_this());
-  std::lock_guard lock(mutex_);
-  if (task->size == 0) {
-    task->finish();
-  } else if (open) {
-    enqueue(task);
-  } else {
-    gated_.push_back(task);
-    gates_.notify_one();
+  if (task->size == 0) return task->finish(), task;
+  {
+    std::lock_guard lock(mutex_);
+    open ? enqueue(task) : gated_.push_back(task);
   }
+  (open ? work_ : gates_).raise();
   return task;
 }
 
 void Mover::enqueue(const TaskPtr& task) {
   ready_[task->move.route].push_back(task);
   ++queued_;
-  work_.notify_all();
 }
 
 // Watches the gates on the host. A copy that waited on the device would hold its slot meanwhile,
 // and one blocking wait would put every other job behind the slowest kernel.
 void Mover::keep_gates() {
   settle_in("gapless-gates", team_.cpus);
-  std::unique_lock lock(mutex_);
-  for (double since = now(); !(stopping_ && gated_.empty());) {
-    if (gated_.empty()) {
-      gates_.wait(lock);
+  for (double since = now();;) {
+    const auto seen = gates_.count();
+    std::unique_lock lock(mutex_);
+    std::vector<TaskPtr> waiting(gated_.begin(), gated_.end());
+    lock.unlock();
+    if (waiting.empty() && stopping_) return;
+    if (waiting.empty()) {
+      gates_.wait(seen);
       since = now();
       continue;
     }
-    std::vector<TaskPtr> waiting(gated_.begin(), gated_.end()), open;
-    lock.unlock();
-    for (const auto& task : waiting) try {
-        if (task->move.gate->done()) open.push_back(task);
-      } catch (const DriverFailure&) {
-        task->fail(std::current_exception());
-        cancel(*task);
-      }
-    lock.lock();
-    for (const auto& task : open)
-      if (erase(gated_, *task)) enqueue(task), since = now();
-    if (!gated_.empty())
-      gates_.wait_for(lock, std::chrono::duration<double>(poll_interval(now() - since)));
+    for (const auto& task : waiting)
+      if (admit(task)) since = now();
+    waiting.clear();
+    gates_.wait(seen, poll_interval(now() - since));
   }
-  drained_ = true;
-  work_.notify_all();
 }
 
-std::optional<Mover::Piece> Mover::take(Route preferred, bool wait) {
-  if (!wait && !queued_) return std::nullopt;
-  std::unique_lock lock(mutex_);
-  for (double until = now() + team_.spin; wait && !queued_ && now() < until; lock.lock()) {
-    lock.unlock();
-    while (!queued_ && now() < until) relax();
+bool Mover::admit(const TaskPtr& task) {
+  try {
+    if (!task->move.gate->done()) return false;
+  } catch (const DriverFailure&) {
+    task->fail(std::current_exception());
+    return cancel(*task), false;
   }
-  if (wait) work_.wait(lock, [&] { return queued_ || (stopping_ && (drained_ || !context_)); });
+  {
+    std::lock_guard lock(mutex_);
+    if (erase(gated_, *task)) enqueue(task);
+  }
+  return work_.raise(), true;
+}
+
+// Returns false if the mover is stopping instead.
+bool Mover::await_work() {
+  for (double until = now() + team_.spin; !queued_;) {
+    const auto seen = work_.count();
+    if (stopping_) return false;
+    if (now() < until)
+      relax();
+    else if (!queued_)
+      work_.wait(seen), until = now() + team_.spin;
+  }
+  return true;
+}
+
+std::optional<Mover::Piece> Mover::take(Route preferred) {
+  if (!queued_) return std::nullopt;
+  std::lock_guard lock(mutex_);
   // Copies across come first: a reader is waiting for each.
   for (Route route : {across, preferred, preferred == up ? down : up}) {
     if (ready_[route].empty()) continue;

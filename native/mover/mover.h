@@ -9,6 +9,7 @@
 #include "driver/pages.h"
 #include "mover/block.h"
 #include "mover/job.h"
+#include "mover/signal.h"
 
 namespace gapless {
 
@@ -49,7 +50,9 @@ class Mover : public std::enable_shared_from_this<Mover> {
   void launch();
   void keep_gates();
   void enqueue(const TaskPtr& task);
-  std::optional<Piece> take(Route preferred, bool wait);
+  std::optional<Piece> take(Route preferred);
+  bool admit(const TaskPtr& task);  // if its gate has opened
+  bool await_work();
   void settle(const Piece& piece);
   void cancel(Task& task);
 
@@ -61,10 +64,10 @@ class Mover : public std::enable_shared_from_this<Mover> {
   std::vector<std::thread> threads_;
 
   SpinLock mutex_;
-  std::condition_variable_any work_, gates_;
+  Signal work_, gates_;
   std::deque<TaskPtr> gated_, ready_[3];
   std::atomic<int> queued_{0};  // tasks in `ready_`, for threads that spin without the lock
-  bool stopping_ = false, drained_ = false;  // drained: stopping, and no gate is left
+  std::atomic<bool> stopping_{false};
 };
 
 }  // namespace gapless

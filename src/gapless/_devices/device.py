@@ -21,7 +21,7 @@ _PIECES = (MIB, 2 * MIB)
 _LEAST_PIECE = 256 * KIB
 _SLOTS = 3  # one being filled or emptied, one on the link each way
 _MOST_THREADS = 13  # enough for PCIe 5 x16 at 5 GB/s a thread
-_IDLE_SPIN = 300e-6  # about the gap between two jobs of a busy line
+_IDLE_SPIN = 600e-6  # about the gap between two jobs of a busy line
 
 
 class Device:

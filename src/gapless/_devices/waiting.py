@@ -1,5 +1,6 @@
 """Waiting for transfers. A thread sleeps on one bell, whatever it is waiting for."""
 
+import functools
 import threading
 from collections.abc import Iterable
 
@@ -8,18 +9,18 @@ from gapless._native import Bell, Transfer
 
 # Waking a thread costs tens of µs, so a short wait is cheaper spun. The device wakes nobody, so
 # waits for it spin longer. Neither pays where spinning takes a core from the work itself.
-_SPIN, _DEVICE_SPIN, _CORES_TO_SPIN = 60e-6, 3e-3, 4
+_SPIN, _DEVICE_SPIN, _CORES_TO_SPIN = 60e-6, 3e-3, 5
 # Python handles Ctrl-C only between native calls.
 _SIGNAL_INTERVAL, _FOR_GOOD = 0.05, 3600.0
 
-_spins: tuple[float, float] | None = None
+
+@functools.cache
+def _spins() -> tuple[float, float]:
+    return _SPIN, _DEVICE_SPIN if machine.cores() >= _CORES_TO_SPIN else _SPIN
 
 
 def new_bell(spin: bool = True) -> Bell:
-    global _spins
-    if _spins is None:
-        _spins = (_SPIN, _DEVICE_SPIN) if machine.cores() >= _CORES_TO_SPIN else (_SPIN, _SPIN)
-    return Bell(*_spins) if spin else Bell(0.0, 0.0)
+    return Bell(*_spins()) if spin else Bell(0.0, 0.0)
 
 
 def wait(bell: Bell) -> None:
@@ -43,7 +44,8 @@ def settle(transfers: Iterable[Transfer], bell: Bell | None = None) -> None:
 def finish(*transfers: Transfer) -> None:
     """Block until the transfers have ended, and raise the first one's error."""
     try:
-        settle(transfers)
+        # The caller has nothing else to do, and most such copies take under a millisecond.
+        settle(transfers, Bell(_spins()[1], _spins()[1]))
     except BaseException:
         # Whoever catches this may touch the memory, so the transfers must have stopped by then.
         cancel(transfers)

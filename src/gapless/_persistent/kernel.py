@@ -1,7 +1,6 @@
 """`gl.Persistent`."""
 
 import _thread
-import collections
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ from gapless._core.sizes import GIB
 from gapless._core.spec import Spec
 from gapless._devices.choice import choose
 from gapless._devices.gpu import Gpu
-from gapless._native.mailbox import Caller, Ticket
+from gapless._native.mailbox import Answers, Caller
 from gapless._persistent import steps, values
 from gapless._persistent.card import CardSeat
 from gapless._persistent.host import HostSeat
@@ -139,24 +138,11 @@ class Persistent(Caller):
         )
 
     def _answers(self, requests: Iterator[Any]) -> Iterator[Any]:
-        tickets: collections.deque[Ticket] = collections.deque()
-        submit, depth, one = self.submit, self._plan.depth, self._one_input
-        error = None
-        while True:
-            try:
-                request = next(requests)
-                tickets.append(submit(request) if one else submit(*_as_tuple(request)))
-            except StopIteration:
-                break
-            except Exception as caught:
-                error = caught
-                break
-            if len(tickets) == depth:
-                yield tickets.popleft().result()
-        while tickets:
-            yield tickets.popleft().result()
-        if error is not None:
-            raise error
+        one = self._one_input
+        # A generator around the native loop, so that an exception or `close` ends it.
+        yield from Answers(
+            self, requests if one else map(_as_tuple, requests), self._plan.depth, one
+        )
 
     def _field(self, name: str) -> Field:
         if not isinstance(name, str) or name not in self._plan.state:
@@ -212,13 +198,13 @@ def _seat(option: Any, step: Any, plan: Plan, max_stay: float) -> Seat:
     return HostSeat(device, step, plan)
 
 
-def _as_tuple(request: Any) -> tuple[Any, ...] | list[Any]:
+def _as_tuple(request: Any) -> tuple[Any, ...]:
     if not isinstance(request, tuple | list):
         raise TypeError(
             f"The request {show.repr(request)} is no tuple, but inputs is one. "
             "Yield a tuple with an array for each Spec."
         )
-    return request
+    return tuple(request)
 
 
 def _abandon(residence: Residence) -> None:
