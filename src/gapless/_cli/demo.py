@@ -92,7 +92,7 @@ def _framework(device: Device) -> Any:
 def _load(file: str | None, most: int) -> Array:
     if file is None:
         return randomize(np.empty((most // 4096, 1024), "f4"))
-    array = gl.open(file)
+    array = gl.open(_with_dataset(file))
     if not array.shape or 0 in array.shape or array.dtype.kind not in "biuf":
         raise ValueError(
             f"{file} holds {array.dtype} {array.shape}. Pass a file of real numbers, with an axis."
@@ -101,6 +101,25 @@ def _load(file: str | None, most: int) -> Array:
     if rows < array.shape[0]:
         print(f"The demo takes the first {rows} of the file's {array.shape[0]} rows.")
     return np.ascontiguousarray(array[:rows], native(array.dtype))
+
+
+def _with_dataset(file: str) -> str:
+    """Name the largest dataset, if `file` is HDF5 and names none."""
+    path = Path(file).expanduser()
+    if not installed("h5py") or not path.is_file():
+        return file
+    import h5py
+
+    if not h5py.is_hdf5(path):
+        return file
+    sizes: dict[str, int] = {}
+    with h5py.File(path) as opened:
+        opened.visititems(lambda name, node: sizes.update({name: getattr(node, "nbytes", -1)}))
+    if max(sizes.values(), default=-1) < 0:
+        return file
+    largest = max(sizes, key=sizes.__getitem__)
+    print(f"The demo takes the file's largest dataset, {largest}.")
+    return f"{file}::{largest}"
 
 
 def _rows(array: Any, nbytes: int) -> int:
