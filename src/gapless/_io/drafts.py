@@ -87,19 +87,28 @@ class Draft:
 
     def create(self, layout: Layout, grain: Shape) -> DraftArray:
         """Return a new array, which will be written in parts of shape `grain`."""
+        layout = self.storable(layout)
+        if not self.addresses:
+            self.start_afresh()
+        path = self.folder / f"{len(self.addresses)}.partial"
+        return self.adopt(Address(path, self.allocate(path, layout, grain), layout))
+
+    def storable(self, layout: Layout) -> Layout:
+        """Return the layout in which this format stores a result."""
         if layout.dtype.kind not in "biufc":
             raise TypeError(
                 f"A result of dtype {opaque_name(layout.dtype) or layout.dtype} cannot be stored "
                 f"in {self.target}. Convert it in fn, to float32 for one."
             )
         if self.format == TIFF and layout.dtype == np.bool_:
-            layout = Layout(layout.shape, np.dtype("u1"))
+            return Layout(layout.shape, np.dtype("u1"))
+        return layout
+
+    def start_afresh(self) -> None:
+        """Claim the folder, and drop what an earlier run left in it."""
         self.claim()
-        if not self.addresses:
-            self.lasting = False
-            self._clear()
-        path = self.folder / f"{len(self.addresses)}.partial"
-        return self.adopt(Address(path, self._allocate(path, layout, grain), layout))
+        self.lasting = False
+        self._clear()
 
     def adopt(self, address: Address) -> DraftArray:
         """Take on an array that is in the folder."""
@@ -172,7 +181,8 @@ class Draft:
             return zarr.holds(path, name)
         return hdf5_output.holds(path, name) if name is not None else path.exists()
 
-    def _allocate(self, path: Path, layout: Layout, grain: Shape) -> int | None:
+    def allocate(self, path: Path, layout: Layout, grain: Shape) -> int | None:
+        """Make an array at `path`, and return its offset. Any process may call this."""
         if self.format == ZARR:
             version = min(map(zarr.version_for, (self.place, self.target.path)))
             zarr.create(path, layout, grain, version)
