@@ -1,30 +1,38 @@
-"""How many items a line lets in."""
+"""How many items a line lets in, and how often it is refilled."""
 
 import time
 
 from gapless._core.sizes import MIB
+from gapless._engine.settings import Settings
 
-# The mover has some 45 MiB under way at any time, and a chunk spends several times that long in
+# The mover has some 80 MiB under way at any time, and a chunk spends several times that long in
 # the line. So small chunks need a deeper line to keep the link busy.
 _BYTES_IN_FLIGHT, _DEEPEST = 768 * MIB, 16
 
-# Items that follow each other faster than a thread wakes are handled in bursts.
-_WINDOW, _BURST_PACE, _BURST_DEPTH = 64, 250e-6, 32
-_RESERVE = 3  # enough to keep the device busy until the next refill
+# Launching several items in a row costs little more than launching one, whose code has to be
+# fetched into the cache first. So a stream is refilled in bursts, when this many items are left.
+_RESERVE = 3
+# Items that follow each other faster than a thread wakes get longer bursts, reading included.
+_WINDOW, _QUICK, _QUICK_DEPTH = 64, 250e-6, 32
+
+WAITING_LAUNCH = 1e-3
+"""Seconds in `fn` that suggest it waits for the kernel before. A burst would stall the consumer."""
+_WAITS_TO_BELIEVE = 3
 
 
 class Credits:
     """Each counter has one writer, so no lock is needed: Ctrl-C could leave one locked."""
 
-    def __init__(self, depth: int, memory: int | None, expected: int, elastic: bool) -> None:
-        """An `elastic` depth is the automatic one, and grows for items that are small or quick."""
-        if elastic and expected:
-            depth = max(depth, min(_DEEPEST, _BYTES_IN_FLIGHT // expected))
+    def __init__(self, settings: Settings) -> None:
         self.admitted = self.retired = 0
-        self.heaviest = expected
+        self.heaviest = settings.expected
         self.burst = 0
-        """While items are quick: how many credits to gather before the line is refilled."""
-        self._depth, self._memory, self._elastic = depth, memory, elastic
+        """While items are quick: how many credits the reader waits for."""
+        self._depth, self._memory = settings.depth, settings.memory
+        self._elastic = settings.elastic and not settings.drops
+        self._chunked = settings.expected > 0
+        self._bursts = self._elastic and settings.download and settings.after is None
+        self._waits = 0
         self._window_start = time.perf_counter()
         self._adjust()
 
@@ -37,16 +45,25 @@ class Credits:
         self.heaviest = nbytes
         self._adjust()
 
+    def note_waiting_launch(self) -> None:
+        self._waits += 1
+        if self._waits == _WAITS_TO_BELIEVE:
+            self._bursts = False
+            self._adjust()
+
     def retire(self) -> None:
         self.retired += 1
         if self._elastic and self.retired % _WINDOW == 0:
             start, self._window_start = self._window_start, time.perf_counter()
-            quick = self._window_start - start < _WINDOW * _BURST_PACE
-            self.burst = _BURST_DEPTH // 2 if quick and self.heaviest <= MIB else 0
+            quick = self._window_start - start < _WINDOW * _QUICK
+            self.burst = _QUICK_DEPTH // 2 if quick and self.heaviest <= MIB else 0
+            self._waits = 0  # a few in a long run are the scheduler's doing
             self._adjust()
 
     def _adjust(self) -> None:
-        limit = max(self._depth, _BURST_DEPTH) if self.burst else self._depth
+        limit = max(self._depth, _QUICK_DEPTH) if self.burst else self._depth
+        if (self._elastic and self._chunked) or (self._bursts and self.heaviest > MIB):
+            limit = max(limit, min(_DEEPEST, _BYTES_IN_FLIGHT // self.heaviest))
         if self._memory is not None and self.heaviest:
             # One item's worth is kept for `fn`'s own result, which lives until it is copied.
             limit = max(1, min(limit, self._memory // self.heaviest - 1))
@@ -54,6 +71,5 @@ class Credits:
         # An upload waits for the kernels that were queued when its block was allocated. Holding
         # back the last credits makes those the kernels of two items earlier, not of the last one.
         self.launches = limit - min(2, (limit - 1) // 2)
-        # While more results than this are under way, a finished one is delivered without refilling
-        # the line. Refilling it with several items at once costs little more than with one.
-        self.reserve = max(self.burst, _RESERVE) if self._elastic else limit
+        # While more items than this are under way, a finished one is delivered without a refill.
+        self.reserve = self.burst or (_RESERVE if self._bursts else limit)

@@ -35,8 +35,7 @@ class Intake:
         depth, before, drops = settings.depth, settings.before, settings.drops
         self.arrived: collections.deque[Item] = collections.deque()
         self.counts = Counts()
-        elastic = settings.elastic and not drops
-        self.credits = Credits(depth, settings.memory, settings.expected, elastic)
+        self.credits = Credits(settings)
         self.live = source.live
         self.bell = waiting.new_bell()
         self._source, self._link, self._shift, self._before = source, link, shift, before

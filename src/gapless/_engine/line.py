@@ -6,6 +6,7 @@ needs, so they go on while the caller is in `fn` or away. Order comes from the q
 
 import collections
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from gapless._core.errors import Error, is_out_of_memory
 from gapless._core.markers import END, PENDING, SKIP, Marker
 from gapless._devices import waiting
 from gapless._engine import closing
+from gapless._engine.credits import WAITING_LAUNCH
 from gapless._engine.intake import Intake
 from gapless._engine.item import Item, Sink, Source
 from gapless._engine.link import Link
@@ -178,7 +180,10 @@ class Line:
         if item.transfers:
             shift.check(item)
         if self._fn is not None:
+            start = time.perf_counter()
             shift.run("compute", item, self._compute, self._link.stream)
+            if time.perf_counter() - start > WAITING_LAUNCH:
+                credits.note_waiting_launch()
             if item.nbytes > credits.heaviest:
                 credits.weigh(item.nbytes)
         self._launched.append(uploading.popleft())
