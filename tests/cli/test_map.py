@@ -9,6 +9,8 @@ import pytest
 from support import assert_same, random_array
 
 from gapless._cli.main import main
+from gapless._cluster import local
+from gapless._devices.choice import choose
 
 X = random_array((12, 10), "f4")
 
@@ -161,3 +163,55 @@ def test_bad_input_gets_one_message_and_writes_nothing(command, tmp_path, line, 
     assert message in said
     assert said.count("gapless map:") == 1
     assert not list(tmp_path.glob("y.npy*"))
+
+
+def test_a_scheduler_runs_a_function_that_its_workers_cannot_import(command, tmp_path):
+    pytest.importorskip("distributed")
+    (tmp_path / "gain.py").write_text("def apply(x):\n    return x * 3\n")
+    (tmp_path / "amplify.py").write_text("import gain\ndef run(x):\n    return gain.apply(x)\n")
+    with local.start([{}]) as client:
+        address = client.scheduler.address
+        status, _, said = command(f"amplify.py:run x.npy -o y.npy --chunk 5 --scheduler {address}")
+        assert (status, said) == (0, "")
+        assert_same(np.load("y.npy"), X * 3)
+        status, _, said = command(f"steps.py:both x.npy -o z.npy --scheduler {address}")
+        assert status == 1
+        assert "on the worker tcp://127.0.0.1" in said
+
+
+def test_gpus_all_starts_a_worker_for_each_card(card, tmp_path):
+    pytest.importorskip("distributed")
+    np.save(tmp_path / "x.npy", np.zeros(40, int))
+    (tmp_path / "where.py").write_text(
+        "import os, gapless as gl\n"
+        "def card(x):\n"
+        "    return x + int(gl.current().device.split(':')[1]), x + os.getpid()\n"
+    )
+    line = f"map where:card x.npy -o card.npy -o pid.npy --chunk 1 --gpus all --device {card}"
+    done = subprocess.run(
+        [sys.executable, "-m", "gapless", *line.split()], cwd=tmp_path, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    cards, pids = (set(np.load(tmp_path / name)) for name in ("card.npy", "pid.npy"))
+    assert len(pids) == choose(card).driver.count()
+    # A worker sees only its own CUDA card, as the first.
+    assert cards == ({0, 1} if card == "sim" else {0})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-o y.npy --gpus all --scheduler tcp://127.0.0.1:1", "not allowed with"),
+        ("-o y.npy --gpus some", "'some' is not all"),
+        ("-o y.npy --gpus 0,5 --device sim", "The GPUs [0, 5] are not"),
+        ("-o y.npy --gpus all --device cpu", "--gpus chooses the cards"),
+        ("-o y.npy --gpus all --trace t.html", "--trace records this process"),
+        ("-o y.raw --gpus all", "cannot write together"),
+        ("-o y.npy --scheduler pigeon://127.0.0.1", "No Dask scheduler answers at 'pigeon://"),
+    ],
+)
+def test_a_cluster_that_cannot_be_had_is_explained(command, options, message):
+    pytest.importorskip("distributed")
+    status, _, said = command(f"numpy:negative x.npy {options}")
+    assert status != 0
+    assert message in said

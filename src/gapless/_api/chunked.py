@@ -50,6 +50,9 @@ def whole(array: Any) -> Whole:
 class ChunkedCall:
     """One call of `map` or `reduce`. Making it checks the arguments, and starts nothing."""
 
+    keeps_wholes = False
+    """Whether whole arguments stay on the device from one `run` to the next."""
+
     def __init__(
         self,
         fn: Any,
@@ -91,11 +94,16 @@ class ChunkedCall:
         return nests.leaves(self._constants)
 
     def make_plan(self, **cutting: Any) -> Plan:
-        settings = self.settings
-        assert settings.memory is not None
-        plan = self._plan = planning.make_plan(self.inputs, memory=settings.memory, **cutting)
+        memory = self.settings.memory
+        assert memory is not None
+        plan = planning.make_plan(self.inputs, memory=memory, **cutting)
         if self._memory is not None:
-            planning.require_room(self.inputs, plan, settings.memory, self._memory)
+            planning.require_room(self.inputs, plan, memory, self._memory)
+        self.follow(plan)
+        return plan
+
+    def follow(self, plan: Plan) -> None:
+        settings, self._plan = self.settings, plan
         steps = [cut.step for cut in plan.cuts]
         nbytes = planning.chunk_bytes(self.inputs, plan.cuts, steps)
         settings.expected = 2 * nbytes  # until a result shows its size, it is taken to be as large
@@ -104,7 +112,19 @@ class ChunkedCall:
             "chunk": steps, "chunks": plan.count, "chunk_bytes": nbytes, "storage_chunks": storage,
             "lengths": [cut.length for cut in plan.cuts],
         }  # fmt: skip
-        return plan
+
+    def bytes_in(self, run: range) -> int:
+        """Return the size of the inputs in a run of chunks, without halos."""
+        plan = self._plan
+        return (plan.size_before(run.stop) - plan.size_before(run.start)) * self._per_position
+
+    def progress(self, option: Any, runs: Sequence[range]) -> Progress:
+        return Progress(option, self.settings.verb, sum(map(self.bytes_in, runs)))
+
+    @property
+    def _per_position(self) -> int:
+        total = sum(math.prod(o.shape) * o.dtype.itemsize for o in self.inputs)
+        return total // max(1, self._plan.size)
 
     def source(self, **options: Any) -> ChunkSource:
         prepared = self.settings.before is not None
@@ -127,10 +147,8 @@ class ChunkedCall:
         return refuse_skip("fn", self._fn(*chunks))
 
     def run(self, source: Source, compute: Callable[[Any], Any], sink: Sink, progress: Any) -> None:
-        total = sum(math.prod(o.shape) * o.dtype.itemsize for o in self.inputs)
-        per_position = total // max(1, self._plan.size)
-        left = total - self._plan.size_before(source.first) * per_position
-        bar = Progress(progress, self.settings.verb, left)
+        per_position = self._per_position
+        bar = self.progress(progress, [range(source.first, self._plan.count)])
         # These refer to the call, so kept in its own settings they would keep its arrays alive.
         before = self.settings.before and self._keeping_length(self.settings.before)
         settings = dataclasses.replace(self.settings, before=before, advise=self._advise)
@@ -141,7 +159,8 @@ class ChunkedCall:
                 bar.advance(item.place.size * per_position)
         finally:
             line.close(interrupted=True)
-            self._uploaded = None
+            if not self.keeps_wholes:
+                self._uploaded = None
             bar.close()
 
     def _read_whole(self, leaf: Any) -> Any:

@@ -1,10 +1,9 @@
 """`map`: a function over the chunks of arrays of any size."""
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gapless._api import at_once
 from gapless._api.chunked import ChunkedCall, refuse_skip
@@ -14,7 +13,11 @@ from gapless._arrays.geometry import Plan
 from gapless._arrays.outlets import Outlet
 from gapless._arrays.sink import OutAxes
 from gapless._core import checks
+from gapless._core.extras import require
 from gapless._frameworks import tensors
+
+if TYPE_CHECKING:
+    from gapless._api.clustered import ClusterCall
 
 Halo = int | tuple[int, int]
 Outlets = dict[Any, Outlet] | None
@@ -90,6 +93,10 @@ def map(
     resume
         With `out` a path and an `fn` without state: keep a journal, and go on from where an
         earlier run with `resume=True` stopped. Other inputs or options are refused.
+    cluster
+        A `dask.distributed.Client`, with one worker for each GPU. The inputs are then files that
+        its workers share, and `out` a Zarr or `.npy` path. `fn` runs on the workers, and may carry
+        no state: a lost worker's chunks run again.
     before, after
         Host callbacks on worker threads. `before` takes the chunks, without the whole arrays, and
         keeps their length. `after` takes the cropped result.
@@ -131,27 +138,38 @@ def map(
         settings.after = lambda result: refuse_skip("after", after(result))
     checks.choice("resume", resume, (True, False))
     checks.choice("progress", progress, ("auto", True, False))
-    call = ChunkedCall(fn, arrays, settings, device, using, memory)
-    outlets = None if out is None else targets.outlets_for(out, call.inputs + call.wholes)
-    if settings.elastic and targets.drafts_of(outlets or {}):
+    if settings.elastic and targets.has_path(out):
         callbacks = zip(settings.workers, (before, after), strict=True)
         settings.depth = _DEPTH_TO_FILES + sum(n for n, given in callbacks if given is not None)
         settings.elastic = False
-    make_plan = functools.partial(
-        call.make_plan, axis=axis, chunk=chunk, multiple_of=multiple_of, halo=halo,
-        boundary=boundary, tail=tail, crop=crop, scale=scale,
-    )  # fmt: skip
-    plan = make_plan()
+    cutting = {
+        "axis": axis, "chunk": chunk, "multiple_of": multiple_of, "halo": halo,
+        "boundary": boundary, "tail": tail, "crop": crop, "scale": scale,
+    }  # fmt: skip
+    if cluster is not None:
+        spread = cluster_call(cluster, fn, arrays, settings, device, using, memory)
+        return spread.map(cutting, out, out_axis, progress, resume)
+    call = ChunkedCall(fn, arrays, settings, device, using, memory)
+    outlets = None if out is None else targets.outlets_for(out, call.inputs + call.wholes)
+    plan = call.make_plan(**cutting)
     if outlets is not None:
         axes = OutAxes(out_axis, plan).of(list(outlets))
         if grains := targets.storage_grains(outlets, axes, plan):
-            plan = make_plan(grains=grains)
+            plan = call.make_plan(**cutting, grains=grains)
     with contextlib.ExitStack() as closing:
         for outlet in (outlets or {}).values():
             closing.callback(outlet.close)
         run = _run_journalled if resume else _run
         results = run(call, plan, outlets, OutAxes(out_axis, plan), progress)
     return results if out is None else targets.like(out, results)
+
+
+def cluster_call(*arguments: Any) -> "ClusterCall":
+    """Dask is optional, and slow to import."""
+    require("distributed", "dask", "cluster=")
+    from gapless._api.clustered import ClusterCall
+
+    return ClusterCall(*arguments)
 
 
 def _run(call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, progress: Any) -> Any:

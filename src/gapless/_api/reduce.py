@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from gapless._api.chunked import ChunkedCall
+from gapless._api.map import cluster_call
 from gapless._api.options import Callback, Using, Workers, line_settings
-from gapless._arrays.source import ChunkSource
-from gapless._core import checks, nests
+from gapless._arrays.fold import Fold
+from gapless._core import checks
 from gapless._engine.item import Item, Sink
-from gapless._engine.link import Link
 from gapless._engine.stage import Shift
 
 _OF_MAP_ALONE = {
@@ -49,6 +49,8 @@ def reduce(
         each array of a tuple or dict. With `using="numba"` it gets CuPy arrays.
     after
         Takes the downloaded total, once, and returns the result.
+    cluster
+        As for `map`. The results are still combined one by one, in order, on the workers.
     axis, chunk, multiple_of, memory, progress, before, workers, depth, using, device
         As for `map`, whose options for halos, padding and output are refused.
 
@@ -64,16 +66,16 @@ def reduce(
     checks.function("combine", combine)
     settings = line_settings("reduce", before, after, workers, depth)
     settings.after = None
-    call = ChunkedCall(fn, arrays, settings, device, using, memory)
-    plan = call.make_plan(axis=axis, chunk=chunk, multiple_of=multiple_of)
-    link = call.link
-    fold = Fold(link, combine)
-    source = ChunkSource(call.inputs, plan, link.device, for_callback=before is not None)
-    call.run(source, lambda chunks: fold.add(call.apply(chunks)), Sink(), progress)
-    with link.scope():
-        total = Item(plan.count - 1, link.get(fold.total))
+    checks.choice("progress", progress, ("auto", True, False))
+    cutting = {"axis": axis, "chunk": chunk, "multiple_of": multiple_of}
+    if cluster is None:
+        call = ChunkedCall(fn, arrays, settings, device, using, memory)
+        total = _fold(call, cutting, combine, progress)
+    else:
+        spread = cluster_call(cluster, fn, arrays, settings, device, using, memory)
+        call, total = spread.local, spread.reduce(cutting, combine, progress)
     if after is not None:
-        Shift(link, None).run(
+        Shift(call.link, None).run(
             "after", total, lambda item: setattr(item, "value", after(item.value))
         )
         if total.error is not None:
@@ -81,36 +83,12 @@ def reduce(
     return total.value
 
 
-class Fold:
-    def __init__(self, link: Link, combine: Callable[[Any, Any], Any]) -> None:
-        self._link, self._combine = link, combine
-        self.total: Any = None
-
-    def add(self, result: Any) -> None:
-        if result is None:
-            raise TypeError("fn returned None, which cannot be combined. Return the chunk's part.")
-        # `fn` may refill what it returned, and `combine` may keep or change its arguments.
-        part = self._link.private(result)
-        self.total = part if self.total is None else self._merge(self.total, part)
-
-    def _merge(self, total: Any, part: Any) -> Any:
-        if _keys(total) != _keys(part):
-            raise ValueError(
-                f"fn returned the parts {_keys(part)} after chunks that gave {_keys(total)}. "
-                "Return the same form for every chunk."
-            )
-        if isinstance(total, Mapping):
-            merged = [self._merge(total[key], part[key]) for key in total]
-            return nests.refill(total, nests.leaves(merged))
-        pairs = zip(nests.leaves(total), nests.leaves(part), strict=True)
-        merged = [self._combine(*pair) for pair in pairs]
-        return nests.refill(total, merged)
-
-
-def _keys(result: Any) -> Any:
-    if isinstance(result, Mapping):
-        return set(result)
-    return list(range(len(nests.leaves(result))))
+def _fold(call: ChunkedCall, cutting: Mapping[str, Any], combine: Any, progress: Any) -> Item:
+    plan, link = call.make_plan(**cutting), call.link
+    fold = Fold(link, combine)
+    call.run(call.source(), lambda chunks: fold.add(call.apply(chunks)), Sink(), progress)
+    with link.scope():
+        return Item(plan.count - 1, link.get(fold.total))
 
 
 def _refuse(options: dict[str, Any]) -> None:

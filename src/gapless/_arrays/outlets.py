@@ -71,7 +71,7 @@ class Outlet(abc.ABC):
         """Called last, whether or not the call has failed."""
 
 
-def _spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> Index:
+def spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> Index:
     return index_along(ndim, axes, [slice(a, a + n) for a, n in zip(starts, lengths, strict=True)])
 
 
@@ -101,7 +101,7 @@ class GivenOutlet(Outlet):
                 f"to it safely. Convert them in fn, or pass an out of dtype {dtype}."
             )
         self._open_axis = None if claim.totals else axes[0]
-        return Region(out, _spanning(len(shape), axes, starts, lengths))
+        return Region(out, spanning(len(shape), axes, starts, lengths))
 
     def join(self, device: Device) -> None:
         axis = self._open_axis
@@ -199,7 +199,7 @@ class GrownOutlet(Outlet):
         ):
             last = self._add_guessed(claim, starts[0], lengths[0])
         last.filled += lengths[0]
-        return Region(last.operand, _spanning(len(shape), axes, (starts[0] - last.start,), lengths))
+        return Region(last.operand, spanning(len(shape), axes, (starts[0] - last.start,), lengths))
 
     def _region_at(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
         (shape, dtype), axes = claim.layout, claim.axes
@@ -218,7 +218,7 @@ class GrownOutlet(Outlet):
                 f"A result of dtype {dtype} follows results of dtype {operand.dtype}. "
                 "Make fn return one dtype."
             )
-        return Region(operand, _spanning(len(shape), axes, starts, lengths))
+        return Region(operand, spanning(len(shape), axes, starts, lengths))
 
     def _add_guessed(self, claim: Claim, start: int, length: int) -> _Segment:
         guess = claim.totals[0] - start if claim.totals else math.ceil(length * claim.rest - 1e-6)
@@ -259,10 +259,10 @@ class GrownOutlet(Outlet):
         for segment in segments:
             for at in range(0, segment.filled, step):
                 lengths = [min(step, segment.filled - at)]
-                part = segment.operand.read(_spanning(len(grain), (axis,), (at,), lengths), device)
+                part = segment.operand.read(spanning(len(grain), (axis,), (at,), lengths), device)
                 part = part if isinstance(part, np.ndarray) else device.stage(part)
                 whole.write(
-                    _spanning(len(grain), (axis,), (segment.start + at,), lengths), part, device
+                    spanning(len(grain), (axis,), (segment.start + at,), lengths), part, device
                 )
         return whole.array
 

@@ -34,6 +34,10 @@ def like(out: Any, results: Mapping[Any, Any]) -> Any:
     return results[None]
 
 
+def has_path(out: Any) -> bool:
+    return any(isinstance(target, str | os.PathLike) for target in parts_of(out).values())
+
+
 def label(name: str, key: Any) -> str:
     return name if key is None else f"{name}[{key!r}]"
 

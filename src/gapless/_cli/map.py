@@ -17,6 +17,8 @@ from typing import Any
 
 import gapless
 from gapless._arrays.geometry import BOUNDARIES
+from gapless._cluster import local, outputs
+from gapless._core.extras import require
 from gapless._frameworks import tensors
 from gapless._frameworks.choice import FRAMEWORKS
 from gapless._io import locations
@@ -26,6 +28,8 @@ _PASSED_ON = (
     "axis", "chunk", "multiple_of", "halo", "boundary", "tail", "crop", "scale", "out_axis",
     "memory", "progress", "resume", "workers", "depth", "using", "device",
 )  # fmt: skip
+# Where the files that are not the user's own lie.
+_FOREIGN = (str(Path(gapless.__file__).parent), sys.prefix, sys.base_prefix, "<")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--using", choices=FRAMEWORKS, help="the arrays that the function takes")
     add("--device", help="auto, cuda, cuda:1, cpu or sim")
 
+    add = parser.add_argument_group("many GPUs").add_mutually_exclusive_group().add_argument
+    add("--scheduler", metavar="ADDRESS", help="run on a Dask cluster, such as tcp://head:8786")
+    add("--gpus", type=_gpus, metavar="all", help="start a worker for each card, or for some: 0,2")
+
     add = parser.add_argument_group("raw inputs", "For inputs of no other format").add_argument
     add("--dtype", help="such as f4 or '>u2'")
     add("--shape", type=integers, help="such as -1,512,512")
@@ -72,15 +80,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_outputs(arguments)
     arrays = _arrays(arguments)
+    imported = set(sys.modules)
     fn = _labelled(_load(arguments.function), arguments)
     given = vars(arguments)
     options = {name: given[name] for name in _PASSED_ON if given[name] is not None}
     options |= {name: _load(given[name]) for name in ("before", "after") if given[name]}
     out = arguments.output[0] if len(arguments.output) == 1 else tuple(arguments.output)
     tracing: Any = contextlib.nullcontext() if arguments.trace is None else gapless.trace()
+    cluster = _cluster(arguments, out, imported)
+    if arguments.gpus is not None:
+        options["device"] = "auto"  # each worker's environment names its card
     try:
-        with tracing as trace:
-            gapless.map(fn, *arrays, out=out, **options)
+        with tracing as trace, cluster as client:
+            gapless.map(fn, *arrays, out=out, cluster=client, **options)
     except KeyboardInterrupt:
         if arguments.resume:
             print("gapless map: interrupted. Run the same command to go on.", file=sys.stderr)
@@ -91,6 +103,44 @@ def run(arguments: argparse.Namespace) -> int:
         trace.save(arguments.trace)
         print(trace.report(), file=sys.stderr)
     return 0
+
+
+def _cluster(arguments: argparse.Namespace, out: Any, imported: set[str]) -> Any:
+    """Return a context that gives a client, or None. `imported` was there before the functions."""
+    if arguments.scheduler is None and arguments.gpus is None:
+        return contextlib.nullcontext()
+    if arguments.trace is not None:
+        raise ValueError(
+            "--trace records this process, and on a cluster the work is done in others. "
+            "Trace a run without --scheduler and --gpus."
+        )
+    outputs.require_shareable(out)
+    _send_by_value(arguments, imported)
+    if arguments.scheduler is not None:
+        return local.connect(arguments.scheduler)
+    kind = arguments.device or os.environ.get("GAPLESS_DEVICE", "").strip() or "auto"
+    if kind not in ("auto", "cuda", "sim"):
+        raise ValueError(f"--gpus chooses the cards, and the device is {kind!r}. Pass only one.")
+    ordinals = None if arguments.gpus == "all" else arguments.gpus
+    return local.start(local.card_environments("cuda" if kind == "auto" else kind, ordinals))
+
+
+def _send_by_value(arguments: argparse.Namespace, imported: set[str]) -> None:
+    """Workers cannot import the user's own files, or would keep an earlier version of them."""
+    cloudpickle = require("cloudpickle", "dask", "A cluster")
+    named = filter(None, (arguments.before, arguments.function, arguments.after))
+    folders = [Path(name.rpartition(":")[0]).expanduser().resolve().parent for name in named]
+    for module in [sys.modules[name] for name in set(sys.modules) - imported]:
+        file = getattr(module, "__dict__", {}).get("__file__") or ""
+        installed = file.startswith(_FOREIGN) or "-packages/" in file
+        if file.endswith(".py") and not installed and any(map(Path(file).is_relative_to, folders)):
+            cloudpickle.register_pickle_by_value(module)
+
+
+def _gpus(text: str) -> str | list[int]:
+    if not re.fullmatch(r"all|\d+(,\d+)*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not all, or numbers of cards such as 0,2")
+    return text if text == "all" else [int(number) for number in text.split(",")]
 
 
 def _listed(read: Callable[[str], Any], what: str) -> Callable[[str], Any]:
@@ -219,9 +269,8 @@ def _labelled(fn: Any, arguments: argparse.Namespace) -> Any:
 
 def _in_one_message(error: BaseException) -> gapless.Error:
     """In place of a traceback, name the last line of the user's own code that it went through."""
-    foreign = (str(Path(gapless.__file__).parent), sys.prefix, sys.base_prefix, "<")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(foreign)]
+    own = [frame for frame in frames if not frame.filename.startswith(_FOREIGN)]
     text = str(error)
     if own or not isinstance(error, gapless.Error | OSError | ValueError | TypeError):
         text = f"{type(error).__name__}: {text}"

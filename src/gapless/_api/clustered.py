@@ -1,0 +1,176 @@
+"""`map` and `reduce` with `cluster=`: the client's side, and each worker's share of the call."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gapless._api.chunked import ChunkedCall, Whole
+from gapless._arrays import resuming, targets
+from gapless._arrays.fold import CollectingSink, Fold, require_part
+from gapless._arrays.geometry import Plan
+from gapless._arrays.outlets import GrownOutlet
+from gapless._arrays.sink import OutAxes
+from gapless._cluster import inputs, outputs, runs
+from gapless._cluster.inputs import Reference
+from gapless._cluster.outputs import Destination, SharedOutlet
+from gapless._cluster.session import Session, require_client
+from gapless._core import checks
+from gapless._engine.item import Item
+from gapless._engine.settings import Settings
+from gapless._engine.stage import Shift
+from gapless._frameworks.choice import FRAMEWORKS
+from gapless._io import files
+from gapless._io.drafts import Address
+from gapless._io.stored import StoredArray
+
+
+class ClusterCall:
+    """Making it checks the arguments. The client needs no GPU, and never calls `fn`."""
+
+    def __init__(
+        self, client: Any, fn: Any, arrays: Sequence[Any], settings: Settings, device: Any,
+        using: Any, memory: Any,
+    ) -> None:  # fmt: skip
+        require_client(client)
+        if using is not None:
+            checks.choice("using", using, FRAMEWORKS)
+        self.local = ChunkedCall(fn, arrays, settings, "cpu", None, memory)
+        for operand in self.local.inputs:
+            inputs.require_stored(operand)
+        self._client = client
+        sent = [_sendable(array) for array in arrays]
+        self._share = functools.partial(Share, fn, sent, settings, device, using, memory)
+
+    def map(
+        self, cutting: Mapping[str, Any], out: Any, out_axis: Any, progress: Any, resume: bool
+    ) -> Any:
+        call = self.local
+        outputs.require_shareable(out)
+        outlets = targets.outlets_for(out, call.inputs + call.wholes)
+        drafts = targets.drafts_of(outlets)
+        with contextlib.ExitStack() as closing:
+            for outlet in outlets.values():
+                closing.callback(outlet.close)
+            session = closing.enter_context(Session(self._client, "map", self._share))
+            plan = self._plan(session, cutting)
+            out_axes = OutAxes(out_axis, plan)
+            axes, journal = out_axes.of(list(outlets)), None
+            if resume:
+                journal = resuming.open_journal(
+                    outlets, axes, plan, call.inputs, call.constants, call.label
+                )
+                closing.callback(journal.close)
+            missing = journal.missing() if journal else [range(plan.count)]
+            with (
+                outputs.leased(drafts, resumed=missing != [range(plan.count)]) as destinations,
+                contextlib.closing(call.progress(progress, missing)) as bar,
+                contextlib.closing(session),
+            ):
+                session.ask(functools.partial(Share.check, destinations=destinations))
+                step = functools.partial(Share.write, out_axes=out_axes, plan=plan, to=destinations)
+                for run, addresses in runs.spread(session, step, missing):
+                    _adopt(outlets, addresses)
+                    if journal:
+                        journal.record(run)
+                    bar.advance(call.bytes_in(run))
+            if journal:
+                journal.save()
+            results = call.sink(outlets, out_axes, positional=True).finish()
+            if journal:
+                journal.discard()
+        return targets.like(out, results)
+
+    def reduce(self, cutting: Mapping[str, Any], combine: Any, progress: Any) -> Item:
+        call, recipe = self.local, functools.partial(self._share, combine=combine)
+        with Session(self._client, "reduce", recipe) as session:
+            plan = self._plan(session, cutting)
+            steps = (functools.partial(step, plan=plan) for step in (Share.parts, Share.fold))
+            relay = runs.Relay(session, next(steps), next(steps), plan.count)
+            with contextlib.closing(call.progress(progress, [range(plan.count)])) as bar:
+                return Item(plan.count - 1, relay.run(lambda run: bar.advance(call.bytes_in(run))))
+
+    def _plan(self, session: Session, cutting: Mapping[str, Any]) -> Plan:
+        """Have every worker open the inputs and its device. One plan must suit all their cards."""
+        self.local.settings.memory = min(session.ask(Share.memory))
+        return self.local.make_plan(**cutting)
+
+
+class Share:
+    """A worker's part in a call. It lasts from task to task, so whole arrays are uploaded once."""
+
+    def __init__(
+        self, fn: Any, sent: Sequence[Any], settings: Settings, device: Any, using: Any,
+        memory: Any, require_wanted: Callable[[], None], combine: Any = None,
+    ) -> None:  # fmt: skip
+        arrays = [_received(array) for array in sent]
+        self._call = ChunkedCall(fn, arrays, settings, device, using, memory)
+        self._call.keeps_wholes = True
+        self._require_wanted, self._combine = require_wanted, combine
+
+    def memory(self) -> int | None:
+        return self._call.settings.memory
+
+    def check(self, destinations: Mapping[Any, Destination]) -> None:
+        for destination in destinations.values():
+            destination.require_reach()
+
+    def write(
+        self, run: range, *, plan: Plan, out_axes: OutAxes, to: Mapping[Any, Destination]
+    ) -> Any:
+        """Return the addresses of the drafts' arrays, once this run is on their disk."""
+        call = self._call
+        self.check(to)
+        call.follow(plan)
+        outlets = {key: SharedOutlet(destination, plan) for key, destination in to.items()}
+        sink = call.sink(outlets, out_axes, positional=True)
+        call.run(call.source(indexes=run), self._apply, sink, False)
+        return sink.finish()
+
+    def parts(self, run: range, *, plan: Plan) -> list[Any]:
+        call, sink = self._call, CollectingSink(self._call.link)
+        call.follow(plan)
+        call.run(call.source(indexes=run), lambda c: require_part(self._apply(c)), sink, False)
+        return sink.parts
+
+    def fold(self, run: range, total: Any, *batches: list[Any], plan: Plan) -> runs.Total:
+        link = self._call.link
+        fold, shift = Fold(link, self._combine), Shift(link, None)
+        parts = [part for batch in batches for part in batch]
+        if not link.decided:
+            link.decide(Item(run.start, parts[0]))
+        with link.scope():
+            if total is not None:
+                fold.add(link.put(total.value))
+            for index, part in zip(run, parts, strict=True):
+                item = Item(index, part, plan.chunk(index))
+                shift.run("compute", item, lambda item: fold.add(link.put(item.value)))
+                if item.error is not None:
+                    raise item.error
+            return runs.Total(link.get(fold.total))
+
+    def _apply(self, chunks: tuple[Any, ...]) -> Any:
+        self._require_wanted()
+        return self._call.apply(chunks)
+
+
+def _adopt(outlets: Mapping[Any, Any], addresses: Mapping[Any, Address]) -> None:
+    for key, draft in targets.drafts_of(outlets).items():
+        outlet: GrownOutlet = outlets[key]
+        if not draft.addresses:
+            outlet.go_on(draft.adopt(addresses[key]))
+
+
+def _sendable(array: Any) -> Any:
+    if isinstance(array, Whole):
+        return Whole(_sendable(array.value))
+    if isinstance(array, str | os.PathLike):
+        array = files.open(array)
+    return Reference(array) if isinstance(array, StoredArray) else array
+
+
+def _received(array: Any) -> Any:
+    if isinstance(array, Whole):
+        return Whole(_received(array.value))
+    return array.open() if isinstance(array, Reference) else array

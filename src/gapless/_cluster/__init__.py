@@ -1,0 +1,1 @@
+"""Past one GPU: Dask schedules runs of chunks, and each worker runs a line of its own."""

@@ -1,0 +1,76 @@
+"""The right to write into a draft, which can be taken from a worker that nobody can reach.
+
+A worker that the scheduler has given up may still be running. So each write is made under a shared
+lock on a file that must hold the call's token, and the client empties that file and takes the lock
+before it publishes.
+"""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from gapless._core.errors import Error, Timeout
+
+_PATIENCE, _RETRY = 60.0, 0.002  # seconds
+
+
+class Revoked(Error):
+    """The call for which a task works has ended."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    path: Path
+    token: str
+
+    def grant(self) -> None:
+        with self.path.open("x") as file:
+            file.write(self.token)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with contextlib.ExitStack() as closing:
+            try:
+                file = closing.enter_context(self.path.open("r+b", buffering=0))
+            except FileNotFoundError:
+                raise self._revoked() from None
+            _lock(file, fcntl.LOCK_SH)
+            if file.read() != self.token.encode():
+                raise self._revoked()
+            yield
+
+    def revoke(self, patience: float = _PATIENCE) -> None:
+        """Return when no write is under way and none can start, whoever's token is there."""
+        if not self.path.exists():
+            return
+        deadline = time.monotonic() + patience
+        with self.path.open("wb", buffering=0) as file:
+            os.fsync(file.fileno())
+            # A blocking lock has no timeout.
+            while not _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                if time.monotonic() > deadline:
+                    raise Timeout(
+                        f"A worker has been stuck in a write to {self.path.parent} for "
+                        f"{patience:g} s, so the output cannot be finished safely. "
+                        "End that worker's process, and run again."
+                    )
+                time.sleep(_RETRY)
+        self.path.unlink()
+
+    def _revoked(self) -> Revoked:
+        return Revoked(f"{self.path.parent} is no longer this call's to write to.")
+
+
+def _lock(file: IO[bytes], how: int) -> bool:
+    try:
+        fcntl.flock(file, how)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # the file system has no locks, and the token alone must do
+    return True

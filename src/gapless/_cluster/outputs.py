@@ -1,0 +1,153 @@
+"""Drafts with many writers. The client claims and publishes them, and the workers fill them."""
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gapless._arrays import targets
+from gapless._arrays.geometry import Plan, resized
+from gapless._arrays.operands import Index, Operand
+from gapless._arrays.outlets import Claim, Outlet, Region, spanning
+from gapless._cluster.lease import Lease, Revoked
+from gapless._core.checks import show
+from gapless._core.dtypes import Layout, Shape
+from gapless._devices.device import Device
+from gapless._io import npy
+from gapless._io.drafts import Address, Draft
+from gapless._io.locations import NPY, ZARR, Location
+from gapless._io.zarr import ZarrDraft
+
+_FIX = 'Pass a path that the workers share, such as out="result.zarr" or out="result.npy".'
+
+
+def require_shareable(out: Any) -> None:
+    parts = targets.parts_of(out)
+    for key, target in (parts or {None: out}).items():
+        name = targets.label("out", key)
+        if not isinstance(target, str | os.PathLike):
+            raise ValueError(
+                f"{name}={show.repr(target)} is not a path, and on a cluster results do not come "
+                f"back through the client. {_FIX}"
+            )
+        if (kind := Draft(target).format) not in (NPY, ZARR):
+            raise ValueError(
+                f"{name}={os.fspath(target)!r} is {kind}, which the workers of a cluster cannot "
+                f"write together. {_FIX}"
+            )
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What a worker is told of one output."""
+
+    target: Location
+    lease: Lease
+
+    def require_reach(self) -> None:
+        try:
+            with self.lease.held():
+                Draft(str(self.target))
+        except (Revoked, OSError) as error:
+            raise ValueError(
+                f"A worker cannot see or write {self.target}. Pass an out on storage that the "
+                "client and all workers may write, under the same path."
+            ) from error
+
+    def address(self, layout: Layout, grain: Shape) -> Address:
+        """Return the draft's array. The first worker that has a result makes it."""
+        draft = Draft(str(self.target))
+        path = draft.folder / "0.partial"
+        with self.lease.held():
+            if not path.exists():
+                mine = draft.folder / f"{uuid.uuid4().hex}.new"
+                draft.allocate(mine, draft.storable(layout), grain)
+                _move_unless_taken(mine, path)
+            array = ZarrDraft(path) if draft.format == ZARR else npy.read(Location(path))
+        offset = None if array.span is None else array.span.offset
+        return Address(path, offset, Layout(array.shape, array.dtype))
+
+
+@contextlib.contextmanager
+def leased(drafts: Mapping[Any, Draft], resumed: bool) -> Iterator[dict[Any, Destination]]:
+    """Let workers write to the drafts. None does once this has ended."""
+    token, destinations = uuid.uuid4().hex, {}
+    with contextlib.ExitStack() as closing:
+        for key, draft in drafts.items():
+            draft.claim()
+            lease = Lease(draft.folder / "lease", token)
+            # The tasks of a client that was killed may still be running.
+            lease.revoke()
+            if not resumed:
+                draft.start_afresh()
+            lease.grant()
+            closing.callback(lease.revoke)
+            destinations[key] = Destination(draft.target, lease)
+        yield destinations
+
+
+class SharedOutlet(Outlet):
+    """One task's way into a draft."""
+
+    slow = True
+
+    def __init__(self, destination: Destination, plan: Plan) -> None:
+        super().__init__()
+        self._destination, self._plan = destination, plan
+        self._attached: tuple[Address, Operand] | None = None
+
+    def _region(self, claim: Claim, starts: Shape, lengths: Sequence[int]) -> Region:
+        (shape, dtype), axes = claim.layout, claim.axes
+        joined = Layout(resized(shape, axes, claim.totals), dtype)
+        if self._attached is None:
+            # This result may be a short one from the array's end.
+            steps = [cut.scaled(min(cut.step, cut.length)) for cut in self._plan.cuts]
+            address = self._destination.address(joined, resized(shape, axes, steps))
+            self._attached = address, _LeasedOperand(address, self._destination.lease)
+        address, operand = self._attached
+        if joined != address.layout:
+            raise ValueError(
+                f"A result of {dtype} {shape} does not fit {self._destination.target}, which other "
+                f"results made {address.layout.dtype} {address.layout.shape}. "
+                "Make fn return one dtype, and one length along each axis that is not cut."
+            )
+        return Region(operand, spanning(len(shape), axes, starts, lengths))
+
+    def join(self, device: Device) -> None:
+        # The client cannot flush what lies in this host's cache.
+        assert self._attached is not None
+        self._attached[1].array.sync()
+
+    def publish(self) -> Address:
+        assert self._attached is not None
+        return self._attached[0]
+
+
+class _LeasedOperand(Operand):
+    def __init__(self, address: Address, lease: Lease) -> None:
+        super().__init__(address.attach(shared=True), "out", written=True)
+        self._lease = lease
+
+    def target(self, index: Index) -> None:
+        """A download straight into the file would pass by the lease."""
+
+    def write(self, index: Index, values: Any, device: Device) -> None:
+        with self._lease.held():
+            super().write(index, values, device)
+
+
+def _move_unless_taken(source: Path, target: Path) -> None:
+    """Of several that try at once, one succeeds. The others' sources go with the draft's folder."""
+    try:
+        if source.is_dir():
+            source.rename(target)
+        else:
+            os.link(source, target)
+            source.unlink()
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
+            raise
