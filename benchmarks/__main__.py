@@ -27,7 +27,8 @@ def main() -> int:
     about = {"version": gl.__version__, "card": bench.device.description, "cores": machine.cores()}
     print("gapless {version} on {card}; {cores} cores".format(**about))
     print(f"y = 2x in float32, into an existing array. Below {SLOW:g} GB/s, a quarter of the data.")
-    entries, duplex = _tuned(bench, arguments.without), []
+    entries = _tuned(bench, arguments.without)
+    duplex: list[float] = []
     ceiling = Figure(duplex, "GB/s")
     for done in range(arguments.rounds):
         start = time.monotonic()

@@ -9,10 +9,7 @@ from benchmarks.peers.cupy_slot import Slot
 from gapless._core.dtypes import Array
 from gapless._devices.machine import cores
 
-SETTINGS = [
-    *({"threads": cores(), "mib": mib} for mib in (4, 8, 16)),
-    {"threads": max(1, cores() // 2), "mib": 16},
-]
+SETTINGS = [{"threads": cores(), "mib": mib} for mib in (8, 16, 32)]
 
 
 def prepare(x: Array, y: Array, threads: int, mib: int) -> Work:

@@ -9,7 +9,7 @@ from benchmarks.peers.cupy_slot import Slot
 from gapless._core.dtypes import Array
 from gapless._devices.machine import cores
 
-SETTINGS = [{"lanes": max(1, cores() // 2), "mib": mib} for mib in (8, 16)]
+SETTINGS = [{"lanes": max(1, cores() // 2), "mib": mib} for mib in (16, 32)]
 
 _SLOTS = 3  # in each lane
 _PATIENCE = 10  # seconds; an operator that failed never returns its slot
@@ -37,7 +37,7 @@ def _add_lane(graph: holoscan.Graph, lane: int, jobs: list[tuple[Array, Array]],
     for _ in range(_SLOTS):
         free.put(Slot(mib))
 
-    class Launch(holoscan.Operator):
+    class Launch(holoscan.Operator):  # type: ignore[misc]
         launched = holoscan.Output("launched", holoscan.pyobject)
 
         def __init__(self) -> None:
@@ -56,7 +56,7 @@ def _add_lane(graph: holoscan.Graph, lane: int, jobs: list[tuple[Array, Array]],
             slot.launch(*next(self.left))
             self.launched.emit(slot)
 
-    class Land(holoscan.Operator):
+    class Land(holoscan.Operator):  # type: ignore[misc]
         launched = holoscan.Input("launched", holoscan.pyobject)
 
         def setup(self, spec: holoscan.OperatorSpec) -> None:

@@ -1,6 +1,7 @@
 """SPDL: one stage launches chunks from pinned buffers, the next lands them, on many threads."""
 
 import queue
+import threading
 
 from spdl.pipeline import PipelineBuilder
 
@@ -9,12 +10,13 @@ from benchmarks.peers.cupy_slot import Slot
 from gapless._core.dtypes import Array
 from gapless._devices.machine import cores
 
-SETTINGS = [{"threads": max(1, cores() // 2), "mib": mib} for mib in (8, 16)]
+SETTINGS = [{"threads": max(1, cores() // 2), "mib": mib} for mib in (16, 32)]
 
 _PATIENCE = 10  # seconds; a stage that failed never returns its slot
 
 
 def prepare(x: Array, y: Array, threads: int, mib: int) -> Work:
+    chunks = parts(len(x), mib)
     free: queue.SimpleQueue[Slot] = queue.SimpleQueue()
     for _ in range(3 * threads):
         free.put(Slot(mib))
@@ -32,13 +34,17 @@ def prepare(x: Array, y: Array, threads: int, mib: int) -> Work:
     def work() -> None:
         pipeline = (
             PipelineBuilder()
-            .add_source(parts(len(x), mib))
+            .add_source(chunks)
             .pipe(launch, concurrency=threads)
             .pipe(land, concurrency=threads)
             .add_sink(threads)
             .build(num_threads=2 * threads, max_failures=0)
         )
-        with pipeline.auto_stop():
-            list(pipeline.get_iterator(timeout=_PATIENCE))
+        try:
+            for _ in chunks:
+                pipeline.get_item(timeout=_PATIENCE)
+        finally:
+            # Stopping can take a tenth of a second, and the result is whole before it.
+            threading.Thread(target=pipeline.stop).start()
 
     return work

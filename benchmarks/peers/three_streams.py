@@ -15,7 +15,7 @@ from benchmarks.peers import Work, length
 from gapless._bench.harness import Skipped
 from gapless._core.dtypes import Array
 
-SETTINGS = [{"mib": mib} for mib in (8, 32, 128)]
+SETTINGS = [{"mib": mib} for mib in (4, 8, 32)]
 
 
 def compile_library(architecture: str = "native") -> ctypes.CDLL:
