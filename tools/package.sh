@@ -1,0 +1,135 @@
+#!/usr/bin/env bash
+# Builds a wheel and an sdist into dist/, then installs each of them, and the last commit through a
+# git URL, into a clean environment outside the checkout, and runs `gapless demo` there.
+# A build takes a while, so each of the three gets one of the supported Pythons.
+#
+#   tools/package.sh [FOLDER]    FOLDER, which must not exist, keeps the environments
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+versions=(3.11 3.12 3.13)
+
+fail() {
+  echo "package: $*" >&2
+  exit 1
+}
+
+step() {
+  echo "[${SECONDS}s] $*"
+}
+
+find_python() {
+  local root candidate
+  root=$(pyenv root 2>/dev/null || true)
+  # A pyenv shim can be on PATH and refuse to run.
+  for candidate in "python$1" "$root/versions/$1".*/bin/python; do
+    "$candidate" -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null && return
+  done
+}
+
+# Makes the environment $1 with the Python $2, and installs the rest of the arguments into it.
+environment() {
+  local name=$1 python=$2
+  shift 2
+  "$python" -m venv "$name"
+  "$name/bin/python" -m pip install --quiet --no-compile "$@"
+}
+
+# Runs what a new user would in the environment $1, which must lack the packages that follow.
+try() {
+  local name=$1 bin=$work/$1/bin
+  shift
+  mkdir "$name.run"
+  (
+    cd "$name.run"
+    "$bin/python" - "$@" <<'PYTHON'
+import importlib.util, sys
+import gapless
+
+assert gapless.__file__.startswith(sys.prefix), f"{gapless.__file__} is not the installed copy"
+present = [name for name in sys.argv[1:] if importlib.util.find_spec(name)]
+assert not present, f"{present} should not have been installed"
+PYTHON
+    "$bin/gapless" info >info.txt || fail "$name: gapless info failed: $(cat info.txt)"
+    "$bin/gapless" demo >demo.txt
+    grep -q "The results agree" demo.txt || fail "$name: the demo compared no results"
+    [ -s gapless-demo.html ] || fail "$name: the demo wrote no timeline"
+  )
+}
+
+try_torch() {
+  "$1/bin/python" - <<'PYTHON'
+import gapless as gl, numpy as np, torch
+
+x = np.arange(1 << 20, dtype="f4")
+assert np.array_equal(gl.map(lambda chunk: torch.mul(chunk, 2), x, using="torch"), x * 2)
+PYTHON
+}
+
+# The stubs, py.typed, the kernel's headers and the timeline's assets are all in src.
+check_contents() {
+  local absent
+  absent=$(comm -23 <(git -C "$checkout/src" ls-files | sort) <(
+    "${pythons[0]}" -c 'import sys, zipfile; print(*zipfile.ZipFile(sys.argv[1]).namelist(), sep="\n")' "$1" | sort
+  ))
+  [ -z "$absent" ] || fail "the wheel lacks: $absent"
+}
+
+pythons=() missing=()
+for version in "${versions[@]}"; do
+  if python=$(find_python "$version"); then pythons+=("$python"); else missing+=("$version"); fi
+done
+[ ${#pythons[@]} -gt 0 ] || fail "found no Python ${versions[*]}. Put one on PATH, or in pyenv."
+
+if [ $# -gt 0 ]; then
+  work=$(realpath -m "$1")
+  [[ $work/ != "$checkout"/* ]] || fail "$1 is in the checkout. Name a folder outside it."
+  [ ! -e "$work" ] || fail "$1 exists. Name a new folder."
+  mkdir -p "$work"
+else
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+fi
+cd "$work"
+
+unset PYTHONPATH GAPLESS_DEVICE
+if command -v nvidia-smi >/dev/null; then
+  # Without a framework there is nothing to compute with on a GPU.
+  export GAPLESS_DEVICE=cpu
+fi
+if command -v ccache >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$work CCACHE_NOHASHDIR=1
+fi
+
+first=${pythons[0]} second=${pythons[1 % ${#pythons[@]}]} last=${pythons[-1]}
+extras=(cupy cuda numba jax h5py tifffile zarr dask)
+
+step "building the sdist and the wheel with $("$first" -V)"
+environment builder "$first" build
+builder/bin/python -m build --sdist --wheel -Cbuild-dir="$work/build" --outdir dist "$checkout" \
+  >build.log 2>&1 || fail "the build failed: $(tail -n 40 build.log)"
+wheel=$(echo dist/*.whl) sdist=$(echo dist/*.tar.gz)
+check_contents "$wheel"
+
+step "the wheel, with no extras, on $("$first" -V)"
+environment wheel "$first" "$wheel"
+try wheel torch "${extras[@]}"
+
+step "the wheel, with PyTorch but no CuPy, on $("$first" -V)"
+environment torch "$first" "${wheel}[torch]" "$(grep -o 'torch==[0-9.]*' "$checkout/pyproject.toml")"
+try torch cupy
+try_torch torch
+
+step "the sdist, with no extras, on $("$second" -V)"
+environment sdist "$second" --no-cache-dir "$sdist"
+try sdist torch "${extras[@]}"
+
+step "the git URL, with no extras, on $("$last" -V)"
+url=$("$last" -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$checkout")
+environment git "$last" --no-cache-dir "gapless @ git+$url"
+try git torch "${extras[@]}"
+
+mkdir -p "$checkout/dist"
+cp "$wheel" "$sdist" "$checkout/dist"
+step "all of them work: $wheel $sdist"
+[ ${#missing[@]} = 0 ] || echo "Not tried, because not found: Python ${missing[*]}"
