@@ -34,19 +34,21 @@ class Stats:
         return dict(vars(self))[name]  # type: ignore[no-any-return]
 
 
-class _Tether:
+class _Slack:
+    """A tether that has no more to do. A `__del__` would swallow a Ctrl-C that came as it ran."""
+
+    line: Line
+
+
+class _Tether(_Slack):
     """Closes a line when its stream is dropped. No thread refers to either of the two.
 
     `weakref.finalize` would keep the stream for good wherever `fn` leads back to it, as a method
     of its owner does.
     """
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
-
     def __del__(self) -> None:
-        if not self._line.closed:
-            self._line.close()
+        self.line.close()
 
 
 class Stream:
@@ -54,7 +56,9 @@ class Stream:
 
     def __init__(self, line: Line) -> None:
         self._line = line
-        self._tether: _Tether | None = _Tether(line)
+        self._tether = _Slack()
+        self._tether.line = line
+        self._tether.__class__ = _Tether
 
     def __iter__(self) -> Self:
         return self
@@ -89,8 +93,7 @@ class Stream:
         self._untie()
 
     def _untie(self) -> None:
-        # Left to the garbage collector, its `__del__` would swallow a Ctrl-C that came meanwhile.
-        self._tether = None
+        self._tether.__class__ = _Slack
 
     @property
     def stats(self) -> Stats:

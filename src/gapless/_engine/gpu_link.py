@@ -148,6 +148,18 @@ class GpuLink(Link):
                 # The result is not there, and the arguments are not free, until that work has run.
                 self._order(side, stream)
 
+    def empty(self, shape: Any, dtype: Any) -> Any:
+        return self._for_either_stream(super().empty(shape, dtype))
+
+    def put(self, value: Any) -> Any:
+        return self._for_either_stream(super().put(value))
+
+    def _for_either_stream(self, value: Any) -> Any:
+        """Return what was made during `fn`, which is later than `compute` ordered the two."""
+        if (other := self.adapter.side_stream(self.stream)) is not None:
+            self._order(self.stream, other)
+        return value
+
     def _adopt(self, item: Item, leaf: Any) -> Any | None:
         block = self.adapter.adopt(leaf)
         if block is None:

@@ -14,8 +14,8 @@ class Item:
     """An index and a value, a skip or an error. Errors travel in order, like values."""
 
     __slots__ = (
-        "error", "foreign", "index", "nbytes", "needs", "owned", "place", "stream", "targets", "tensors",
-        "transfers", "value", "written",
+        "error", "foreign", "index", "nbytes", "needs", "owned", "place", "stream", "targets",
+        "tensors", "transfers", "value", "written",
     )  # fmt: skip
 
     def __init__(self, index: int, value: Any, place: Place | None = None) -> None:

@@ -93,11 +93,14 @@ class Shift:
 
 
 class Hand(threading.Thread):
-    """A thread of a line. It starts with the caller's context variables, and never holds up exit."""
+    """A thread of a line. It has the caller's context variables, and never holds up exit."""
 
     def __init__(self, stage: str, work: Callable[[], Any]) -> None:
         context = contextvars.copy_context()
         super().__init__(target=context.run, args=(work,), name=f"gapless-{stage}", daemon=True)
+        # When a thread in this set is freed, Python code runs that would swallow a Ctrl-C. The set
+        # serves only to mend threads after a fork, and a line's threads are not used after one.
+        getattr(threading, "_dangling", set()).discard(self)
         self.stage = stage
         self.reading = False  # whether it is in the source, which may block for good
 
@@ -126,12 +129,21 @@ class Stage:
             waiting.settle(item.needs)
             self._perform(item)
             return
+        if len(self.hands) < self._workers and not self._hire(item):
+            return
         done = Transfer.latch()
         needs, item.needs = item.needs, [done]
         self._queue.put((item, needs, done))
-        if len(self.hands) < self._workers:
-            self.hands.append(Hand(self._name, self._serve))
+
+    def _hire(self, item: Item) -> bool:
+        self.hands.append(Hand(self._name, self._serve))
+        try:
             self.hands[-1].start()
+        except RuntimeError as error:
+            # The system has no thread to give. Raised here, that might be on the reader's thread.
+            self._shift.fail(item, self._name, error)
+            return False
+        return True
 
     def stop(self) -> None:
         self._queue.put(None)

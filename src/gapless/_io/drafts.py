@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -63,7 +64,9 @@ class Draft:
         """Whether the folder may hold work to resume, so that it outlives a failure."""
         self.addresses: list[Address] = []
         self.arrays: list[DraftArray] = []
-        self._lock: int | None = None
+        # A file, not a descriptor: should Ctrl-C come between, dropping it frees the path.
+        self._lock: io.FileIO | None = None
+        self._claimed = False
 
     @property
     def place(self) -> Path:
@@ -73,17 +76,18 @@ class Draft:
 
     def claim(self) -> None:
         """Make the folder, or take over one that an earlier run left."""
-        if self._lock is not None:
+        if self._claimed:
             return
         self.lasting = self.folder.exists()
         self.folder.mkdir(exist_ok=True)
-        lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        self._lock = io.FileIO(self.folder / "lock", "a+")
+        lock = self._lock.fileno()
         if not _try_lock(lock) or locations.inode(lock) != locations.inode(self.folder / "lock"):
-            os.close(lock)
+            self._lock.close()
             raise ValueError(
                 f"Another run is writing {self.target}. Wait for it to end, or pass another out."
             )
-        self._lock = lock
+        self._claimed = True
 
     def create(self, layout: Layout, grain: Shape) -> DraftArray:
         """Return a new array, which will be written in parts of shape `grain`."""
@@ -144,16 +148,17 @@ class Draft:
 
     def close(self) -> None:
         """Let go of the folder, and remove it unless it is lasting."""
-        lock, self._lock = self._lock, None
-        self.arrays.clear()
-        if lock is None:
-            return
+        claimed, self._claimed = self._claimed, False
         try:
+            self.arrays.clear()
+            if not claimed:
+                return
             if not self.lasting:
                 self._clear()
                 (self.folder / "lock").unlink()
         finally:
-            os.close(lock)
+            if self._lock is not None:
+                self._lock.close()
         # This fails, as it should, if the folder lasts or another run has claimed it.
         with contextlib.suppress(OSError):
             self.folder.rmdir()
