@@ -231,3 +231,24 @@ def test_after_a_fork_results_are_private_and_the_child_is_told_to_use_the_cpu()
     """)
         == "0 True True"
     )
+
+
+@SIZES
+def test_reduce_waits_for_a_numba_launch_under_a_stream_of_the_callers(cupy, slow_double, chunk):
+    x = filled(np.empty, chunk)
+
+    def fn(part):
+        out = gl.empty_like(part)
+        slow_double(part, out)
+        return out
+
+    with cupy.cuda.Stream(non_blocking=True):
+        total = gl.reduce(fn, x, chunk=chunk, using="numba", device="cuda")
+    np.testing.assert_allclose(total, 2 * x.reshape(-1, chunk).sum(axis=0))
+
+
+def test_with_numba_the_caller_may_drop_its_stream_between_results(cupy):
+    results = gl.stream(lambda x: x, [np.full(9, i) for i in range(20)], using="numba", depth=2)
+    for i in range(20):
+        with cupy.cuda.Stream():
+            assert next(results)[0] == i

@@ -9,7 +9,7 @@ from gapless._api import options
 from gapless._api.options import Callback
 from gapless._arrays.planning import SMALLEST_CHUNK
 from gapless._core import spans
-from gapless._core.errors import is_out_of_memory
+from gapless._core.errors import annotate, is_out_of_memory
 from gapless._engine.item import Item
 from gapless._engine.link import is_plain
 from gapless._engine.stage import Shift
@@ -64,7 +64,7 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
             result = link.compute(lambda chunks: fn(*chunks), chunks)
         except Exception as error:
             if is_out_of_memory(error):
-                error.add_note(options.advise_chunk(length, max(1, length // 2)))
+                annotate(error, options.advise_chunk(length, max(1, length // 2)))
             raise
         array = link.carry_down(result, out)
         if array is None:

@@ -90,8 +90,9 @@ class ChunkedCall:
 
     @property
     def constants(self) -> list[Any]:
-        """The leaves of the whole arguments, with host arrays as operands."""
-        return nests.leaves(self._constants)
+        """The leaves of the whole arguments, with host arrays as operands, then their nests' forms."""
+        forms = nests.map_leaves(lambda _: None, self._constants).values()
+        return [*nests.leaves(self._constants), *(repr(form) for form in forms if form is not None)]
 
     def make_plan(self, **cutting: Any) -> Plan:
         memory = self.settings.memory

@@ -132,6 +132,7 @@ def map(
         result = at_once.map_at_once(fn, arrays, out, using, device)
         if type(result) is not at_once.Unusual:
             return result
+        chunk = len(arrays[0])
         fn, using = result.replay, using or ("torch" if tensors.is_module(fn) else None)
     settings = line_settings("map", before, after, workers, depth)
     if after is not None:

@@ -86,7 +86,9 @@ def reduce(
 def _fold(call: ChunkedCall, cutting: Mapping[str, Any], combine: Any, progress: Any) -> Item:
     plan, link = call.make_plan(**cutting), call.link
     fold = Fold(link, combine)
-    call.run(call.source(), lambda chunks: fold.add(call.apply(chunks)), Sink(), progress)
+    call.run(
+        call.source(), lambda chunks: fold.add(link.compute(call.apply, chunks)), Sink(), progress
+    )
     with link.scope():
         return Item(plan.count - 1, link.get(fold.total))
 

@@ -16,7 +16,11 @@ class Fold:
     def add(self, result: Any) -> None:
         # `fn` may refill what it returned, and `combine` may keep or change its arguments.
         part = self._link.private(require_part(result))
-        self.total = part if self.total is None else self._merge(self.total, part)
+        if self.total is None:
+            self.total = part
+        else:
+            # `combine` may launch kernels just as `fn` may, so it is ordered in the same way.
+            self.total = self._link.compute(lambda part: self._merge(self.total, part), part)
 
     def _merge(self, total: Any, part: Any) -> Any:
         if _keys(total) != _keys(part):
@@ -24,8 +28,9 @@ class Fold:
                 f"fn returned the parts {_keys(part)} after chunks that gave {_keys(total)}. "
                 "Return the same form for every chunk."
             )
-        if isinstance(total, Mapping):
-            merged = [self._merge(total[key], part[key]) for key in total]
+        if isinstance(total, Mapping | tuple | list):
+            keys = total if isinstance(total, Mapping) else range(len(total))
+            merged = [self._merge(total[key], part[key]) for key in keys]
             return nests.refill(total, nests.leaves(merged))
         pairs = zip(nests.leaves(total), nests.leaves(part), strict=True)
         merged = [self._combine(*pair) for pair in pairs]
@@ -52,4 +57,4 @@ def require_part(result: Any) -> Any:
 def _keys(result: Any) -> Any:
     if isinstance(result, Mapping):
         return set(result)
-    return list(range(len(nests.leaves(result))))
+    return list(range(len(result if isinstance(result, tuple | list) else nests.leaves(result))))

@@ -180,7 +180,8 @@ class Operand:
 
 
 def is_sliceable(value: Any) -> bool:
-    return all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
+    dense = not hasattr(value, "nnz")  # a sparse matrix slices, but not into arrays
+    return dense and all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
 
 
 def _direct(array: Any, name: str) -> Host | None:

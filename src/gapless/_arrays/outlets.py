@@ -96,9 +96,10 @@ class GivenOutlet(Outlet):
             raise self._wrong_length(axes[0], f"at least {starts[0] + lengths[0]}")
         exotic = opaque_name(dtype) or opaque_name(out.dtype)
         if dtype != out.dtype and (exotic or not np.can_cast(dtype, out.dtype, "safe")):
+            has, needs = (opaque_name(kind) or kind for kind in (out.dtype, dtype))
             raise TypeError(
-                f"{out.name} has dtype {out.dtype}, and results of dtype {dtype} cannot be cast "
-                f"to it safely. Convert them in fn, or pass an out of dtype {dtype}."
+                f"{out.name} has dtype {has}, and results of dtype {needs} cannot be cast "
+                f"to it safely. Convert them in fn, or pass an out of dtype {needs}."
             )
         self._open_axis = None if claim.totals else axes[0]
         return Region(out, spanning(len(shape), axes, starts, lengths))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from gapless._arrays.outlets import GrownOutlet, Outlet
 from gapless._arrays.targets import drafts_of
 from gapless._core.dtypes import Shape, native
 from gapless._core.sizes import MIB
-from gapless._frameworks import leaves
+from gapless._frameworks import leaves, tensors
 from gapless._io.journal import Journal
 from gapless._io.stored import Box
 
@@ -92,7 +93,19 @@ def _constant(value: Any) -> Any:
     if isinstance(value, Operand):
         return fingerprint(value)
     plain = value is None or isinstance(value, int | float | complex | str | bytes | Path)
-    return repr(value) if plain else type(value).__qualname__
+    if plain:
+        return repr(value)
+    if tensors.is_module(value):
+        return [
+            [name, _constant(Operand(part.cpu(), name))]
+            for name, part in value.state_dict().items()
+        ]
+    try:
+        # A set's order, and so its pickle, differs from one process to the next.
+        state = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+        return hashlib.sha256(pickle.dumps(state, protocol=5)).hexdigest()
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return type(value).__qualname__
 
 
 def _geometry(plan: Plan) -> dict[str, Any]:

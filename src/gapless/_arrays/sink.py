@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._arrays.geometry import Chunk, Plan, index_along
+from gapless._arrays.geometry import Chunk, Plan, Trim, index_along
 from gapless._arrays.outlets import Claim, GivenOutlet, GrownOutlet, MemoryStore, Outlet, Region
 from gapless._arrays.targets import label, parts_of
 from gapless._core import checks, nests
@@ -79,6 +79,7 @@ class JoiningSink(Sink):
         self._exact = self._positional or (not has_after if plan.trims else plan.scaled)
         self._outlets, self._has_out = outlets, outlets is not None
         self._form: Any = None  # the first result, without its arrays
+        self._trimmed_axes: dict[Any, Shape] = {}
         self._regions: dict[int, list[Region]] = {}
         self.writes = has_after or any(outlet.slow for outlet in (outlets or {}).values())
         if outlets is not None and self._exact:
@@ -92,14 +93,36 @@ class JoiningSink(Sink):
             cut.trim(extent, plan.crop) for cut, extent in zip(plan.cuts, extents, strict=True)
         ]
         parts, kept = parts_of(result), []
-        out_axes = self._out_axes.of(list(parts), strict=not self._has_after)
         for key, part in parts.items():
-            shape, axes = _described("fn", key, part, layout_of(part), out_axes[key])
+            layout = layout_of(part)
+            if key not in self._trimmed_axes:
+                self._trimmed_axes[key] = self._axes_to_trim(key, list(parts), layout, trims)
+            shape, axes = _described("fn", key, part, layout, self._trimmed_axes[key])
             for axis, trim, extent in zip(axes, trims, extents, strict=True):
                 if shape[axis] != trim.length:
                     raise self._cannot_trim(key, axis, shape[axis], extent.length, trim.length)
             kept.append(part[index_along(len(shape), axes, [trim.kept for trim in trims])])
         return nests.refill(result, kept)
+
+    def _axes_to_trim(
+        self, key: Any, keys: list[Any], layout: Layout | None, trims: list[Trim]
+    ) -> Shape:
+        joined = self._out_axes.of(keys, strict=not self._has_after)[key]
+        if not self._has_after or layout is None:
+            return joined
+        # `out_axis` describes what `after` returns. Either it or `fn` may have moved the axis.
+        shape, wanted = layout.shape, [trim.length for trim in trims]
+        fitting = {
+            tuple(axis % len(shape) for axis in axes)
+            for axes in (joined, self._plan.axes)
+            if [shape[a] if -len(shape) <= a < len(shape) else None for a in axes] == wanted
+        }
+        if len(fitting) > 1:
+            raise ValueError(
+                f"fn returned shape {shape}, which could be cropped along axis or along out_axis. "
+                "Pass another chunk, so that only one of them has the chunk's length."
+            )
+        return fitting.pop() if fitting else joined
 
     def place(self, item: Item, result: Any, layout_of: LayoutOf) -> list[Host | None]:
         parts = {} if result is None else parts_of(result)

@@ -118,7 +118,9 @@ def _writable(out: Operand) -> Operand:
         repeats = host.size and any(
             n > 1 and not s for n, s in zip(host.shape, host.strides, strict=True)
         )
-        writable = host.flags.writeable and not repeats
+        # Such a tensor's values are not those in its memory, so `host` is a copy of them.
+        lazy = out.is_tensor and (out.array.is_conj() or out.array.is_neg())
+        writable = host.flags.writeable and not repeats and not lazy
     else:
         read_only = getattr(out.array, "read_only", False)
         file_mode = getattr(getattr(out.array, "file", None), "mode", None)

@@ -71,4 +71,4 @@ def _python(*arguments: str | Path) -> str:
     return done.stdout
 
 
-CASES = {"cost": _cost, "cost per item": _cost_per_item, "prediction": _prediction}
+CASES = {"cost": _cost, "per-item": _cost_per_item, "prediction": _prediction}

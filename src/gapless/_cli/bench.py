@@ -110,7 +110,7 @@ def _run_case(name: str, case: Case, bench: Bench, console: Console) -> dict[str
         "name": name,
         "status": status,
         "reason": reason,
-        "rows": list(map(_record, bench.rows)),
+        "rows": [_record(row, judged=not bench.quick) for row in bench.rows],
     }
 
 
@@ -135,12 +135,15 @@ def _verdict(measure: Measure, judged: bool) -> Text:
     return text
 
 
-def _record(row: Row) -> dict[str, Any]:
+def _record(row: Row, judged: bool) -> dict[str, Any]:
     record: dict[str, Any] = {"name": row.name}
     if (figure := row.figure) is not None:
         record |= {"median": figure.median, "spread": figure.spread, "unit": figure.unit}
         record["samples"] = len(figure.samples)
-    measures = [{**dataclasses.asdict(measure), "met": measure.met} for measure in row.measures]
+    measures = [
+        {**dataclasses.asdict(measure), "met": measure.met if judged else None}
+        for measure in row.measures
+    ]
     return {
         **record,
         "measures": json.loads(json.dumps(measures, default=lambda number: number.item())),

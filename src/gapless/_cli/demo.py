@@ -37,6 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if (
+        arguments.timeline.suffix.lower() not in (".html", ".json")
+        or not arguments.timeline.parent.is_dir()
+    ):
+        raise ValueError(
+            f"--timeline {arguments.timeline} cannot be written. Pass an .html or .json file in a folder that exists."
+        )
     device = choose(arguments.device)
     using = _framework(device)
     adapter = adapter_for(device, using)

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 from tblib import pickling_support  # type: ignore[import-untyped]
 
-from gapless._core.errors import Error
+from gapless._core.errors import Error, annotate
 
 
 class Failure(Exception):
@@ -31,7 +31,7 @@ def attempt(work: Callable[[], Any], worker: str) -> Any:
     try:
         return work()
     except BaseException as error:
-        error.add_note(f"gapless: on the worker {worker}")
+        annotate(error, f"gapless: on the worker {worker}")
         failure = Failure(f"{type(error).__name__}, which is sent to the client")
         failure.text = "".join(traceback.format_exception(error))
         with contextlib.suppress(Exception):

@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 show = reprlib.Repr()
 show.maxstring = show.maxother = 80
 
@@ -23,6 +25,7 @@ def integer(name: str, value: Any, least: int | None = None, fix: str = "") -> i
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    value = value.item() if isinstance(value, np.bool_) else value
     if not any(isinstance(value, type(known)) and value == known for known in choices):
         listed = ", ".join(repr(known) for known in choices)
         raise ValueError(f"{name}={show.repr(value)} is not known. Pass one of {listed}.")

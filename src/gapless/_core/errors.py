@@ -47,6 +47,13 @@ def from_driver(status: int, message: str) -> Error:
     return DeviceError(f"{message} (error {status})")
 
 
+def annotate(error: BaseException, note: str) -> None:
+    """Add a note once, even to an exception that is a frozen dataclass."""
+    notes = getattr(error, "__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        vars(error)["__notes__"] = [*notes, note]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether `error` is any framework's way of saying that memory ran out."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":

@@ -45,7 +45,9 @@ def _rebuilder(kind: type) -> Rebuild | None:
     # Zarr's array is a dataclass, and no nest.
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__array__"):
         return _dataclass
-    return _mapping if issubclass(kind, Mapping) else None
+    # An HDF5 file or group is a handle, though it can be indexed like a mapping.
+    is_handle = kind.__module__.partition(".")[0] == "h5py"
+    return _mapping if issubclass(kind, Mapping) and not is_handle else None
 
 
 def _named_tuple(visit: Visit, nest: Any) -> Any:
@@ -59,7 +61,10 @@ def _sequence(visit: Visit, nest: Any) -> Any:
     # A tuple of plain values may be of a type that cannot be made again, as `sys.version_info` is.
     if all(new is old for new, old in zip(children, nest, strict=True)):
         return nest
-    return type(nest)(children)
+    try:
+        return type(nest)(children)
+    except TypeError:
+        return tuple.__new__(type(nest), children)
 
 
 def _dictionary(visit: Visit, nest: Any) -> Any:
@@ -78,7 +83,7 @@ def _mapping(visit: Visit, nest: Any) -> Any:
     children = {key: map_leaves(visit, child) for key, child in nest.items()}
     try:
         return type(nest)(children)
-    except TypeError:
+    except (TypeError, ValueError):
         return children
 
 

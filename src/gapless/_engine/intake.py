@@ -16,6 +16,8 @@ from gapless._engine.stage import Hand, Shift, Stage
 from gapless._frameworks import tensors
 from gapless._native import Bell
 
+_MOST_TO_CATCH_UP = 64
+
 
 @dataclass
 class Counts:
@@ -40,8 +42,8 @@ class Intake:
         self.bell = waiting.new_bell()
         self._source, self._link, self._shift, self._before = source, link, shift, before
         self._exhausted = self._source_closed = False
-        # A tied source yields only when it is asked, so it cannot outrun the line.
-        self.drops = drops and not source.tied
+        self._closing_error: Exception | None = None
+        self.drops = drops
         self._newest: collections.deque[Item] = collections.deque()
         self._room = waiting.new_bell(spin=False)
 
@@ -67,17 +69,26 @@ class Intake:
 
     def admit(self, only_one: bool = False) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
-        if self._reader is None:
+        if self._reader is None and not self.drops:
             for _ in range(min(1, self.credits.free) if only_one else self.credits.free):
                 if self._exhausted or (item := self._read(self.bell)) is None:
                     return
                 self._enter(item)
-        elif self._reader.ident is None:
+        elif self._reader is not None and self._reader.ident is None:
             self._reader.start()
         else:
+            if self._reader is None:
+                self._catch_up()
             while self._newest and self.credits.free > 0:
                 if (item := _pop(self._newest)) is not None:
                     self._enter(item)
+
+    def _catch_up(self) -> None:
+        """Take what a tied source has ready, keeping the newest. It may never run dry."""
+        for _ in range(_MOST_TO_CATCH_UP):
+            if self._exhausted or (item := self._read(self.bell)) is None:
+                return
+            self._offer(item)
 
     def retire(self) -> None:
         credits = self.credits
@@ -96,6 +107,12 @@ class Intake:
     def dismiss(self) -> None:
         self._reader = None
 
+    def check_closed(self) -> None:
+        """Raise what the source raised when the reader closed it, as a generator's `finally` may."""
+        error, self._closing_error = self._closing_error, None
+        if error is not None:
+            raise error
+
     def _read_on(self) -> None:
         hand = threading.current_thread()
         assert isinstance(hand, Hand)
@@ -103,7 +120,10 @@ class Intake:
             while not self._exhausted and not self._shift.closed:
                 self._read_one(hand)
         finally:
-            self._close_source()
+            try:
+                self._close_source()
+            except Exception as error:
+                self._closing_error = error
 
     def _read_one(self, hand: Hand) -> None:
         if not self.drops and self.credits.free <= 0:
@@ -178,12 +198,18 @@ class Intake:
 
     def _prepare(self, item: Item) -> None:
         assert self._before is not None
+        staying: dict[int, Stay] = {}
 
         def unwrap(leaf: Any) -> Any:
             item.tensors = item.tensors or tensors.is_tensor(leaf)
-            return leaf.value if type(leaf) is Stay else leaf
+            if type(leaf) is not Stay:
+                return leaf
+            staying[id(leaf.value)] = leaf
+            return leaf.value
 
         item.value = self._before(nests.map_leaves(unwrap, item.value))
+        if staying:
+            item.value = nests.map_leaves(lambda leaf: staying.get(id(leaf), leaf), item.value)
         # `before` may refill the same buffer for the next item.
         self._link.snapshot(item)
 

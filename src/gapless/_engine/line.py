@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from gapless._core import spans
-from gapless._core.errors import Error, is_out_of_memory
+from gapless._core.errors import Error, annotate, is_out_of_memory
 from gapless._core.markers import END, PENDING, SKIP, Marker
 from gapless._devices import waiting
 from gapless._engine import closing
@@ -205,7 +205,7 @@ class Line:
             result = link.compute(self._fn, value)
         except Exception as error:
             if settings.advise is not None and is_out_of_memory(error):
-                error.add_note(settings.advise())
+                annotate(error, settings.advise())
             raise
         del value
         item.owned = False
@@ -297,6 +297,7 @@ class Line:
             Transfer.sweep()
             if self._observer is not None:
                 self._observer.close()
+        self.intake.check_closed()
 
 
 def _observer(source: Source, link: Link, settings: Settings) -> spans.Observer | None:

@@ -149,7 +149,8 @@ class Link:
         def send(leaf: Any) -> Any:
             host = leaf if type(leaf) is FileSpan else leaves.host_array(leaf)
             if host is None:
-                return leaf
+                # `fn` may change it, and with no snapshot it is still the caller's own.
+                return leaf if item.owned else leaves.copy_other(leaf)
             item.nbytes += host.nbytes
             return self._upload(item, host)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from gapless._core import spans
 from gapless._core.current import Current, Site, running
-from gapless._core.errors import DeviceError
+from gapless._core.errors import DeviceError, annotate
 from gapless._core.markers import SKIP
 from gapless._devices import waiting
 from gapless._engine.item import Item
+from gapless._frameworks import tensors
 from gapless._native import Transfer
 
 _WHAT = {"read": " (the source)", "compute": " (fn)", "write": " (out)"}
@@ -30,8 +31,7 @@ def explain(error: BaseException, stage: str, item: Item | None) -> BaseExceptio
         note += f", on item {item.index}"
         if item.place is not None:
             note += f" (from {item.place.start} to {item.place.stop})"
-    if note not in getattr(error, "__notes__", ()):
-        error.add_note(note)
+    annotate(error, note)
     return error
 
 
@@ -93,18 +93,25 @@ class Shift:
 
 
 class Hand(threading.Thread):
-    """A thread of a line. It has the caller's context variables, and never holds up exit."""
+    """A thread of a line. It has the caller's context and PyTorch modes. Exit never waits for it."""
 
     def __init__(self, stage: str, work: Callable[[], Any]) -> None:
-        context = contextvars.copy_context()
-        super().__init__(target=context.run, args=(work,), name=f"gapless-{stage}", daemon=True)
+        super().__init__(name=f"gapless-{stage}", daemon=True)
+        self._work: Callable[[], Any] | None = work
         # When a thread in this set is freed, Python code runs that would swallow a Ctrl-C. The set
         # serves only to mend threads after a fork, and a line's threads are not used after one.
         getattr(threading, "_dangling", set()).discard(self)
         self.stage = stage
         self.reading = False  # whether it is in the source, which may block for good
 
+    def run(self) -> None:
+        work, self._work = self._work, None
+        assert work is not None
+        with self._modes:
+            self._variables.run(work)
+
     def start(self) -> None:
+        self._variables, self._modes = contextvars.copy_context(), tensors.modes()
         try:
             super().start()
         except RuntimeError as error:

@@ -1,5 +1,7 @@
 """Telling what a leaf of an item is: a host array, a device array, or something that stays."""
 
+import array
+import ctypes
 import sys
 from typing import Any
 
@@ -19,9 +21,9 @@ def host_array(leaf: Any) -> Array | None:
     return tensors.as_array(leaf) if tensors.is_host_tensor(leaf) else None
 
 
-def refuse_masked(array: Any, name: str = "An item") -> None:
+def refuse_masked(value: Any, name: str = "An item") -> None:
     masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(array, masked.MaskedArray):
+    if masked is not None and isinstance(value, masked.MaskedArray):
         raise TypeError(
             f"{name} is a masked array, and its mask would be lost. "
             "Pass array.filled(value), or array.data and array.mask as two arrays."
@@ -53,6 +55,10 @@ def copy_other(leaf: Any) -> Any:
     """Copy a leaf that does not travel, if it is a buffer that its maker could refill."""
     if isinstance(leaf, np.ndarray | np.void | bytearray):
         return leaf.copy()
+    if isinstance(leaf, array.array):
+        return leaf[:]
+    if isinstance(leaf, ctypes.Array | ctypes.Structure):
+        return type(leaf).from_buffer_copy(leaf)
     if isinstance(leaf, memoryview) and not isinstance(leaf.obj, bytes):
         return np.array(leaf).data
     return leaf

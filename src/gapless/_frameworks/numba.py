@@ -13,7 +13,8 @@ class NumbaAdapter(CupyAdapter):
     def stream(self) -> tuple[int, Any]:
         handle, stream = super().stream()
         if self._known is not stream:
-            self._known = stream
+            # Numba's stream does not own the handle, and the new stream has yet to wait on the old.
+            self._previous, self._known = self._known, stream
             self._stream = cuda.external_stream(handle) if handle else cuda.default_stream()
         return handle, self._stream
 

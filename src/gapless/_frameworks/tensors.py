@@ -1,5 +1,6 @@
 """PyTorch's host tensors as NumPy arrays, and back, without a copy and without importing it."""
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -17,6 +18,15 @@ def is_tensor(value: object) -> bool:
 def is_module(value: object) -> bool:
     nn = sys.modules.get("torch.nn")
     return nn is not None and isinstance(value, getattr(nn, "Module", ()))
+
+
+def modes() -> contextlib.AbstractContextManager[Any]:
+    """Return a context that gives another thread this one's grad and inference modes."""
+    torch = sys.modules.get("torch")
+    mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if torch is not None and hasattr(torch, "no_grad") and not torch.is_grad_enabled():
+        mode = torch.inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
+    return mode
 
 
 def is_plain(tensor: Any) -> bool:

@@ -214,12 +214,13 @@ class Draft:
             stray.unlink()
         if not self.place.exists():
             whole.rename(self.place)
-            return
-        # Under its first name, the old array would pass for the draft of a run that resumes.
-        swapped = whole.rename(self.folder / "swapped")
-        if not _exchange(swapped, self.place):
-            self.place.rename(self.folder / "old")
-            swapped.rename(self.place)
+        else:
+            # Under its first name, the old array would pass for the draft of a run that resumes.
+            swapped = whole.rename(self.folder / "swapped")
+            if not _exchange(swapped, self.place):
+                self.place.rename(self.folder / "old")
+                swapped.rename(self.place)
+        zarr.reconsolidate(self.place)
 
 
 def _format_of(path: Path, name: str | None) -> str:

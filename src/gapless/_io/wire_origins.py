@@ -129,7 +129,7 @@ def _through(source: socket.socket, listens: bool, timeout: float | None, offset
 
 
 def _existing(source: str | os.PathLike[str]) -> str:
-    path = os.path.abspath(source)
+    path = os.path.abspath(os.path.expanduser(source))
     try:
         folder = stat.S_ISDIR(os.stat(path).st_mode)
     except OSError as error:

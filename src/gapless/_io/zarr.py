@@ -1,9 +1,11 @@
 """Zarr 2 and 3 in a folder, through zarr."""
 
 import contextlib
+import itertools
 import math
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,16 @@ def library() -> Any:
 
 def is_store(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def reconsolidate(array: Path) -> None:
+    """Update the groups above `array` that keep a summary of their members, as xarray's do."""
+    for group in itertools.takewhile(is_store, array.parents):
+        if library().open_group(group, mode="r").metadata.consolidated_metadata is not None:
+            with warnings.catch_warnings():
+                # It warns that format 3 does not specify this, and of the draft's folder.
+                warnings.simplefilter("ignore")
+                library().consolidate_metadata(group)
 
 
 def folder_of(array: Any) -> Path | None:

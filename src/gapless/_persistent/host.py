@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gapless._core.dtypes import Array
-from gapless._core.errors import DeviceError
+from gapless._core.errors import DeviceError, annotate
 from gapless._core.extras import installed
 from gapless._devices import machine
 from gapless._devices.device import Device
@@ -66,7 +66,7 @@ class HostSeat(Seat):
     def failure(self, sequence: int) -> BaseException:
         # Threads that share a ticket may both ask, and the ticket keeps the first reply.
         error = self._failures.pop(sequence, None) or RuntimeError("The step raised an exception.")
-        error.add_note("raised in the step of a Persistent kernel")
+        annotate(error, "raised in the step of a Persistent kernel")
         return error
 
     def _compiled(self, step: Any, function: Callable[..., Any], fields: dict[str, Field]) -> Any:

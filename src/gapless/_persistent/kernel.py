@@ -94,7 +94,8 @@ class Persistent(Caller):
         self._one_input, self._one_output = isinstance(inputs, Spec), isinstance(outputs, Spec)
         seat = _seat(device, step, plan, stay)
         self._residence = Residence(seat, plan, first_state, stay, patience)
-        weakref.finalize(self, _abandon, self._residence).atexit = False
+        self._finalizer = weakref.finalize(self, _abandon, self._residence)
+        self._finalizer.atexit = False
         fields = plan.requests.fields, plan.answers.fields
         super().__init__(self._residence.mailbox, *fields, self._one_output)
 
@@ -125,6 +126,7 @@ class Persistent(Caller):
     def close(self) -> None:
         """Answer the open requests, end the kernel and free its memory. Tickets stay readable."""
         self._residence.close()
+        self._finalizer.detach()  # it would swallow a Ctrl-C that came while it ran
 
     def __enter__(self) -> Self:
         return self

@@ -90,9 +90,10 @@ class Residence:
 
     def _move_out(self) -> None:
         with _moving, self._copying:
-            if not self._closed and self._see_off(math.inf):
-                self._free()
+            leaving = not self._closed and self._see_off(math.inf)
             self._closed = True
+            if leaving:
+                self._free()
 
     def _move_in(self, mapped: int, stay: float, timeout: float) -> None:
         plan = self._plan
