@@ -14,7 +14,7 @@ TEST_EXTRAS := $(or $(GPU_EXTRA),cu$(CUDA)),numba,jax,hdf5,tiff,zarr,dask
 NATIVE := $(wildcard native/*/* src/gapless/*/*.h)
 INSTALL := PATH="$(BIN):$$PATH" $(PIP) install --no-build-isolation --editable
 
-.PHONY: demo test test-slow test-gpu bench check format sanitize mutate package clean
+.PHONY: demo test test-slow test-gpu bench check format coverage mutate sanitize soak package clean
 
 demo: $(VENV)/.installed
 	$(BIN)/gapless demo
@@ -29,6 +29,21 @@ test-slow: $(VENV)/.tested
 test-gpu:
 	$(PYTHON) -m pytest -q -m "not slow" -p no:cacheprovider --require-gpu $(PYTEST_FLAGS)
 
+# Slow tests too, with the programs that they start. Fails below the share in .coveragerc.
+coverage: $(VENV)/.tested
+	$(BIN)/pytest -q -n 2 --cov --cov-report=term:skip-covered
+
+mutate: $(VENV)/.tested
+	$(BIN)/python tools/mutate.py
+
+sanitize: $(VENV)/.tested
+	$(BIN)/python tools/sanitize.py
+
+# Like test-gpu. Importing Numba orders every stream through one, so it gets a run of its own.
+soak:
+	$(PYTHON) tools/soak.py cupy cupy torch torch
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) tools/soak.py numba jax cupy
+
 bench: $(VENV)/.installed
 	$(BIN)/gapless bench $(if $(GAPLESS_DATA),--data "$(GAPLESS_DATA)")
 
@@ -42,6 +57,9 @@ check: $(VENV)/.tested
 format: $(VENV)/.tested
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $$(git ls-files '*.h' '*.cpp' '*.cu' '*.cuh')
+
+package:
+	tools/package.sh
 
 clean:
 	rm -rf $(VENV) build dist

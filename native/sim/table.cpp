@@ -238,7 +238,11 @@ Status copy_within(Address to, Address from, std::size_t size, Handle stream) {
 
 Status host_access(const void* start, std::size_t size, bool write) {
   return call(
-      [&](Machine& m) { m.schedule.host_access({address(start), size, write, "the host"}); },
+      [&](Machine& m) {
+        // A card whose context is lost runs nothing more, so nothing can race with it.
+        bool lost = m.sticky && m.failing_call && m.calls >= m.failing_call;
+        if (!lost) m.schedule.host_access({address(start), size, write, "the host"});
+      },
       false);
 }
 
