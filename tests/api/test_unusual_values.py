@@ -1,6 +1,7 @@
 """Items, results and exceptions that are legal in the plain loop, and easy to get wrong."""
 
 import array
+import collections
 import ctypes
 import dataclasses
 import itertools
@@ -38,7 +39,9 @@ def test_an_exception_that_cannot_be_changed_comes_out_with_its_note(device, sta
     assert "item 0" in notes(caught.value)
 
 
-@pytest.mark.parametrize("buffer", [(ctypes.c_int * 4)(), array.array("i", [0] * 4)])
+@pytest.mark.parametrize(
+    "buffer", [(ctypes.c_int * 4)(), array.array("i", [0] * 4), collections.deque([0])]
+)
 def test_a_source_may_refill_a_buffer_that_is_not_numpys(device, buffer):
     refilled = threading.Event()
 
@@ -49,7 +52,7 @@ def test_a_source_may_refill_a_buffer_that_is_not_numpys(device, buffer):
 
     def before(item):
         assert refilled.wait(PATIENCE)
-        return np.frombuffer(item, "i4")
+        return np.array(item)
 
     assert [y[0] for y in gl.stream(same, source(), before=before, device=device)] == [0, 1, 2, 3]
 
@@ -58,6 +61,17 @@ def test_fn_cannot_change_the_callers_array_that_does_not_travel(device):
     records = np.zeros(3, [("a", "f4")])
     gl.stream(lambda item: item["a"].fill(1), [records], device=device).run()
     assert not records["a"].any()
+
+
+def test_a_dict_whose_entries_are_attributes_shows_fn_the_uploaded_arrays(device):
+    class Bunch(dict):
+        def __init__(self, **entries):
+            super().__init__(**entries)
+            self.__dict__ = self
+
+    item = Bunch(x=np.ones(3))
+    gl.stream(lambda item: item.x.fill(0), [item], device=device).run()
+    assert item.x.all()
 
 
 def test_a_tuple_with_a_constructor_of_its_own_keeps_its_type(device):
@@ -216,4 +230,4 @@ def test_a_zarr_groups_summary_of_its_members_is_kept_true(tmp_path, version):
     group = zarr.open_group(path, mode="r")
     assert {name: member[:].tolist() for name, member in group.members()} == dict.fromkeys(
         ("old", "new"), [0, 1, 2, 3, 4]
-    )  # noqa: RUF024
+    )

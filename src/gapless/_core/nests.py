@@ -74,6 +74,8 @@ def _dictionary(visit: Visit, nest: Any) -> Any:
 def _with_children(nest: Any, children: Iterable[tuple[Any, Any]]) -> Any:
     # A copy keeps what a constructor would lose, such as a defaultdict's factory.
     rebuilt = copy.copy(nest)
+    if getattr(nest, "__dict__", None) is nest:  # its attributes are its entries
+        rebuilt.__dict__ = rebuilt
     for key, child in children:
         rebuilt[key] = child
     return rebuilt

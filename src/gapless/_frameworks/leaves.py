@@ -1,6 +1,7 @@
 """Telling what a leaf of an item is: a host array, a device array, or something that stays."""
 
 import array
+import collections
 import ctypes
 import sys
 from typing import Any
@@ -53,7 +54,7 @@ def copy_on_gpu(leaf: Any) -> Any:
 
 def copy_other(leaf: Any) -> Any:
     """Copy a leaf that does not travel, if it is a buffer that its maker could refill."""
-    if isinstance(leaf, np.ndarray | np.void | bytearray):
+    if isinstance(leaf, np.ndarray | np.void | bytearray | collections.deque | set):
         return leaf.copy()
     if isinstance(leaf, array.array):
         return leaf[:]
