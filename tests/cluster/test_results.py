@@ -154,6 +154,22 @@ def test_reduce_takes_tiles_whole_arrays_and_callbacks(client, device):
     assert total == -3 * sum(range(600))
 
 
+def test_only_a_few_tasks_for_each_worker_are_known_at_a_time(client, monkeypatch):
+    known, submit = [], client.submit
+
+    def counting(*arguments, **options):
+        known.append(len(client.futures))
+        return submit(*arguments, **options)
+
+    monkeypatch.setattr(client, "submit", counting)
+    monkeypatch.setattr("gapless._cluster.pacing.Pace._length", lambda *_: 1)
+    np.save("x.npy", X)
+    y = gl.map(np.negative, "x.npy", out="y.npy", chunk=1, cluster=client, device="cpu")
+    assert_same(y[...], -X)
+    assert len(known) == len(X)
+    assert max(known) <= 10
+
+
 def test_the_bar_counts_the_work_of_all_workers(client, capsys):
     np.save("x.npy", np.zeros(100))
     gl.map(lambda x: x, "x.npy", out="y.npy", chunk=3, progress=True, cluster=client)

@@ -10,7 +10,7 @@ from gapless._api.chunked import ChunkedCall, Whole
 from gapless._arrays import resuming, targets
 from gapless._arrays.fold import CollectingSink, Fold, require_part
 from gapless._arrays.geometry import Plan
-from gapless._arrays.outlets import GrownOutlet
+from gapless._arrays.outlets import GrownOutlet, Outlet
 from gapless._arrays.sink import OutAxes
 from gapless._cluster import inputs, outputs, runs
 from gapless._cluster.inputs import Reference
@@ -23,6 +23,7 @@ from gapless._engine.stage import Shift
 from gapless._frameworks.choice import FRAMEWORKS
 from gapless._io import files
 from gapless._io.drafts import Address
+from gapless._io.journal import Journal
 from gapless._io.stored import StoredArray
 
 
@@ -49,7 +50,6 @@ class ClusterCall:
         call = self.local
         outputs.require_shareable(out)
         outlets = targets.outlets_for(out, call.inputs + call.wholes)
-        drafts = targets.drafts_of(outlets)
         with contextlib.ExitStack() as closing:
             for outlet in outlets.values():
                 closing.callback(outlet.close)
@@ -62,21 +62,7 @@ class ClusterCall:
                     outlets, axes, plan, call.inputs, call.constants, call.label
                 )
                 closing.callback(journal.close)
-            missing = journal.missing() if journal else [range(plan.count)]
-            with (
-                outputs.leased(drafts, resumed=missing != [range(plan.count)]) as destinations,
-                contextlib.closing(call.progress(progress, missing)) as bar,
-                contextlib.closing(session),
-            ):
-                session.ask(functools.partial(Share.check, destinations=destinations))
-                step = functools.partial(Share.write, out_axes=out_axes, plan=plan, to=destinations)
-                for run, addresses in runs.spread(session, step, missing):
-                    _adopt(outlets, addresses)
-                    if journal:
-                        journal.record(run)
-                    bar.advance(call.bytes_in(run))
-            if journal:
-                journal.save()
+            self._fill(session, plan, outlets, out_axes, journal, progress)
             results = call.sink(outlets, out_axes, positional=True).finish()
             if journal:
                 journal.discard()
@@ -86,10 +72,34 @@ class ClusterCall:
         call, recipe = self.local, functools.partial(self._share, combine=combine)
         with Session(self._client, "reduce", recipe) as session:
             plan = self._plan(session, cutting)
-            steps = (functools.partial(step, plan=plan) for step in (Share.parts, Share.fold))
-            relay = runs.Relay(session, next(steps), next(steps), plan.count)
+            make_parts = functools.partial(Share.parts, plan=plan)
+            fold = functools.partial(Share.fold, plan=plan)
+            relay = runs.Relay(session, make_parts, fold, plan.count)
             with contextlib.closing(call.progress(progress, [range(plan.count)])) as bar:
                 return Item(plan.count - 1, relay.run(lambda run: bar.advance(call.bytes_in(run))))
+
+    def _fill(
+        self, session: Session, plan: Plan, outlets: Mapping[Any, Outlet], out_axes: OutAxes,
+        journal: Journal | None, progress: Any,
+    ) -> None:  # fmt: skip
+        drafts = targets.drafts_of(outlets)
+        missing = journal.missing() if journal else [range(plan.count)]
+        resumed = journal is not None and all(draft.lasting for draft in drafts.values())
+        with (
+            outputs.leased(drafts, resumed) as destinations,
+            contextlib.closing(self.local.progress(progress, missing)) as bar,
+            # Tasks are cancelled before their lease is revoked, which they would log as an error.
+            contextlib.closing(session),
+        ):
+            session.ask(functools.partial(Share.check, destinations=destinations))
+            step = functools.partial(Share.write, plan=plan, out_axes=out_axes, to=destinations)
+            for run, addresses in runs.spread(session, step, missing):
+                _adopt(outlets, addresses)
+                if journal:
+                    journal.record(run)
+                bar.advance(self.local.bytes_in(run))
+        if journal:
+            journal.save()
 
     def _plan(self, session: Session, cutting: Mapping[str, Any]) -> Plan:
         """Have every worker open the inputs and its device. One plan must suit all their cards."""

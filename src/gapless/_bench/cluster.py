@@ -42,11 +42,12 @@ def _wait_and_double(x: Any) -> Any:
     return x + x
 
 
-def _time_to_file(bench: Bench, work: Any, source: Path, out: Path) -> Figure:
+def _time_to_file(bench: Bench, work: Any, source: Path, out: Path, warm_up: bool = True) -> Figure:
     return bench.time(
         work,
         lambda _: is_double(np.load(out, "r"), np.load(source, "r")),
         prepare=partial(out.unlink, missing_ok=True),
+        warm_up=warm_up,
     )
 
 
@@ -59,7 +60,9 @@ def _scaling(bench: Bench) -> None:
         call = partial(gl.map, _wait_and_double, source, out=out, chunk=1, progress=False)
         for count in (1, 4):
             with _workers(bench, count, "cpu") as client:
-                figures[count] = _time_to_file(bench, partial(call, cluster=client), source, out)
+                work = partial(call, cluster=client)
+                work(chunk=chunks // count)  # a short warm-up
+                figures[count] = _time_to_file(bench, work, source, out, warm_up=False)
     bench.report(f"{chunks} chunks that wait {_WAIT * 1e3:g} ms, 1 worker", figures[1])
     speed = Measure("times as fast", figures[1].median / figures[4].median, at_least=3.4)
     bench.report("4 workers", figures[4], speed)

@@ -135,6 +135,7 @@ class Session:
                 "their way, call client.wait_for_workers(1) first."
             ) from None
         seats = [pickle.loads(seat) for seat in self._everywhere(worker.report_seat)]
+        self._workers, self._counted = len(seats), time.monotonic()
         job, self._registered = worker.Job(self._recipe, seats), True
         # This fails if a worker is lost just then.
         for _ in range(_ATTEMPTS - 1):
