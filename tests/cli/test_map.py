@@ -1,8 +1,10 @@
 """`gapless map`."""
 
 import json
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -169,7 +171,7 @@ def test_a_scheduler_runs_a_function_that_its_workers_cannot_import(command, tmp
     pytest.importorskip("distributed")
     (tmp_path / "gain.py").write_text("def apply(x):\n    return x * 3\n")
     (tmp_path / "amplify.py").write_text("import gain\ndef run(x):\n    return gain.apply(x)\n")
-    with local.start([{}]) as client:
+    with mock.patch.dict(os.environ), local.start([{}]) as client:
         address = client.scheduler.address
         status, _, said = command(f"amplify.py:run x.npy -o y.npy --chunk 5 --scheduler {address}")
         assert (status, said) == (0, "")

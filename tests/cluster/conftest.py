@@ -1,4 +1,6 @@
 import logging
+import os
+from unittest import mock
 
 import pytest
 from support import PATIENCE
@@ -6,14 +8,18 @@ from support import PATIENCE
 WORKERS = 2
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
-    """Worker processes on loopback. With a GPU, they share it."""
+    """Worker processes on loopback. With a GPU, they share it.
+
+    Their sockets come and go, so they must not outlast a module: other tests count descriptors.
+    """
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
     # Otherwise a worker is given up if it happens to be restarting 15 s after an earlier death.
     patient = {"distributed.deploy.lost-worker-timeout": "1h"}
     with (
+        mock.patch.dict(os.environ),  # Dask sets variables for its workers in this process
         pytest.importorskip("dask").config.set(patient),
         distributed.LocalCluster(
             n_workers=WORKERS, threads_per_worker=1, silence_logs=logging.CRITICAL, **options
