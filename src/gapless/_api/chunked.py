@@ -90,7 +90,7 @@ class ChunkedCall:
 
     @property
     def constants(self) -> list[Any]:
-        """The leaves of the whole arguments, with host arrays as operands, then their nests' forms."""
+        """The whole arguments' leaves, with host arrays as operands, then their nests' forms."""
         forms = nests.map_leaves(lambda _: None, self._constants).values()
         return [*nests.leaves(self._constants), *(repr(form) for form in forms if form is not None)]
 
