@@ -113,7 +113,7 @@ def test_after_works_while_the_consumer_does(device):
 @pytest.mark.parametrize(
     "options",
     [{}, {"before": np.copy, "after": np.copy}, {"download": False}, {"on_full": "drop_oldest"}],
-    ids=str,
+    ids=["plain", "callbacks", "staying", "dropping"],
 )
 def test_a_result_does_not_wait_for_the_next_input(device, size, options):
     answered = threading.Semaphore(0)
