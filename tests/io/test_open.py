@@ -78,7 +78,7 @@ def test_a_truncated_file_says_so(tmp_path, suffix, kept):
     [
         (b"", "it is empty"),
         (b"x,y\n1,2\n3,4\n", "signature"),
-        (gzip.compress(b"x"), "gzip"),
+        (gzip.compress(b"x", mtime=0), "gzip"),
         (pickle.dumps([1]), "a pickle"),
     ],
 )
