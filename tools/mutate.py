@@ -23,8 +23,6 @@ def main() -> int:
         parser.error(f"no ordering point matches {words}")
 
     replica = Replica("mutants")
-    # Of the installed plugins only this one is needed, and the others are slow to load.
-    replica.environment.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_timeout")
     replica.build()
     replica.check_import()
     for tests in dict.fromkeys(point.tests for point in points):

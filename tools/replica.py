@@ -28,6 +28,9 @@ class Replica:
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": f"{self.root}{os.pathsep}{self.root / 'src'}",
+            # Of the installed plugins only this one is needed, and the others are slow to load.
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTEST_PLUGINS": "pytest_timeout",
         }
 
     def build(self) -> None:

@@ -128,6 +128,7 @@ def test_a_result_from_another_allocator_lives_until_it_is_copied(card, size):
         return SimpleNamespace(__cuda_array_interface__=y.assign(x))
 
     assert_all_same(gl.stream(fn, given), given)
+    assert_all_same([y.get() for y in list(gl.stream(fn, given, download=False))], given)
 
 
 @SIZES
@@ -140,8 +141,15 @@ def test_a_source_may_refill_an_array_on_the_card(card, size, before):
         for x in given:
             yield buffer.assign(card.array(x))
 
+    def keep(x):
+        kept.append(x)
+        return x.copy()
+
+    kept = []
     with card.on(card.new_stream()):
-        assert_all_same(gl.stream(lambda x: x.copy(), source(), before=before), given)
+        assert_all_same(gl.stream(keep, source(), before=before), given)
+        # Each is freed with its copy still queued, which is safe only on the stream that made it.
+        assert_all_same([kept.pop(0).copy().get() for _ in given], given)
 
 
 @pytest.mark.parametrize("size", [16, 20_000])

@@ -1,5 +1,6 @@
 """Each wait of the host, shown by holding up what it waits for."""
 
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,8 @@ from gapless._engine.gpu_link import link_to
 from gapless._engine.item import Item
 from gapless._frameworks.sim import use_stream
 from gapless._native import Route, Sim, Stream, Transfer
+
+pinned_empty = functools.partial(gl.pinned_empty, device="sim")
 
 
 @pytest.fixture
@@ -41,9 +44,10 @@ def late_copies(monkeypatch):
 
 
 def test_fn_starts_only_when_its_upload_has_ended(late_copies):
-    x = random_array(3 * LARGE)
-    y = gl.map(lambda x, w: x * w, x, gl.whole(x[:LARGE]), chunk=LARGE, device="cpu")
-    assert_same(y, x * np.tile(x[:LARGE], 3))
+    x, seen = random_array(LARGE), []
+    gl.map(lambda x: seen.append(x.copy()), x, chunk=LARGE, device="cpu")
+    gl.map(lambda _, w: seen.append(w.copy()), x, gl.whole(x), chunk=LARGE, device="cpu")
+    assert_same(np.array(seen), np.array([x, x]))
 
 
 def test_the_framework_is_chosen_only_once_before_has_run():
@@ -140,7 +144,7 @@ def test_a_copy_whose_event_cannot_be_made_has_ended_when_the_error_comes():
     gpu.declare_read(host)
 
 
-@pytest.mark.parametrize(("name", "empty"), [("sim:0", gl.pinned_empty), ("sim:1", np.empty)])
+@pytest.mark.parametrize(("name", "empty"), [("sim:0", pinned_empty), ("sim:1", np.empty)])
 @pytest.mark.parametrize("size", [16, 20_000])
 def test_a_small_array_may_be_changed_after_its_upload_has_been_queued(name, empty, size):
     link, item = link_to(choose(name), "numpy"), Item(0, empty(size))
