@@ -250,7 +250,7 @@ class Line:
                 if stage:
                     self._observer.transfer(stage, item.index, transfer)
         self._launched.popleft()
-        item.transfers = item.needs = []
+        item.transfers, item.needs = [], []
         self.intake.retire()
         return item
 
@@ -291,8 +291,9 @@ class Line:
             for item in items:
                 item.value, item.transfers, item.needs, item.targets = None, [], [], None
             # Left as cycles, these would hold the user's arrays until the next collection.
-            for part in (*self._stages, self.intake):
-                part.dismiss()
+            for stage in self._stages:
+                stage.dismiss()
+            self.intake.dismiss()
             closing.open_lines.discard(self)
             Transfer.sweep()
             if self._observer is not None:
