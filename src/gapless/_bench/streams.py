@@ -26,6 +26,7 @@ from gapless._native import Bell
 
 _STAGE = 2e-3  # seconds that the kernel and the consumer each take
 _PERIOD = 1 / 100
+_PLAIN = "the plain CuPy loop"
 
 Results = Callable[[socket.socket, int], Iterable[Array]]
 
@@ -172,25 +173,30 @@ def _small(bench: Bench) -> None:
     items = list(np.random.default_rng(0).random((_count(bench, 4000), KIB), "f4"))
     expected = np.stack(items) * 2
 
-    def rate(results: Callable[[], Iterable[Array]]) -> Figure:
-        taken = bench.time(lambda: list(results()), lambda ys: np.array_equal(ys, expected))
-        return Figure([len(items) / seconds / 1e3 for seconds in taken.samples], "k/s")
+    def streamed(source: Iterable[Array]) -> list[Array]:
+        return list(stream(lambda x: x * 2, source, device=bench.device.name))
 
-    def streamed(source: Callable[[], Iterable[Array]]) -> Figure:
-        return rate(lambda: stream(lambda x: x * 2, source(), device=bench.device.name))
-
-    plain = None
+    ways = {
+        "4 KiB items from a list": lambda: streamed(items),
+        "4 KiB items from a generator": lambda: streamed(x for x in items),
+    }
     if bench.device.kind == "cuda":
         cupy = bench.framework("cupy")
-        plain = rate(lambda: ((cupy.asarray(x) * 2).get() for x in items))
-        bench.report("the plain CuPy loop", plain)
-    for name, ours in (
-        ("list", streamed(lambda: items)),
-        ("generator", streamed(lambda: (x for x in items))),
-    ):
-        ratios = [] if plain is None else [ours.median / plain.median]
-        measures = [Measure("× the plain loop", ratio, at_least=1) for ratio in ratios]
-        bench.report(f"4 KiB items from a {name}", ours, *measures)
+        ways[_PLAIN] = lambda: [(cupy.asarray(x) * 2).get() for x in items]
+    # A shared host's cores change speed from second to second, so the ways take turns.
+    rates: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(bench.repeats + 1):
+        for name, way in ways.items():
+            start = time.perf_counter()
+            results = way()
+            rates[name].append(len(items) / (time.perf_counter() - start) / 1e3)
+            bench.verify(np.array_equal(results, expected))
+            del results
+    figures = {name: Figure(samples[1:], "k/s") for name, samples in rates.items()}
+    for name, figure in figures.items():
+        plain = None if name == _PLAIN else figures.get(_PLAIN)
+        ratios = [] if plain is None else [figure.median / plain.median]
+        bench.report(name, figure, *(Measure("× the plain loop", r, at_least=1) for r in ratios))
 
 
 def _prefetch(bench: Bench) -> None:

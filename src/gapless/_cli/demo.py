@@ -17,6 +17,7 @@ from gapless._core.sizes import GIB, MIB, format_size
 from gapless._devices import machine
 from gapless._devices.choice import choose
 from gapless._devices.device import Device
+from gapless._diagnosis import saving
 from gapless._frameworks.adapter import Adapter
 from gapless._frameworks.choice import adapter_for
 
@@ -37,13 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if (
-        arguments.timeline.suffix.lower() not in (".html", ".json")
-        or not arguments.timeline.parent.is_dir()
-    ):
-        raise ValueError(
-            f"--timeline {arguments.timeline} cannot be written. Pass an .html or .json file in a folder that exists."
-        )
+    saving.check_path(arguments.timeline)
     device = choose(arguments.device)
     using = _framework(device)
     adapter = adapter_for(device, using)

@@ -3,7 +3,7 @@
 _OUT_OF_MEMORY = 2
 # After these CUDA fails every later call: a bad address or instruction, a device-side assertion,
 # a watchdog's timeout, an uncorrectable memory error.
-_FATAL = frozenset({214, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+_FATAL = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 class Error(Exception):
