@@ -228,6 +228,5 @@ def test_a_zarr_groups_summary_of_its_members_is_kept_true(tmp_path, version):
     for name in ("old", "new"):
         gl.map(same, np.arange(5), out=f"{path}::{name}", device="cpu")
     group = zarr.open_group(path, mode="r")
-    assert {name: member[:].tolist() for name, member in group.members()} == dict.fromkeys(
-        ("old", "new"), [0, 1, 2, 3, 4]
-    )
+    members = {name: member[:].tolist() for name, member in group.members()}
+    assert members == {"old": list(range(5)), "new": list(range(5))}

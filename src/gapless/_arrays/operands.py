@@ -40,7 +40,8 @@ class Operand:
         self.shape: Shape = _shape(described, name)
         self.dtype: DType = _dtype(described, name)
         self.storage = _storage(array, len(self.shape), written)
-        self.stable = self.host is not None or _package(array) in ("h5py", "zarr", "gapless")
+        known = isinstance(array, StoredArray) or _package(array) in ("h5py", "zarr")
+        self.stable = known or self.host is not None
         """Whether several threads may read it, and keep what they get. Of others it is unknown."""
 
     def read(self, index: Index, device: Device) -> Host:

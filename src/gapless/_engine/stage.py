@@ -93,7 +93,7 @@ class Shift:
 
 
 class Hand(threading.Thread):
-    """A thread of a line. It has the caller's context and PyTorch modes. Exit never waits for it."""
+    """A thread of a line. It has the caller's context and PyTorch's modes, and is a daemon."""
 
     def __init__(self, stage: str, work: Callable[[], Any]) -> None:
         super().__init__(name=f"gapless-{stage}", daemon=True)
