@@ -67,8 +67,9 @@ def map_files(device, folder, touch):
     try:
         gl.map(lambda x: touch(x * 2), source, chunk=LENGTH, out=out, device=device)
     finally:
-        # The old file or the new one, never a part of either.
-        assert_same(np.fromfile(out, offset=out.stat().st_size - X.nbytes), X * 2)
+        # The old file or the new one, never a part of either. NumPy's own readers turn Ctrl-C
+        # into other errors.
+        assert_same(np.frombuffer(out.read_bytes()[-X.nbytes :]), X * 2)
 
 
 def reduce(device, folder, touch):

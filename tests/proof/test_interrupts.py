@@ -127,10 +127,33 @@ def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(errand, stride, t
                 break
             assert not lost, nth
             errand("sim", tmp_path, untouched)
-            assert held() == before, nth
+            if nth % 40 == 0:  # a leak stays, and looking for one costs more than the errand
+                assert held() == before, nth
+        assert held() == before
     finally:
         gc.unfreeze()
     assert nth > 20
+
+
+@pytest.mark.parametrize("errand", ON_A_LINE)
+def test_no_finalizer_runs_python_code_that_could_swallow_ctrl_c(errand, tmp_path):
+    entered = set()
+
+    def note(frame, event, argument):
+        code = frame.f_code
+        if event == "call" and (code.co_name == "__del__" or "weakref" in code.co_filename):
+            entered.add(code.co_name)
+
+    errand("sim", tmp_path, untouched)
+    gc.collect()
+    gc.disable()
+    try:
+        sys.setprofile(note)
+        errand("sim", tmp_path, untouched)
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert not entered & {"__del__", "__call__", "_remove"}
 
 
 STATES = {

@@ -17,6 +17,14 @@ from gapless._devices.blocks import FileSpan
 from gapless._io.locations import Location
 from gapless._io.stored import Box, StoredArray
 
+_closers: dict[weakref.ref[Any], weakref.ref[Any]] = {}
+
+
+def _close_with(owner: object, file: IO[bytes]) -> None:
+    """Like `weakref.finalize`, but it runs no Python code, which would swallow a Ctrl-C."""
+    close: Any = file.__exit__
+    _closers[weakref.ref(owner, _closers.pop)] = weakref.ref(owner, close)
+
 
 class FileArray(StoredArray):
     """Slicing reads it; `map` has the mover read it, without mapping it."""
@@ -34,7 +42,7 @@ class FileArray(StoredArray):
         strides: Shape | None = None,
     ) -> None:
         """It takes over `file`."""
-        weakref.finalize(self, file.close)
+        _close_with(self, file)
         super().__init__(location, *layout)
         self.span = FileSpan(file, offset, layout.shape, strides or packed(layout), layout.dtype)
         self._require_whole()
