@@ -129,7 +129,7 @@ class Share:
     def write(
         self, run: range, *, plan: Plan, out_axes: OutAxes, to: Mapping[Any, Destination]
     ) -> Any:
-        """Return the addresses of the drafts' arrays, once this run is on their disk."""
+        """Return the addresses of the drafts' arrays, once this run can no longer be lost."""
         call = self._call
         self.check(to)
         call.follow(plan)

@@ -22,6 +22,7 @@ from gapless._io.drafts import Address, Draft
 from gapless._io.locations import NPY, ZARR, Location
 from gapless._io.zarr import ZarrDraft
 
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _FIX = 'Pass a path that the workers share, such as out="result.zarr" or out="result.npy".'
 
 
@@ -47,6 +48,8 @@ class Destination:
 
     target: Location
     lease: Lease
+    cache: tuple[str, int] | None
+    """The client's `page_cache` of the draft."""
 
     def require_reach(self) -> None:
         try:
@@ -86,7 +89,7 @@ def leased(drafts: Mapping[Any, Draft], resumed: bool) -> Iterator[dict[Any, Des
                 draft.start_afresh()
             lease.grant()
             closing.callback(lease.revoke)
-            destinations[key] = Destination(draft.target, lease)
+            destinations[key] = Destination(draft.target, lease, page_cache(draft.folder))
         yield destinations
 
 
@@ -118,9 +121,12 @@ class SharedOutlet(Outlet):
         return Region(operand, spanning(len(shape), axes, starts, lengths))
 
     def join(self, device: Device) -> None:
-        # The client cannot flush what lies in this host's cache.
         assert self._attached is not None
-        self._attached[1].array.sync()
+        (address, operand), cache = self._attached, self._destination.cache
+        # The line stands still while it waits for the disk. So a file whose pages the client
+        # shares is left to the client, which flushes it before it journals or publishes.
+        if address.offset is None or cache is None or cache != page_cache(address.path):
+            operand.array.sync()
 
     def publish(self) -> Address:
         assert self._attached is not None
@@ -138,6 +144,13 @@ class _LeasedOperand(Operand):
     def write(self, index: Index, values: Any, device: Device) -> None:
         with self._lease.held():
             super().write(index, values, device)
+
+
+def page_cache(path: Path) -> tuple[str, int] | None:
+    """Equal for two processes that reach a path through one kernel and one file system."""
+    with contextlib.suppress(OSError):
+        return _BOOT_ID.read_text(), path.stat().st_dev
+    return None
 
 
 def _move_unless_taken(source: Path, target: Path) -> None:
