@@ -24,7 +24,7 @@ def host_array(leaf: Any) -> Array | None:
 
 def refuse_masked(value: Any, name: str = "An item") -> None:
     masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(value, masked.MaskedArray):
+    if masked is not None and isinstance(value, getattr(masked, "MaskedArray", ())):
         raise TypeError(
             f"{name} is a masked array, and its mask would be lost. "
             "Pass array.filled(value), or array.data and array.mask as two arrays."
@@ -33,7 +33,7 @@ def refuse_masked(value: Any, name: str = "An item") -> None:
 
 def is_cupy(leaf: Any) -> bool:
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(leaf, cupy.ndarray)
+    return cupy is not None and isinstance(leaf, getattr(cupy, "ndarray", ()))
 
 
 def on_gpu(leaf: Any) -> bool:
