@@ -14,7 +14,7 @@ import numpy as np
 import gapless as gl
 from gapless._arrays import planning
 from gapless._arrays.operands import Operand
-from gapless._bench.files import _make, _scratch
+from gapless._bench.files import make_file, scratch_folder
 from gapless._bench.harness import Bench, Figure, Measure, is_double
 from gapless._cluster import local
 from gapless._cluster.pacing import Pace
@@ -54,7 +54,7 @@ def _time_to_file(bench: Bench, work: Any, source: Path, out: Path, warm_up: boo
 def _scaling(bench: Bench) -> None:
     """`fn` waits, so that four workers need neither four cores nor four cards."""
     chunks, figures = 8 if bench.quick else 256, {}
-    with _scratch(MIB) as folder:
+    with scratch_folder(MIB) as folder:
         source, out = folder / "x.npy", folder / "y.npy"
         np.save(source, np.arange(chunks * 64.0).reshape(chunks, 64))
         call = partial(gl.map, _wait_and_double, source, out=out, chunk=1, progress=False)
@@ -141,9 +141,9 @@ def _map_blocks(bench: Bench, source: Path, out: Path, **how: Any) -> None:
 
 def _one_worker(bench: Bench) -> None:
     nbytes, device = bench.size(GIB), bench.device.name
-    with _scratch(2 * nbytes) as folder, _workers(bench, 1, device) as client:
+    with scratch_folder(2 * nbytes) as folder, _workers(bench, 1, device) as client:
         source, out = folder / "x.npy", folder / "y.npy"
-        _make(source, nbytes)
+        make_file(source, nbytes)
         sync_path(source)
         call = partial(gl.map, _double, source, out=out, device=device, progress=False)
         blocks = partial(_map_blocks, bench, source, out)
@@ -167,8 +167,8 @@ def _one_worker(bench: Bench) -> None:
 def _reduce(bench: Bench) -> None:
     """With no disk to wait for, this shows what a call and its tasks cost."""
     nbytes, device = bench.size(8 * GIB), bench.device.name
-    with _scratch(nbytes) as folder, _workers(bench, 1, device) as client:
-        total = _make(folder / "x.npy", nbytes)
+    with scratch_folder(nbytes) as folder, _workers(bench, 1, device) as client:
+        total = make_file(folder / "x.npy", nbytes)
         call = partial(gl.reduce, lambda x: x.sum(), folder / "x.npy", device=device)
         alone, ours = (
             bench.time(partial(call, cluster=cluster, progress=False), lambda y: int(y) == total)

@@ -43,14 +43,14 @@ print(seconds, int(peak) * 1024, int(right))
 
 
 @contextlib.contextmanager
-def _scratch(nbytes: int) -> Iterator[Path]:
+def scratch_folder(nbytes: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gapless-bench-") as folder:
         if shutil.disk_usage(folder).free < nbytes + GIB:
             raise Skipped(f"needs {format_size(nbytes + GIB)} free in $TMPDIR")
         yield Path(folder)
 
 
-def _make(path: Path, nbytes: int) -> int:
+def make_file(path: Path, nbytes: int) -> int:
     """Write an array whose parts all differ, and return its sum."""
     layout = Layout((nbytes // _DTYPE.itemsize,), _DTYPE)
     is_npy = path.suffix == ".npy"
@@ -123,8 +123,8 @@ def _reduce(name: str, bench: Bench) -> None:
     if name.endswith(".h5"):
         bench.package("h5py")
     nbytes, device = bench.size(8 * GIB), bench.device.name
-    with _scratch(nbytes) as folder:
-        total = _make(folder / name, nbytes)
+    with scratch_folder(nbytes) as folder:
+        total = make_file(folder / name, nbytes)
         alone = _reading_alone(bench, folder / name)
         ours = bench.time(
             lambda: gl.reduce(lambda x: x.sum(), folder / name, device=device, progress=False),
@@ -141,9 +141,9 @@ def _reduce(name: str, bench: Bench) -> None:
 
 def _file_to_file(bench: Bench) -> None:
     nbytes, device = bench.size(2 * GIB), bench.device.name
-    with _scratch(2 * nbytes) as folder:
+    with scratch_folder(2 * nbytes) as folder:
         source, out = folder / "x.npy", folder / "y.npy"
-        _make(source, nbytes)
+        make_file(source, nbytes)
         # Left to itself, the kernel would write the input out during one of the timings.
         sync_path(source)
         reading, writing = _reading_alone(bench, source), _writing_alone(bench, out, nbytes)
@@ -174,7 +174,7 @@ def _scaling(bench: Bench) -> None:
     """Each size has a process of its own, since a peak cannot be reset."""
     sizes, seconds, peaks = (bench.size(GIB), bench.size(10 * GIB)), [], []
     for nbytes in sizes:
-        with _scratch(nbytes) as folder:
+        with scratch_folder(nbytes) as folder:
             with (folder / "x.raw").open("wb") as file:
                 file.truncate(nbytes)
             arguments = [file.name, str(folder / "y.npy"), bench.device.name]

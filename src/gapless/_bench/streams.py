@@ -176,7 +176,7 @@ def _small(bench: Bench) -> None:
     def streamed(source: Iterable[Array]) -> list[Array]:
         return list(stream(lambda x: x * 2, source, device=bench.device.name))
 
-    ways = {
+    ways: dict[str, Callable[[], list[Array]]] = {
         "4 KiB items from a list": lambda: streamed(items),
         "4 KiB items from a generator": lambda: streamed(x for x in items),
     }
