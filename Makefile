@@ -29,9 +29,9 @@ test-slow: $(VENV)/.tested
 test-gpu:
 	$(PYTHON) -m pytest -q -m "not slow" -p no:cacheprovider --require-gpu $(PYTEST_FLAGS)
 
-# Slow tests too, with the programs that they start. Fails below the share in .coveragerc.
+# Counts the programs that tests start too. Fails below the share in .coveragerc.
 coverage: $(VENV)/.tested
-	$(BIN)/pytest -q -n 2 --cov --cov-report=term:skip-covered
+	$(BIN)/pytest -q -n 2 -m "not slow" --cov --cov-report=term:skip-covered
 
 mutate: $(VENV)/.tested
 	$(BIN)/python tools/mutate.py

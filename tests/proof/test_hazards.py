@@ -4,7 +4,6 @@ import ctypes
 import gc
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -24,13 +23,14 @@ def test_memory_levels_off_over_a_thousand_calls_whose_shapes_vary(device, no_le
         pooled = pool.held
         gc.collect()
         gl.release()
-        return pooled, pool.held, sys.getallocatedblocks()
+        kinds = (str(type(thing).__module__) for thing in gc.get_objects())
+        return pooled, pool.held, sum(kind.startswith("gapless") for kind in kinds)
 
     (_, lent, objects), (pooled, later_lent, later_objects) = calls(200), calls(300)
     # A slab for each size class, and a few more. One buffer lost in each call would be 300 MB.
     assert pooled < 128 << 20
     assert later_lent <= lent
-    assert later_objects < objects + 500
+    assert later_objects < objects + 100
 
 
 @pytest.mark.slow

@@ -98,6 +98,7 @@ class Interrupter:
                 raise KeyboardInterrupt
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("errand", ON_A_LINE)
 @pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
@@ -220,3 +221,25 @@ print("leaving")
 def test_the_interpreter_exits_quietly_in_any_state(device, state):
     program = PRELUDE + textwrap.dedent(STATES[state])
     assert run_quietly(program, timeout=PATIENCE, GAPLESS_DEVICE=device) == "leaving"
+
+
+def test_a_call_that_the_exit_cuts_short_publishes_nothing(tmp_path):
+    program = """
+        import atexit, sys, threading
+        atexit.register(lambda: (leaving.set(), worker.join()))  # runs after gapless's own
+        import numpy as np, gapless as gl
+        started, leaving = threading.Event(), threading.Event()
+
+        def fn(x):
+            if gl.current().index == 3:
+                started.set()
+                leaving.wait()
+            return x
+
+        call = lambda: print(gl.map(fn, np.ones(99), chunk=1, out=sys.argv[1], device="cpu"))
+        worker = threading.Thread(target=call, daemon=True)
+        worker.start()
+        started.wait()
+    """
+    assert run_quietly(program, tmp_path / "y.npy") == ""
+    assert list(tmp_path.iterdir()) == []

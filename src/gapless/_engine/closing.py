@@ -16,6 +16,8 @@ _GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
 
 
 class Closable(Protocol):
+    abandoned: bool
+
     def close(self, interrupted: bool = False) -> None: ...
 
 
@@ -44,6 +46,7 @@ def _note_fork() -> None:
 @atexit.register
 def _close_all() -> None:
     for line in list(open_lines):
+        line.abandoned = True
         with contextlib.suppress(Exception):
             line.close(interrupted=True)
 

@@ -54,6 +54,7 @@ class Line:
         self._driver: int | None = None  # the thread that is inside `poll`
         self._consuming: Any = None
         self._discarded = False
+        self.abandoned = False  # whether the interpreter's exit has closed it
         self._pid = closing.pid
         closing.open_lines.add(self)
 
@@ -99,6 +100,9 @@ class Line:
             raise
         if item is END or self._shift.closed:
             self.close()
+            if self.abandoned and threading.current_thread() is not threading.main_thread():
+                # To end as usual would pass a part of the results for the whole.
+                raise SystemExit
         return item
 
     def _drive(self) -> Item | Literal[Marker.END, Marker.PENDING]:

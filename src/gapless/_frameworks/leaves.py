@@ -23,6 +23,7 @@ def host_array(leaf: Any) -> Array | None:
 
 
 def refuse_masked(value: Any, name: str = "An item") -> None:
+    # Another thread may be halfway through importing it.
     masked = sys.modules.get("numpy.ma")
     if masked is not None and isinstance(value, getattr(masked, "MaskedArray", ())):
         raise TypeError(

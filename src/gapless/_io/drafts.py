@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import gc
 import hashlib
 import io
 import os
@@ -82,7 +83,10 @@ class Draft:
         self.folder.mkdir(exist_ok=True)
         self._lock = io.FileIO(self.folder / "lock", "a+")
         lock = self._lock.fileno()
-        if not _try_lock(lock) or locations.inode(lock) != locations.inode(self.folder / "lock"):
+        if not (locked := _try_lock(lock)):
+            gc.collect()  # the holder may be a run of ours that Ctrl-C stopped just as it closed
+            locked = _try_lock(lock)
+        if not locked or locations.inode(lock) != locations.inode(self.folder / "lock"):
             self._lock.close()
             raise ValueError(
                 f"Another run is writing {self.target}. Wait for it to end, or pass another out."
