@@ -18,7 +18,7 @@ import pytest
 import gapless as gl
 from gapless._devices import choice
 from gapless._devices.gpu import Gpu
-from gapless._native import Driver, SimMemory, Stream
+from gapless._native import Driver, SimMemory, Stream, Transfer
 
 
 class Card:
@@ -102,4 +102,6 @@ def card(monkeypatch):
     classes = {("cuda", "cupy"): adapter.CupyAdapter}
     monkeypatch.setattr("gapless._frameworks.choice._classes", classes)
     yield card
+    while Transfer.sweep():  # or they would end during a later test, amid its count of leaks
+        pass
     gl.release()

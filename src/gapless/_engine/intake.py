@@ -108,7 +108,7 @@ class Intake:
         self._reader = None
 
     def check_closed(self) -> None:
-        """Raise what the source raised when the reader closed it, as a generator's `finally` may."""
+        """Raise what the source raised as the reader closed it, as a generator's `finally` may."""
         error, self._closing_error = self._closing_error, None
         if error is not None:
             raise error
