@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 import threading
 from pathlib import Path
 
@@ -20,6 +21,9 @@ settings.register_profile(
     print_blob=True,
 )
 settings.load_profile("gapless")
+
+# A shell ignores SIGINT in what it starts in the background, and the tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import json
+import os
 import sqlite3
 import textwrap
 import tracemalloc
@@ -210,7 +211,7 @@ def stand_in_cupti(tmp_path, monkeypatch):
             activity_flush_all = lambda flag: (completed(records), records.clear())
     """
     (tmp_path / "site" / "cupti" / "cupti.py").write_text(textwrap.dedent(source))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 
 
 def test_a_program_runs_as_python_would_run_it(explain, stand_in_cupti, tmp_path):

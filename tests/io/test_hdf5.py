@@ -177,8 +177,8 @@ def test_a_name_that_would_lose_something_is_refused(scan, name, message):
 def test_auto_cuts_on_the_storage_chunks_of_input_and_out(tmp_path):
     starts = []
     with h5py.File(tmp_path / "x.h5", "w") as file:
-        x = file.create_dataset("x", (2000, 1000), "f4", chunks=(6, 1000))
-        out = file.create_dataset("y", (2000, 1000), "f4", chunks=(35, 1000))
+        x = file.create_dataset("x", (10_000, 1000), "f4", chunks=(6, 1000))
+        out = file.create_dataset("y", (10_000, 1000), "f4", chunks=(35, 1000))
         gl.map(lambda x: starts.append(gl.current().start) or x, x, out=out, device="cpu")
     assert len(starts) > 1
     assert not any(start % 210 for start in starts)

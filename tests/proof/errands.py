@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 from proof.scenes import sums
-from support import assert_same
+from support import assert_same, host
 
 import gapless as gl
 from gapless._native import Sim
@@ -138,5 +138,5 @@ def _hands():
 def _take(results, expected):
     with results:
         for wanted in expected:
-            assert_same(next(results), wanted)
+            assert_same(host(next(results)), wanted)
         assert next(results, None) is None

@@ -13,7 +13,7 @@ from gapless._devices import choice, machine
 
 
 def pinned_empty(shape: Any, dtype: Any = float, *, device: str = "auto") -> Array:
-    """Return an uninitialised NumPy array in page-locked memory, which travels with no staging copy.
+    """Return an uninitialised NumPy array in page-locked memory, which needs no staging copy.
 
     Without a GPU it is an ordinary array. The memory is freed when its last view is gone.
 

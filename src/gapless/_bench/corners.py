@@ -118,7 +118,8 @@ def _first_call(device: str, quick: bool, repeats: int) -> float:
 
 
 def _cold(bench: Bench) -> None:
-    code = "import numpy, time; t = time.perf_counter(); import gapless; print(time.perf_counter() - t)"
+    code = "import numpy; from time import perf_counter as now; "
+    code += "start = now(); import gapless; print(now() - start)"
     imports = Figure([float(_python(code)) for _ in range(bench.repeats + 1)][1:], "s").to("ms")
     bench.report("import gapless, after NumPy", imports, Measure("ms", imports.median, at_most=50))
     bench.framework("cupy")

@@ -119,7 +119,7 @@ class Bench:
         prepare: Callable[[], object] | None = None,
         warm_up: bool = True,
     ) -> Figure:
-        """Time `work`, in seconds. `prepare` runs before each call and `check` after it, untimed."""
+        """Time `work`, in seconds. `prepare` and `check` run around each call, untimed."""
         samples = []
         for _ in range(self.repeats + warm_up):
             if prepare is not None:

@@ -41,7 +41,7 @@ class Current:
 
     @property
     def start(self) -> Any:
-        """Where the chunk starts in the input, halo excluded: a tuple for tiles, None in a stream."""
+        """Where the chunk starts, halo excluded: a tuple for tiles, None in a stream."""
         return self._place and self._place.start
 
     @property
