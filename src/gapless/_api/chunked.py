@@ -20,7 +20,8 @@ from gapless._core.checks import show
 from gapless._core.markers import SKIP
 from gapless._core.sizes import parse_size
 from gapless._engine.item import Sink, Source
-from gapless._engine.line import Line, Settings
+from gapless._engine.line import Line
+from gapless._engine.settings import Settings
 from gapless._frameworks import leaves, tensors
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gapless._arrays import rows
 from gapless._core.checks import show
 from gapless._core.dtypes import DType, Shape, travels
-from gapless._devices.blocks import FileSpan, Host
+from gapless._devices.blocks import FileSpan, Host, byte_range
 from gapless._devices.device import Device
 from gapless._frameworks import leaves, tensors
 from gapless._io import files, hdf5, zarr
@@ -158,9 +158,7 @@ class Operand:
             start = mapped.offset + host.ctypes.data - mapped.ctypes.data
         else:
             return None
-        reach = [(length - 1) * step for length, step in zip(host.shape, host.strides, strict=True)]
-        start += sum(min(0, far) for far in reach)
-        return start, start + sum(map(abs, reach)) + self.dtype.itemsize
+        return byte_range(host, start)
 
     def overlaps(self, other: "Operand") -> bool:
         if 0 in self.shape or 0 in other.shape:

@@ -53,6 +53,13 @@ def block_of(host: Host) -> Block:
     )
 
 
+def byte_range(host: Host, origin: int) -> tuple[int, int]:
+    """Return the bytes within which a non-empty array lies, if its first element is at `origin`."""
+    reach = [(length - 1) * step for length, step in zip(host.shape, host.strides, strict=True)]
+    start = origin + sum(min(0, far) for far in reach)
+    return start, start + sum(map(abs, reach)) + host.dtype.itemsize
+
+
 def storage_order(host: Any) -> Shape | None:
     """Return the axes from the widest stride to the narrowest, or None if they stand that way.
 

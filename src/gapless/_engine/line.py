@@ -19,7 +19,7 @@ from gapless._engine.credits import WAITING_LAUNCH
 from gapless._engine.intake import Intake
 from gapless._engine.item import Item, Sink, Source
 from gapless._engine.link import Link
-from gapless._engine.settings import Settings as Settings
+from gapless._engine.settings import Settings
 from gapless._engine.stage import Shift, Stage
 from gapless._native import Bell, Transfer
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gapless._core.dtypes import Array, DType, Shape, native
+from gapless._devices.blocks import byte_range
 from gapless._devices.gpu import Gpu
 from gapless._frameworks.numpy import NumpyAdapter
 from gapless._native import Sim, SimMemory, Stream
@@ -64,9 +65,5 @@ class SimAdapter(NumpyAdapter):
         return super().expose(block)
 
     def _launch(self, block: Array) -> None:
-        reach = [
-            (length - 1) * step for length, step in zip(block.shape, block.strides, strict=True)
-        ]
-        start = self.address(block) + sum(min(0, far) for far in reach)
-        size = sum(map(abs, reach)) + block.itemsize if block.size else 0
-        Sim.launch(self._context, self.stream()[0], start, size)
+        start, stop = byte_range(block, self.address(block))
+        Sim.launch(self._context, self.stream()[0], start, stop - start if block.size else 0)
