@@ -3,6 +3,7 @@
 import gc
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -21,6 +22,18 @@ def same(x):
 
 def endless(size=LARGE):
     return (np.full(size, float(n)) for n in itertools.count())
+
+
+def collect_until_the_threads_end():
+    """A thread holds its stream's owner until it has done the work in hand, so this goes on."""
+    deadline = time.monotonic() + PATIENCE
+    for thread in threading.enumerate():
+        while thread.name.startswith("gapless") and thread.is_alive():
+            if time.monotonic() > deadline:
+                return False
+            gc.collect()
+            thread.join(0.01)
+    return True
 
 
 def with_stage(stage, work, device, **options):
@@ -114,10 +127,11 @@ def test_leaving_early_closes_the_source_and_ends_the_threads(device, ending, ne
     assert closed.wait(PATIENCE)
 
 
-def test_a_stream_that_its_own_fn_refers_to_is_collected(device, no_leaks):
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stream_that_its_own_stage_refers_to_is_collected(device, stage, no_leaks):
     class Pipeline:
         def __init__(self):
-            self.results = gl.stream(self.step, endless(), device=device)
+            self.results = with_stage(stage, self.step, device)
 
         def step(self, x):
             return x
@@ -125,6 +139,24 @@ def test_a_stream_that_its_own_fn_refers_to_is_collected(device, no_leaks):
     pipeline = Pipeline()
     next(pipeline.results)
     del pipeline
+    assert collect_until_the_threads_end()
+
+
+def test_a_collected_stream_closes_its_source_on_the_thread_that_read_it(device, no_leaks):
+    closers = []
+
+    def items():
+        try:
+            yield from endless()
+        finally:
+            closers.append(threading.current_thread().name)
+
+    source, owner = items(), []
+    owner.append(gl.stream(lambda x, owner=owner: x, source, device=device))
+    next(owner[0])
+    del owner
+    assert collect_until_the_threads_end()
+    assert closers == ["gapless-read"]
 
 
 def test_no_callback_starts_after_close(device):

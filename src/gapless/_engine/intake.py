@@ -2,6 +2,8 @@
 
 import collections
 import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +58,8 @@ class Intake:
                 Stage("before", self._prepare, 0 if alone else settings.workers[0], shift)
             )
         threaded = not alone and not source.tied and (source.blocks or self.drops)
-        self._reader = Hand("read", self._read_on) if threaded else None
+        self._leash = _Leash(self, self._room) if threaded else None
+        self._reader = None if self._leash is None else Hand("read", self._leash.follow)
 
     @property
     def ended(self) -> bool:
@@ -97,7 +100,9 @@ class Intake:
             self._room.ring()
 
     def stop(self) -> None:
-        self._room.ring()
+        if (leash := self._leash) is not None:
+            leash.pull(self)
+            self._leash = None  # or the two would hold each other
 
     def discard(self) -> None:
         self._newest.clear()
@@ -113,31 +118,33 @@ class Intake:
         if error is not None:
             raise error
 
-    def _read_on(self) -> None:
-        hand = threading.current_thread()
+    def read_on(self) -> bool:
+        """On the reader: read while there is room and input. Return whether more may follow."""
+        hand, idle = threading.current_thread(), False
         assert isinstance(hand, Hand)
         try:
-            while not self._exhausted and not self._shift.closed:
-                self._read_one(hand)
+            while not idle and not self._exhausted and not self._shift.closed:
+                idle = not self._read_one(hand)
         finally:
             try:
-                self._close_source()
+                if not idle:
+                    self._close_source()
             except Exception as error:
                 self._closing_error = error
+        return idle
 
-    def _read_one(self, hand: Hand) -> None:
+    def _read_one(self, hand: Hand) -> bool:
         if not self.drops and self.credits.free <= 0:
-            waiting.wait(self._room)
-            return
+            return False
         hand.reading = True
         item = self._read(self._room)
         hand.reading = False
         if item is None and not self._exhausted:
-            waiting.wait(self._room)
-            return
+            return False
         if item is not None and not self._shift.closed:
             (self._offer if self.drops else self._enter)(item)
         self.bell.ring()
+        return True
 
     def _offer(self, item: Item) -> None:
         if item.value is SKIP:
@@ -217,6 +224,28 @@ class Intake:
         if not self._source_closed:
             self._source_closed = True
             self._source.close()
+
+
+class _Leash:
+    """How the reader reaches its intake, without keeping it alive while idle.
+
+    The source or a callback may lead back to the stream, which could then never be collected.
+    """
+
+    def __init__(self, intake: Intake, room: Bell) -> None:
+        self._reach: Callable[[], Intake | None] = weakref.ref(intake)
+        self._room = room
+
+    def pull(self, intake: Intake) -> None:
+        """Wake the reader, and hold the intake until it has closed the source."""
+        self._reach = lambda: intake
+        self._room.ring()
+
+    def follow(self) -> None:
+        # The collector clears the reference first, and then closes the line, which pulls.
+        while (intake := self._reach()) is None or intake.read_on():
+            del intake
+            waiting.wait(self._room)
 
 
 def _pop(items: collections.deque[Item]) -> Item | None:

@@ -1,6 +1,7 @@
 """Host code on worker threads: the user's callbacks, and a source's or sink's slow work."""
 
 import contextvars
+import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -18,19 +19,18 @@ from gapless._native import Transfer
 _WHAT = {"read": " (the source)", "compute": " (fn)", "write": " (out)"}
 
 Work = Callable[[Item], None]
+Order = tuple[Work, Item, list[Transfer], Transfer]  # with what it needs, and its own end
 
 
-def explain(error: BaseException, stage: str, item: Item | None) -> BaseException:
+def explain(error: BaseException, stage: str, item: Item) -> BaseException:
     """Return the exception to raise for `error`, with a note that says where it came from."""
     if isinstance(error, StopIteration):
         # Passed on as it is, it would end the caller's loop early and in silence.
         cause, error = error, RuntimeError(f"StopIteration came out of the {stage} stage")
         error.__cause__ = cause
-    note = f"gapless: in the {stage} stage{_WHAT.get(stage, '')}"
-    if item is not None:
-        note += f", on item {item.index}"
-        if item.place is not None:
-            note += f" (from {item.place.start} to {item.place.stop})"
+    note = f"gapless: in the {stage} stage{_WHAT.get(stage, '')}, on item {item.index}"
+    if item.place is not None:
+        note += f" (from {item.place.start} to {item.place.stop})"
     annotate(error, note)
     return error
 
@@ -127,8 +127,7 @@ class Stage:
     def __init__(self, name: str, work: Work, workers: int, shift: Shift) -> None:
         self.hands: list[Hand] = []
         self._name, self._work, self._workers, self._shift = name, work, workers, shift
-        self._queue: queue.SimpleQueue[tuple[Item, list[Transfer], Transfer] | None]
-        self._queue = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
 
     def submit(self, item: Item) -> None:
         """Have the work done once the item's `needs` have ended. It then needs that work."""
@@ -140,10 +139,10 @@ class Stage:
             return
         done = Transfer.latch()
         needs, item.needs = item.needs, [done]
-        self._queue.put((item, needs, done))
+        self._queue.put((self._perform, item, needs, done))
 
     def _hire(self, item: Item) -> bool:
-        self.hands.append(Hand(self._name, self._serve))
+        self.hands.append(Hand(self._name, functools.partial(_serve, self._queue)))
         try:
             self.hands[-1].start()
         except RuntimeError as error:
@@ -159,19 +158,20 @@ class Stage:
         """Forget the workers and their work, once the line has closed."""
         self.hands, self._work = [], lambda item: None
 
-    def _serve(self) -> None:
-        bell = waiting.new_bell()
-        while (order := self._queue.get()) is not None:
-            item, needs, done = order
-            try:
-                waiting.settle(needs, bell)
-                self._perform(item)
-            finally:
-                done.open()
-            # An idle worker must not keep buffers out of their pool.
-            del order, item, needs
-        self._queue.put(None)  # for the next worker
-
     def _perform(self, item: Item) -> None:
         self._shift.check(item)
         self._shift.run(self._name, item, self._work)
+
+
+def _serve(orders: queue.SimpleQueue[Order | None]) -> None:
+    bell = waiting.new_bell()
+    while (order := orders.get()) is not None:
+        perform, item, needs, done = order
+        try:
+            waiting.settle(needs, bell)
+            perform(item)
+        finally:
+            done.open()
+        # An idle worker must keep no buffer out of its pool, and no dropped stream alive.
+        del order, perform, item, needs
+    orders.put(None)  # for the next worker
