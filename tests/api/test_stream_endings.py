@@ -24,10 +24,17 @@ def endless(size=LARGE):
     return (np.full(size, float(n)) for n in itertools.count())
 
 
-def collect_until_the_threads_end():
+def start(stream):
+    """Take a first result, and return the threads that this has started."""
+    earlier = set(threading.enumerate())
+    next(stream)
+    return set(threading.enumerate()) - earlier
+
+
+def collect_until_they_end(threads):
     """A thread holds its stream's owner until it has done the work in hand, so this goes on."""
     deadline = time.monotonic() + PATIENCE
-    for thread in threading.enumerate():
+    for thread in threads:
         while thread.name.startswith("gapless") and thread.is_alive():
             if time.monotonic() > deadline:
                 return False
@@ -137,9 +144,9 @@ def test_a_stream_that_its_own_stage_refers_to_is_collected(device, stage, no_le
             return x
 
     pipeline = Pipeline()
-    next(pipeline.results)
+    threads = start(pipeline.results)
     del pipeline
-    assert collect_until_the_threads_end()
+    assert collect_until_they_end(threads)
 
 
 def test_a_collected_stream_closes_its_source_on_the_thread_that_read_it(device, no_leaks):
@@ -153,9 +160,9 @@ def test_a_collected_stream_closes_its_source_on_the_thread_that_read_it(device,
 
     source, owner = items(), []
     owner.append(gl.stream(lambda x, owner=owner: x, source, device=device))
-    next(owner[0])
+    threads = start(owner[0])
     del owner
-    assert collect_until_the_threads_end()
+    assert collect_until_they_end(threads)
     assert closers == ["gapless-read"]
 
 

@@ -4,25 +4,29 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gapless._api import options
 from gapless._api.progress import Progress
 from gapless._arrays import planning
-from gapless._arrays.geometry import Chunk, Plan
+from gapless._arrays.geometry import Chunk, Plan, lengths_along
 from gapless._arrays.operands import Operand, is_sliceable
 from gapless._arrays.sink import JoiningSink, OutAxes
 from gapless._arrays.source import ChunkSource
 from gapless._core import checks, nests
 from gapless._core.checks import show
+from gapless._core.extras import require
 from gapless._core.markers import SKIP
 from gapless._core.sizes import parse_size
 from gapless._engine.item import Sink, Source
 from gapless._engine.line import Line
 from gapless._engine.settings import Settings
 from gapless._frameworks import leaves, tensors
+
+if TYPE_CHECKING:
+    from gapless._api.clustered import ClusterCall
 
 
 class Whole:
@@ -202,7 +206,7 @@ class ChunkedCall:
     def _keeping_length(self, before: Callable[..., Any]) -> Callable[[Any], Any]:
         def prepare(chunks: tuple[Any, ...]) -> tuple[Any, ...]:
             axes = self._plan.axes
-            lengths = [chunks[0].shape[axis] for axis in axes]
+            lengths = lengths_along(chunks[0].shape, axes)
             result = refuse_skip("before", before(*chunks))
             made = tuple(result) if isinstance(result, tuple | list) else (result,)
             for part in made:
@@ -212,7 +216,7 @@ class ChunkedCall:
                         "host. Return the chunks that fn should get: an array, or a tuple of them."
                     )
                 shape = tuple(part.shape)
-                if [shape[a] if -len(shape) <= a < len(shape) else None for a in axes] != lengths:
+                if lengths_along(shape, axes) != lengths:
                     raise ValueError(
                         f"before returned shape {shape} for a chunk of shape "
                         f"{tuple(chunks[0].shape)}. It must keep the length along axis; "
@@ -231,6 +235,14 @@ class ChunkedCall:
         smaller = [max(u, step // 2 // u * u) for step, u in zip(steps, units, strict=True)]
         now, then = (tuple(each) if plan.tiled else each[0] for each in (steps, smaller))
         return options.advise_chunk(now, then)
+
+
+def cluster_call(*arguments: Any) -> "ClusterCall":
+    """Dask is optional, and slow to import."""
+    require("distributed", "dask", "cluster=")
+    from gapless._api.clustered import ClusterCall
+
+    return ClusterCall(*arguments)
 
 
 def refuse_skip(maker: str, result: Any) -> Any:

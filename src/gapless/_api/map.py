@@ -3,21 +3,17 @@
 import contextlib
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from gapless._api import at_once
-from gapless._api.chunked import ChunkedCall, refuse_skip
+from gapless._api.chunked import ChunkedCall, cluster_call, refuse_skip
 from gapless._api.options import Callback, Using, Workers, line_settings
 from gapless._arrays import resuming, targets
 from gapless._arrays.geometry import Plan
 from gapless._arrays.outlets import Outlet
 from gapless._arrays.sink import OutAxes
 from gapless._core import checks
-from gapless._core.extras import require
 from gapless._frameworks import tensors
-
-if TYPE_CHECKING:
-    from gapless._api.clustered import ClusterCall
 
 Halo = int | tuple[int, int]
 Outlets = dict[Any, Outlet] | None
@@ -163,14 +159,6 @@ def map(
         run = _run_journalled if resume else _run
         results = run(call, plan, outlets, OutAxes(out_axis, plan), progress)
     return results if out is None else targets.like(out, results)
-
-
-def cluster_call(*arguments: Any) -> "ClusterCall":
-    """Dask is optional, and slow to import."""
-    require("distributed", "dask", "cluster=")
-    from gapless._api.clustered import ClusterCall
-
-    return ClusterCall(*arguments)
 
 
 def _run(call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, progress: Any) -> Any:

@@ -4,8 +4,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from gapless._api.chunked import ChunkedCall
-from gapless._api.map import cluster_call
+from gapless._api.chunked import ChunkedCall, cluster_call
 from gapless._api.options import Callback, Using, Workers, line_settings
 from gapless._arrays.fold import Fold
 from gapless._core import checks

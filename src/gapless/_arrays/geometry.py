@@ -138,6 +138,11 @@ class Plan:
         """Whether results are cut down, which needs their length to be known."""
         return (self.crop and self.has_halo) or any(cut.padded for cut in self.cuts)
 
+    @property
+    def looks_around(self) -> bool:
+        """Whether a chunk reads elements outside its own core: in a halo, or to fill padding."""
+        return self.has_halo or (self.trims and self.boundary not in (None, "constant"))
+
     def size_before(self, index: int) -> int:
         """Return the number of positions in the chunks before this one."""
         if index >= self.count:
@@ -162,6 +167,11 @@ def index_along(ndim: int, axes: Any, parts: Any) -> tuple[slice, ...]:
     for axis, part in zip(axes, parts, strict=True):
         index[axis] = part
     return tuple(index)
+
+
+def lengths_along(shape: Any, axes: Any) -> list[int | None]:
+    """Return the length of each of `axes`, and None for one that the shape lacks."""
+    return [shape[axis] if -len(shape) <= axis < len(shape) else None for axis in axes]
 
 
 def resized(shape: Any, axes: Any, lengths: Any) -> tuple[int, ...]:

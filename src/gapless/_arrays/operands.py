@@ -16,7 +16,7 @@ from gapless._frameworks import leaves, tensors
 from gapless._io import files, hdf5, zarr
 from gapless._io.locations import inode
 from gapless._io.plain import FileArray
-from gapless._io.stored import Box, StoredArray, files_in
+from gapless._io.stored import Box, StoredArray, box_of, files_in
 
 Index = tuple[slice, ...]
 
@@ -92,7 +92,7 @@ class Operand:
         return alone and rows.splits_short_rows(self.host, self._box(index))  # type: ignore[arg-type]
 
     def _box(self, index: Index) -> Box:
-        return tuple(slice(*part.indices(n)[:2]) for part, n in zip(index, self.shape, strict=True))
+        return box_of(index, self.shape)
 
     @property
     def identity(self) -> Hashable:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._arrays.geometry import Chunk, Plan, Trim, index_along
+from gapless._arrays.geometry import Chunk, Plan, Trim, index_along, lengths_along
 from gapless._arrays.outlets import Claim, GivenOutlet, GrownOutlet, MemoryStore, Outlet, Region
 from gapless._arrays.targets import label, parts_of
 from gapless._core import checks, nests
@@ -115,7 +115,7 @@ class JoiningSink(Sink):
         fitting = {
             tuple(axis % len(shape) for axis in axes)
             for axes in (joined, self._plan.axes)
-            if [shape[a] if -len(shape) <= a < len(shape) else None for a in axes] == wanted
+            if lengths_along(shape, axes) == wanted
         }
         if len(fitting) > 1:
             raise ValueError(
@@ -216,7 +216,7 @@ class JoiningSink(Sink):
             out = outlet.operand
             for cut, axis in zip(self._plan.cuts, out_axes[key], strict=True):
                 total = cut.scaled(cut.length)
-                if not -len(out.shape) <= axis < len(out.shape) or out.shape[axis] != total:
+                if lengths_along(out.shape, [axis]) != [total]:
                     raise ValueError(
                         f"{out.name} has shape {out.shape}, but the results join to a length of "
                         f"{total} along axis {axis}. Pass an out of that length, or the true scale."
@@ -256,7 +256,7 @@ def _described(
             f"{maker} returned {what} with no axis to join along. "
             "Use gapless.reduce for a total, or keepdims=True for one value per chunk."
         )
-    if not all(-ndim <= axis < ndim for axis in axes) or len({a % ndim for a in axes}) < len(axes):
+    if None in lengths_along(layout.shape, axes) or len({a % ndim for a in axes}) < len(axes):
         raise ValueError(
             f"{maker} returned {what} of shape {layout.shape}, which cannot be joined along "
             f"{' and '.join(f'axis {axis}' for axis in axes)}. "

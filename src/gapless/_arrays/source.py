@@ -103,22 +103,8 @@ class SavingReader(Reader):
         (extent,), cut = chunk.extents, self._cut
         if extent.start == 0:
             self._save_edges()
-        parts = []
-        for strip in strips(extent, cut.length, self._plan.boundary):
-            if (
-                strip.origin is None
-                or strip.picks is not None
-                or strip.origin.start >= extent.start
-            ):
-                parts.append(strip)
-                continue
-            own = slice(extent.start, strip.origin.stop)
-            parts.append(
-                Strip(
-                    slice(strip.target.start, extent.low), slice(strip.origin.start, extent.start)
-                )
-            )
-            parts.append(Strip(slice(extent.low, strip.target.stop), own))
+        along = strips(extent, cut.length, self._plan.boundary)
+        parts = [part for strip in along for part in _split_at_core(strip, extent)]
         self._start = extent.start
         whole = self._assemble(chunk, [parts])
         first = max(0, extent.stop - cut.low)
@@ -147,6 +133,17 @@ class SavingReader(Reader):
         return saved[self._index([slice(start - first, stop - first)])]
 
 
+def _split_at_core(strip: Strip, extent: Extent) -> list[Strip]:
+    """Part the low halo, which was saved, from the rows that are still in the input."""
+    target, origin, picks = strip
+    if origin is None or picks is not None or origin.start >= extent.start:
+        return [strip]
+    return [
+        Strip(slice(target.start, extent.low), slice(origin.start, extent.start)),
+        Strip(slice(extent.low, target.stop), slice(extent.start, origin.stop)),
+    ]
+
+
 def _is_picked(operand: Operand, plan: Plan) -> bool:
     if not isinstance(operand.host, FileSpan):
         return False
@@ -173,14 +170,12 @@ class ChunkSource(Source):
         indexes = range(plan.count) if indexes is None else indexes
         self.first, self._chunks = indexes.start, map(plan.chunk, indexes)
         self._for_callback = for_callback
-        looks_back = plan.has_halo or (plan.trims and plan.boundary not in (None, "constant"))
+        saved = overwritten if plan.looks_around else ()
         self._readers = [
-            (SavingReader if looks_back and operand in overwritten else Reader)(
-                operand, plan, device
-            )
+            (SavingReader if operand in saved else Reader)(operand, plan, device)
             for operand in inputs
         ]
-        copies = for_callback or (looks_back and (plan.tiled or bool(overwritten)))
+        copies = for_callback or bool(saved) or (plan.looks_around and plan.tiled)
         decodes = any(operand.host is None for operand in inputs)
         picks = any(_is_picked(operand, plan) for operand in inputs)
         self.loaders = int(copies or decodes or picks)

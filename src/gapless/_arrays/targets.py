@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._arrays.geometry import Plan
+from gapless._arrays.geometry import Plan, lengths_along
 from gapless._arrays.operands import Operand
 from gapless._arrays.outlets import GivenOutlet, GrownOutlet, Outlet
 from gapless._io import hdf5
@@ -77,7 +77,7 @@ def storage_grains(
     """Return, for each `out` that has storage chunks, the input lengths that fill whole ones."""
     grains = []
     for key, out in given(outlets).items():
-        if out.storage and all(-len(out.shape) <= a < len(out.shape) for a in out_axes[key]):
+        if out.storage and None not in lengths_along(out.shape, out_axes[key]):
             pairs = zip(out_axes[key], plan.cuts, strict=True)
             grains.append([(out.storage[axis] / cut.scale).numerator for axis, cut in pairs])
     return grains
@@ -99,9 +99,7 @@ def overwritten(
             problem = f"overlaps {source.name} without being the very array that is cut"
         elif any(cut.scale != 1 for cut in plan.cuts):
             problem = f"is {source.name}, which cannot hold results at a scale other than 1"
-        elif plan.tiled and (
-            plan.has_halo or (plan.trims and plan.boundary not in (None, "constant"))
-        ):
+        elif plan.tiled and plan.looks_around:
             problem = f"is {source.name}, and tiles would overwrite their neighbours' halos"
         elif any((a - b) % len(out.shape) for a, b in zip(out_axes[key], plan.axes, strict=True)):
             problem = f"is {source.name}, but out_axis is not axis"

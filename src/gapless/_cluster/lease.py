@@ -2,7 +2,7 @@
 
 A worker that the scheduler has given up may still be running. So each write is made under a shared
 lock on a file that must hold the call's token, and the client empties that file and takes the lock
-before it publishes.
+before it publishes. On a file system without locks, the token alone must do.
 """
 
 import contextlib
@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from gapless._core.errors import Error, Timeout
+from gapless._io.plain import lock
 
 _PATIENCE, _RETRY = 60.0, 0.002  # seconds
 
@@ -39,7 +39,7 @@ class Lease:
                 file = closing.enter_context(self.path.open("r+b", buffering=0))
             except FileNotFoundError:
                 raise self._revoked() from None
-            _lock(file, fcntl.LOCK_SH)
+            lock(file, fcntl.LOCK_SH)
             if file.read() != self.token.encode():
                 raise self._revoked()
             yield
@@ -52,7 +52,7 @@ class Lease:
         with self.path.open("wb", buffering=0) as file:
             os.fsync(file.fileno())
             # A blocking lock has no timeout.
-            while not _lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            while not lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 if time.monotonic() > deadline:
                     raise Timeout(
                         f"A worker has been stuck in a write to {self.path.parent} for "
@@ -64,13 +64,3 @@ class Lease:
 
     def _revoked(self) -> Revoked:
         return Revoked(f"{self.path.parent} is no longer this call's to write to.")
-
-
-def _lock(file: IO[bytes], how: int) -> bool:
-    try:
-        fcntl.flock(file, how)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # the file system has no locks, and the token alone must do
-    return True

@@ -2,10 +2,12 @@
 
 import operator
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+
+from gapless._core.dtypes import DType
 
 show = reprlib.Repr()
 show.maxstring = show.maxother = 80
@@ -29,6 +31,17 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(isinstance(value, type(known)) and value == known for known in choices):
         listed = ", ".join(repr(known) for known in choices)
         raise ValueError(f"{name}={show.repr(value)} is not known. Pass one of {listed}.")
+
+
+def dtype(name: str, value: Any, suits: Callable[[DType], bool], fault: str) -> DType:
+    """Read a dtype. None, which NumPy takes for float64, is none."""
+    try:
+        found: DType | None = None if value is None else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or not suits(found):
+        raise TypeError(f"{name}={show.repr(value)} {fault}")
+    return found
 
 
 def function(name: str, value: Any) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from gapless._core.checks import integer, show
+from gapless._core import checks
 from gapless._core.dtypes import DType, Shape, native
 
 
@@ -35,7 +35,8 @@ class Spec:
     def __init__(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> None:
         lengths = shape if isinstance(shape, tuple | list) else [shape]
         fix = "a length of 0 or more, or a tuple of them"
-        object.__setattr__(self, "shape", tuple(integer("shape", n, 0, fix) for n in lengths))
+        shape = tuple(checks.integer("shape", length, 0, fix) for length in lengths)
+        object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "dtype", _number_type(dtype))
 
     @property
@@ -52,13 +53,8 @@ def is_number_type(dtype: DType) -> bool:
 
 
 def _number_type(given: npt.DTypeLike) -> DType:
-    try:
-        dtype = None if given is None else np.dtype(given)
-    except (TypeError, ValueError):
-        dtype = None
-    if dtype is None or not is_number_type(dtype):
-        raise TypeError(
-            f"dtype={show.repr(given)} is not a type of number that a GPU has. "
-            'Pass a boolean, integer, float or complex dtype, such as "f4".'
-        )
-    return np.dtype(native(dtype).str)
+    fault = (
+        "is not a type of number that a GPU has. "
+        'Pass a boolean, integer, float or complex dtype, such as "f4".'
+    )
+    return np.dtype(native(checks.dtype("dtype", given, is_number_type, fault)).str)

@@ -17,7 +17,7 @@ import numpy as np
 from gapless._core.dtypes import Layout, Shape, opaque_name
 from gapless._io import files, hdf5, hdf5_output, locations, npy, raw, tiff, zarr
 from gapless._io.locations import HDF5, NPY, RAW, TIFF, ZARR, Location
-from gapless._io.plain import FileArray, libc, sync_path
+from gapless._io.plain import FileArray, libc, lock, sync_path
 from gapless._io.stored import StoredArray
 from gapless._io.zarr import ZarrDraft
 
@@ -82,11 +82,11 @@ class Draft:
         self.lasting = self.folder.exists()
         self.folder.mkdir(exist_ok=True)
         self._lock = io.FileIO(self.folder / "lock", "a+")
-        lock = self._lock.fileno()
-        if not (locked := _try_lock(lock)):
+        descriptor, at_once = self._lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB
+        if not (locked := lock(descriptor, at_once)):
             gc.collect()  # the holder may be a run of ours that Ctrl-C stopped just as it closed
-            locked = _try_lock(lock)
-        if not locked or locations.inode(lock) != locations.inode(self.folder / "lock"):
+            locked = lock(descriptor, at_once)
+        if not locked or locations.inode(descriptor) != locations.inode(self.folder / "lock"):
             self._lock.close()
             raise ValueError(
                 f"Another run is writing {self.target}. Wait for it to end, or pass another out."
@@ -250,23 +250,12 @@ def _folder_for(target: Location) -> Path:
     return path.with_name(os.fsdecode(stem) + _MARK)
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # the file system has no locks, which is no reason to refuse all output
-    return True
-
-
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Two runs that add to one file at once would each keep only their own result."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        lock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)

@@ -158,10 +158,8 @@ def _shape(shape: Any) -> Shape:
 
 def _dtype(name: str, value: Any) -> DType:
     fix = """Pass a NumPy dtype of fixed size, such as "<u2" or [("time", "<f8"), ("id", "<u4")]."""
-    try:
-        dtype: DType | None = None if value is None else np.dtype(value)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = None
-    if dtype is None or dtype.hasobject or dtype.itemsize == 0:
-        raise TypeError(f"{name}={show.repr(value)} cannot be read from bytes. {fix}")
-    return dtype
+    return checks.dtype(name, value, _is_bytes, f"cannot be read from bytes. {fix}")
+
+
+def _is_bytes(dtype: DType) -> bool:
+    return dtype.itemsize > 0 and not dtype.hasobject

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import functools
 import mmap
 import os
@@ -13,7 +14,7 @@ import numpy as np
 
 from gapless._core.dtypes import Array, Layout, Shape
 from gapless._core.sizes import MIB
-from gapless._devices.blocks import FileSpan
+from gapless._devices.blocks import FileSpan, byte_range
 from gapless._io.locations import Location
 from gapless._io.stored import Box, StoredArray
 
@@ -69,24 +70,18 @@ class FileArray(StoredArray):
     def written(self, part: FileSpan) -> None:
         """Send a finished part on its way to the disk, so that `sync` finds little left to do."""
         # A scattered part shares its pages with others, which would be written out many times.
-        if part.nbytes >= MIB and _reach(part) == part.nbytes:
+        if part.nbytes >= MIB and byte_range(part, 0) == (0, part.nbytes):
             start_writeback(part.file.fileno(), part.offset, part.nbytes)
 
     def _require_whole(self) -> None:
         span = self.span
-        end = span.offset + _reach(span)
+        _, end = byte_range(span, span.offset)
         size = os.fstat(span.file.fileno()).st_size
         if self.nbytes and size < end:
             raise ValueError(
                 f"{self.location.path} is truncated: it has {size} bytes, and an array of "
                 f"{self.dtype} {self.shape} from byte {span.offset} needs {end}. Copy it again."
             )
-
-
-def _reach(span: FileSpan) -> int:
-    """Return the bytes from the start of its first element to the end of its last."""
-    steps = zip(span.shape, span.strides, strict=True)
-    return sum((length - 1) * step for length, step in steps) + span.dtype.itemsize
 
 
 def packed(layout: Layout, fortran: bool = False) -> Shape:
@@ -122,6 +117,17 @@ def start_writeback(descriptor: int, start: int, count: int) -> None:
 @functools.cache
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def lock(file: IO[bytes] | int, how: int) -> bool:
+    """Do `flock`. Return False if another holds the lock, and `how` says not to wait."""
+    try:
+        fcntl.flock(file, how)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # the file system has no locks, which is no reason to refuse all output
+    return True
 
 
 def sync_path(path: Path) -> None:

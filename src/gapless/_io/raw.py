@@ -4,10 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from gapless._core import checks
-from gapless._core.checks import show
 from gapless._core.dtypes import DType, Layout, Shape, travels
 from gapless._io.locations import Location
 from gapless._io.plain import FileArray, packed
@@ -42,15 +39,8 @@ def _dtype(path: Path, dtype: Any) -> DType:
             f"{path} is read as raw numbers, which do not say what they are. "
             "Pass their dtype and shape, as in gapless.open(path, shape=(-1, 512), dtype='u2')."
         )
-    try:
-        found: DType | None = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        found = None
-    if found is None or not travels(found):
-        raise TypeError(
-            f"dtype={show.repr(dtype)} is no type of number. Pass one such as 'f4' or '>u2'."
-        )
-    return found
+    fault = "is no type of number. Pass one such as 'f4' or '>u2'."
+    return checks.dtype("dtype", dtype, travels, fault)
 
 
 def _shape(path: Path, given: Any, dtype: DType, nbytes: int) -> Shape:

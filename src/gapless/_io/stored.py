@@ -112,6 +112,10 @@ def cells(box: Box, chunks: Shape) -> Iterator[Cell]:
         yield Cell(*zip(*corner, strict=True))
 
 
+def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
+    return tuple(slice(*part.indices(n)[:2]) for part, n in zip(index, shape, strict=True))
+
+
 def lengths(box: Box) -> Shape:
     return tuple(part.stop - part.start for part in box)
 

@@ -16,7 +16,7 @@ from gapless._core.extras import require
 from gapless._core.sizes import MIB
 from gapless._io.locations import Location
 from gapless._io.plain import sync_path
-from gapless._io.stored import Box, StoredArray, cells, only_array
+from gapless._io.stored import Box, StoredArray, box_of, cells, only_array
 
 _LARGEST_CHUNK = 4 * MIB  # so that several cores compress each result
 _PICKLE = re.compile(r"['\"](numcodecs\.)?pickle['\"]")
@@ -88,7 +88,7 @@ class ZarrDraft(ZarrArray):
         self._written: list[Box] = []
 
     def __setitem__(self, index: Box, values: Array) -> None:
-        box = tuple(slice(*part.indices(n)[:2]) for part, n in zip(index, self.shape, strict=True))
+        box = box_of(index, self.shape)
         self._array[box] = values
         self._written.append(box)
 
