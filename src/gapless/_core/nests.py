@@ -14,7 +14,15 @@ Rebuild = Callable[[Visit, Any], Any]
 def map_leaves(visit: Visit, nest: Any) -> Any:
     """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf."""
     rebuild = _rebuilder(type(nest))  # type: ignore[arg-type]
-    return visit(nest) if rebuild is None else rebuild(visit, nest)
+    if rebuild is None:
+        return visit(nest)
+    try:
+        return rebuild(visit, nest)
+    except RecursionError:
+        raise ValueError(
+            f"A {type(nest).__name__} contains itself, or is nested hundreds deep, so its arrays "
+            "cannot be listed. Keep such a link in a plain object, which passes through unopened."
+        ) from None
 
 
 def leaves(nest: Any) -> list[Any]:
