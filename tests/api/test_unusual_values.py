@@ -230,3 +230,28 @@ def test_a_zarr_groups_summary_of_its_members_is_kept_true(tmp_path, version):
     group = zarr.open_group(path, mode="r")
     members = {name: member[:].tolist() for name, member in group.members()}
     assert members == {"old": list(range(5)), "new": list(range(5))}
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_an_item_that_contains_itself_is_an_error_that_names_the_fix(device, kind):
+    node = {"x": np.ones(2)}
+    node["children"] = [{"parent": node}]
+    results = gl.stream(same, kind([{"x": np.ones(2)}, node]), device=device)
+    assert next(results)["x"].tolist() == [1, 1]
+    with pytest.raises(ValueError, match=r"contains itself.*plain object"):
+        next(results)
+    linked = {"x": np.ones(2), "link": types.SimpleNamespace(to=node)}
+    assert next(gl.stream(same, [linked], device=device))["link"].to is node
+
+
+@pytest.mark.parametrize("chunk", [7, 200_000])
+@pytest.mark.parametrize("narrow", ["bfloat16", "float8_e5m2"])
+def test_a_float_that_numpy_lacks_goes_into_a_wider_out_by_value(device, narrow, chunk):
+    torch = pytest.importorskip("torch")
+    x = torch.linspace(-50, 50, 2 * chunk + 1).to(getattr(torch, narrow))
+    for out in (torch.zeros(len(x)), np.zeros(len(x), ">f8")):
+        gl.map(same, x, out=out, chunk=chunk, device=device)
+        assert np.array_equal(out, x.float())
+    for unsafe in (np.zeros(len(x), "i8"), torch.zeros(len(x), dtype=torch.float8_e4m3fn)):
+        with pytest.raises(TypeError, match=f"{narrow} cannot be cast"):
+            gl.map(same, x, out=unsafe, chunk=chunk, device=device)

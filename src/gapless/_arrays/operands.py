@@ -9,7 +9,7 @@ import numpy as np
 
 from gapless._arrays import rows
 from gapless._core.checks import show
-from gapless._core.dtypes import DType, Shape, travels
+from gapless._core.dtypes import DType, Shape, opaque_name, travels
 from gapless._devices.blocks import FileSpan, Host, byte_range
 from gapless._devices.device import Device
 from gapless._frameworks import leaves, tensors
@@ -71,6 +71,9 @@ class Operand:
         return None if self.host is None or self._rewrites_rows(index) else self.host[index]
 
     def write(self, index: Index, values: Any, device: Device) -> None:
+        if opaque_name(values.dtype) and values.dtype != self.dtype:
+            # NumPy would convert its bits, not its values.
+            values = tensors.as_tensor(values).float().numpy()
         if self.host is None:
             if values.size:
                 self.array[index] = values

@@ -16,6 +16,7 @@ from gapless._devices.device import Device
 from gapless._devices.results import new_result
 
 _JOINING_STEP = 64 * MIB
+_NARROW_FLOATS = ("bfloat16", "float8_")  # PyTorch's, whose every value is a float32 too
 
 
 class Region(NamedTuple):
@@ -75,6 +76,14 @@ def spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> I
     return index_along(ndim, axes, [slice(a, a + n) for a, n in zip(starts, lengths, strict=True)])
 
 
+def _casts_safely(source: DType, target: DType) -> bool:
+    if source == target or opaque_name(target):
+        return source == target
+    if name := opaque_name(source):
+        return name.startswith(_NARROW_FLOATS) and np.can_cast(np.float32, target, "safe")
+    return np.can_cast(source, target, "safe")
+
+
 class GivenOutlet(Outlet):
     def __init__(self, operand: Operand) -> None:
         super().__init__()
@@ -94,8 +103,7 @@ class GivenOutlet(Outlet):
             )
         if starts[0] + lengths[0] > totals[0]:
             raise self._wrong_length(axes[0], f"at least {starts[0] + lengths[0]}")
-        exotic = opaque_name(dtype) or opaque_name(out.dtype)
-        if dtype != out.dtype and (exotic or not np.can_cast(dtype, out.dtype, "safe")):
+        if not _casts_safely(dtype, out.dtype):
             has, needs = (opaque_name(kind) or kind for kind in (out.dtype, dtype))
             raise TypeError(
                 f"{out.name} has dtype {has}, and results of dtype {needs} cannot be cast "
