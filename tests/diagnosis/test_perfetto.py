@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gapless as gl
-from gapless._diagnosis import chart, run_rules
+from gapless._diagnosis import intervals, run_rules
 from gapless._diagnosis.readers import files
 from gapless._diagnosis.runs import Span
 
@@ -71,7 +71,7 @@ def test_a_trace_of_a_later_version_is_refused_with_the_fix(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 10))))
 def test_spans_take_as_many_rows_as_are_ever_open_at_once(times):
     spans = [Span("before", item, start, start + n) for item, (start, n) in enumerate(times)]
-    rows = chart.rows_of(spans)
+    rows = intervals.rows_of(spans)
     assert sorted(itertools.chain(*rows)) == spans
     assert all(a.end <= b.start for row in rows for a, b in itertools.pairwise(row))
     assert len(rows) == max(sum(s.start <= t < s.end for s in spans) for t in range(40))

@@ -15,7 +15,8 @@ from rich.console import Console
 from gapless._diagnosis import chart, page, profile_rules, run_rules, saving
 from gapless._diagnosis.profile import Profile
 from gapless._diagnosis.readers import cupti, files
-from gapless._diagnosis.report import Report, printable
+from gapless._diagnosis.report import Report
+from gapless._diagnosis.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gapless._core.sizes import KIB
-from gapless._diagnosis.profile import Call, Queue, Work
+from gapless._diagnosis.profile import GPU_STAGES, Call, Queue, Work
 
 SMALL = 64 * KIB  # a copy this small takes longer to issue than to run
 
-_ORDER = {"upload": 0, "compute": 1, "download": 2}
+_ORDER = {stage: place for place, stage in enumerate(GPU_STAGES)}
 _LATENCY = 20e-6  # work may start this long after it could, for no reason of the program's
 _PER_CALL = 50e-6  # the host's own time around one call
 _MANY = 32

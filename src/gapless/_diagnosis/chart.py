@@ -1,17 +1,17 @@
 """What a timeline shows: sections of lanes, each of rows of bars that do not overlap."""
 
-import heapq
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from gapless._core.sizes import format_size
-from gapless._diagnosis.profile import Call, Profile, Work
-from gapless._diagnosis.profile_rules import stretches
-from gapless._diagnosis.report import format_time, plural
+from gapless._diagnosis.loop import stretches
+from gapless._diagnosis.profile import GPU_STAGES, Call, Profile, Work
 from gapless._diagnosis.runs import ISSUE, LANES, RunLog
+from gapless._diagnosis.wording import format_time, plural
 
 _MOST_STACKED = 6  # more runs than this share their lanes, on one clock
+_CALLS = "CUDA calls"
 
 
 class Bar(NamedTuple):
@@ -35,32 +35,6 @@ class Chart:
     sections: list[Section]
     focus: tuple[float, float] | None = None
     """The first view, in seconds from the origin. By default it is everything."""
-
-
-class _Timed(Protocol):
-    @property
-    def start(self) -> float: ...
-    @property
-    def end(self) -> float: ...
-
-
-T = TypeVar("T", bound=_Timed)
-
-
-def rows_of(spans: Iterable[T]) -> list[list[T]]:
-    """Deal spans into as few rows as will hold them side by side, the top rows first."""
-    rows: list[list[T]] = []
-    taken: list[tuple[float, int]] = []
-    free: list[int] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        while taken and taken[0][0] <= span.start:
-            heapq.heappush(free, heapq.heappop(taken)[1])
-        row = heapq.heappop(free) if free else len(rows)
-        if row == len(rows):
-            rows.append([])
-        rows[row].append(span)
-        heapq.heappush(taken, (span.end, row))
-    return rows
 
 
 def of_runs(logs: Sequence[RunLog]) -> Chart:
@@ -101,21 +75,17 @@ def of_profile(profile: Profile) -> Chart:
     def item(call: Call | None) -> int:
         return -1 if call is None or call.work is None else items.setdefault(call, len(items))
 
-    cards: dict[int, dict[str, list[Bar]]] = {}
+    cards: dict[int, dict[str, list[Bar]]] = {
+        part.work[0].stream.device: {lane: [] for lane in (_CALLS, *GPU_STAGES)} for part in parts
+    }
     for each in profile.work:
-        empty: dict[str, list[Bar]] = {
-            "CUDA calls": [],
-            "upload": [],
-            "compute": [],
-            "download": [],
-        }
-        lane = cards.setdefault(each.stream.device, empty)[each.stage]
+        lane = cards[each.stream.device][each.stage]
         lane.append(Bar(each.start, each.end, item(each.call), _described(each), each.nbytes))
     for call in profile.calls:
         if call.end > origin and call.start < end:
             lanes = cards[call.work.stream.device if call.work else min(cards)]
             bar = Bar(max(origin, call.start), min(end, call.end), item(call), call.name)
-            lanes["CUDA calls"].append(bar)
+            lanes[_CALLS].append(bar)
     sections = [
         Section(f"GPU {card} {profile.cards.get(card, '')}".strip(), origin, lanes)
         for card, lanes in sorted(cards.items())

@@ -2,14 +2,45 @@
 
 import collections
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
-from gapless._diagnosis.profile import Work
+from gapless._diagnosis.profile import Profile, Work
 
 _ONE_OFF = 5  # times the longest pause that follows
 _LONG = 0.2  # of the time that follows
+_LAUNCH = 1e-3  # the most of a first call's time that counts
 
 
-def loop_start(work: Sequence[Work]) -> int:
+@dataclass(frozen=True)
+class Stretch:
+    """The set-up or the loop of one GPU."""
+
+    title: str
+    work: Sequence[Work]
+    start: float
+    end: float
+    setup: bool
+
+
+def stretches(profile: Profile) -> list[Stretch]:
+    cards: dict[int, list[Work]] = collections.defaultdict(list)
+    for each in profile.work:
+        cards[each.stream.device].append(each)
+    result = []
+    for card, work in sorted(cards.items()):
+        name, first, until = f"GPU {card}", _loop_start(work), float("-inf")
+        for title, part in (("set-up", work[:first]), ("loop", work[first:])):
+            if part:
+                issued = part[0].call.start if part[0].call else part[0].start
+                # A first launch may load its module for a second, which is no part of the work.
+                start = min(part[0].start, max(until, issued, part[0].start - _LAUNCH))
+                until = max(each.end for each in part)
+                label = f"{name}, {title}" if first else name
+                result.append(Stretch(label, part, start, until, title == "set-up"))
+    return result
+
+
+def _loop_start(work: Sequence[Work]) -> int:
     """Return the index of the loop's first piece of work; 0 where no loop shows."""
     first = _first_round(work)
     return first + _after_warm_up(work[first:])

@@ -8,7 +8,8 @@ import string
 from importlib import resources
 from typing import Any
 
-from gapless._diagnosis.chart import Bar, Chart, rows_of
+from gapless._diagnosis.chart import Bar, Chart
+from gapless._diagnosis.intervals import rows_of
 from gapless._diagnosis.report import Report
 
 

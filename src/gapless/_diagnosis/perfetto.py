@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from gapless._diagnosis.chart import rows_of
-from gapless._diagnosis.report import printable
+from gapless._diagnosis.intervals import rows_of
 from gapless._diagnosis.runs import LANES, Cutting, RunLog, Span
+from gapless._diagnosis.wording import printable
 
 VERSION = 1
 MARK = "gapless_trace"

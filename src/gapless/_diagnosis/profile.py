@@ -6,7 +6,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gapless._diagnosis.report import printable
+from gapless._diagnosis.wording import printable
+
+GPU_STAGES = ("upload", "compute", "download")
 
 Kind = Literal["upload", "download", "kernel", "memset", "device copy"]
 Role = Literal["copy", "blocking copy", "sync", "allocation", "stream wait", "other"]

@@ -3,16 +3,16 @@
 import collections
 import re
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gapless._core.sizes import MIB, format_size
 from gapless._diagnosis.blame import SMALL, Blame, is_small, serial_code
 from gapless._diagnosis.intervals import covered
-from gapless._diagnosis.loop import loop_start
-from gapless._diagnosis.profile import Call, Profile, Work
-from gapless._diagnosis.report import Finding, Report, format_time, plural, ranked, summed
+from gapless._diagnosis.loop import Stretch, stretches
+from gapless._diagnosis.profile import GPU_STAGES, Call, Profile, Work
+from gapless._diagnosis.report import Finding, Report, ranked, summed
+from gapless._diagnosis.wording import format_time, plural
 
-_STAGES = ("upload", "compute", "download")
 _NOTABLE = 0.05  # of the wall time
 _DOMINATES = 0.85  # of the serial sum
 _CHUNKS = 16  # into which any job could be cut
@@ -41,49 +41,22 @@ FIXES = {
 }
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """The set-up or the loop of one GPU."""
-
-    title: str
-    work: Sequence[Work]
-    start: float
-    end: float
-    setup: bool
-
-
-def stretches(profile: Profile) -> list[Stretch]:
-    cards: dict[int, list[Work]] = collections.defaultdict(list)
-    for each in profile.work:
-        cards[each.stream.device].append(each)
-    result = []
-    for card, work in sorted(cards.items()):
-        name, first, until = f"GPU {card}", loop_start(work), float("-inf")
-        for title, part in (("set-up", work[:first]), ("loop", work[first:])):
-            if part:
-                issued = part[0].call.start if part[0].call else part[0].start
-                # A first launch may load its module for a second, which is no part of the work.
-                start = min(part[0].start, max(until, issued, part[0].start - 1e-3))
-                until = max(each.end for each in part)
-                label = f"{name}, {title}" if first else name
-                result.append(Stretch(label, part, start, until, title == "set-up"))
-    return result
-
-
 def report_on(profile: Profile, title: str) -> Report:
     if not profile.work:
         verdict = "There is no GPU work in this profile: no kernel and no copy."
-        return Report(title, verdict, stages=dict.fromkeys(_STAGES, 0.0), counts=_counts(profile))
+        return Report(
+            title, verdict, stages=dict.fromkeys(GPU_STAGES, 0.0), counts=_counts(profile)
+        )
     threads: dict[Hashable, list[Call]] = collections.defaultdict(list)
     for call in profile.calls:
         threads[call.thread].append(call)
-    spans = stretches(profile)
-    parts = [_Analysis(stretch, profile, threads).report() for stretch in spans]
+    found = stretches(profile)
+    parts = [_Analysis(stretch, profile, threads).report() for stretch in found]
     if len(parts) == 1:
         return replace(parts[0], title=title, counts=_counts(profile))
-    loops = [part for part, stretch in zip(parts, spans, strict=True) if not stretch.setup]
+    loops = [part for part, stretch in zip(parts, found, strict=True) if not stretch.setup]
     main = max(loops, key=lambda part: part.best)
-    wall = max(s.end for s in spans) - min(s.start for s in spans)
+    wall = max(s.end for s in found) - min(s.start for s in found)
     several = len(loops) > 1
     return Report(
         title,
@@ -92,7 +65,7 @@ def report_on(profile: Profile, title: str) -> Report:
         wall - (main.wall - main.best),
         main.bottleneck,
         stages=summed(part.stages for part in parts),
-        workers=dict.fromkeys(_STAGES, len(loops)) if several else {},
+        workers=dict.fromkeys(GPU_STAGES, len(loops)) if several else {},
         nbytes=summed(part.nbytes for part in parts),
         counts=_counts(profile),
         findings=ranked(
@@ -130,7 +103,7 @@ class _Analysis:
     ) -> None:
         self._stretch, self._wall = stretch, stretch.end - stretch.start
         work = stretch.work
-        self._by_stage = {stage: [w for w in work if w.stage == stage] for stage in _STAGES}
+        self._by_stage = {stage: [w for w in work if w.stage == stage] for stage in GPU_STAGES}
         self._busy = {s: covered((w.start, w.end) for w in ws) for s, ws in self._by_stage.items()}
         self._copies = self._by_stage["upload"] + self._by_stage["download"]
         self._link = _link_rate(self._copies, profile.cards.get(work[0].stream.device, ""))

@@ -11,6 +11,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from gapless._diagnosis.wording import format_time, plural
+
 _BAR = 24  # characters for a stage that is busy all the time
 _MOST_PARTS = 4  # past this, only their sum is printed
 
@@ -140,27 +142,6 @@ def summed(tables: Iterable[dict[str, Any]]) -> dict[str, Any]:
         for name, value in table.items():
             total[name] = total.get(name, 0) + value
     return total
-
-
-def format_time(seconds: float) -> str:
-    if seconds >= 99.95:
-        return f"{seconds:.0f} s"
-    if seconds >= 0.9995:
-        return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.0f} µs"
-
-
-def plural(count: int, noun: str) -> str:
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun[:-1]}ies" if noun.endswith("y") else f"{count:,} {noun}s"
-
-
-def printable(name: object, most: int = 300) -> str:
-    """Return a name from a file with nothing in it that a terminal would act on."""
-    text = str(name)
-    text = text if len(text) <= most else text[: most - 1] + "…"
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def _terminal_section(report: Report) -> list[RenderableType]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from gapless._core.sizes import MIB, format_size
 from gapless._core.spans import STAGES
 from gapless._diagnosis.intervals import covered
-from gapless._diagnosis.report import Finding, Report, format_time, plural, ranked, summed
+from gapless._diagnosis.report import Finding, Report, ranked, summed
 from gapless._diagnosis.runs import ISSUE, RunLog
+from gapless._diagnosis.wording import format_time, plural
 
 _DOMINATES = 0.85  # of the serial sum
 _NOTABLE = 0.15  # of the wall time

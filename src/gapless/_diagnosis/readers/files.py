@@ -16,8 +16,8 @@ from typing import IO
 from gapless._core.sizes import GIB, MIB, format_size
 from gapless._diagnosis.profile import Profile
 from gapless._diagnosis.readers import chrome, nsight
-from gapless._diagnosis.report import printable
 from gapless._diagnosis.runs import RunLog
+from gapless._diagnosis.wording import printable
 
 MOST_BYTES = GIB
 """Of JSON, or of a compressed database, once it is unpacked."""
@@ -103,9 +103,8 @@ def _read_database(source: Path | bytearray, head: bytes, size: int) -> Profile:
     page, pages = struct.unpack(">16xH10xI", head[:32].ljust(32, b"\xff"))
     if size < (65536 if page == 1 else page) * pages:
         raise ValueError(f"it is cut off: the database stops short after {format_size(size)}")
-    on_disk = isinstance(source, Path)
     address = f"{source.absolute().as_uri()}?mode=ro" if isinstance(source, Path) else ":memory:"
-    with contextlib.closing(sqlite3.connect(address, uri=on_disk)) as database:
+    with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
         if not isinstance(source, Path):
             database.deserialize(source)
         return nsight.read(database)
