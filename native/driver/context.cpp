@@ -17,9 +17,13 @@ Context::Scope::Scope(const Context& context) : driver_(context.driver) {
   if (current == context.handle_) return;
   driver_.check(driver_.context_push(context.handle_), "cuCtxPushCurrent");
   pushed_ = true;
+  // This is a thread beside the framework's. In the default mode its first look at an event would
+  // fail while `fn` captures a graph, and spoil the capture.
+  swapped_ = driver_.swap_capture_mode && driver_.swap_capture_mode(&capture_mode_) == cu::success;
 }
 
 Context::Scope::~Scope() {
+  if (swapped_) driver_.swap_capture_mode(&capture_mode_);
   Handle popped;
   if (pushed_) driver_.context_pop(&popped);
 }

@@ -22,7 +22,8 @@ class Context {
 
    private:
     const Driver& driver_;
-    bool pushed_ = false;
+    bool pushed_ = false, swapped_ = false;
+    int capture_mode_ = cu::capture_thread_local;
   };
 
   // For destructors: runs `call` in the context, unless that has become impossible.

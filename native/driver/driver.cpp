@@ -24,6 +24,8 @@ const Driver& load_cuda() {
   if (!table.name) throw std::runtime_error("libcuda.so.1 has no " #symbol);
     GAPLESS_DRIVER_FUNCTIONS(GAPLESS_LOAD)
 #undef GAPLESS_LOAD
+    table.swap_capture_mode = reinterpret_cast<decltype(table.swap_capture_mode)>(
+        dlsym(library, "cuThreadExchangeStreamCaptureMode"));
     return table;
   }();
   return driver;

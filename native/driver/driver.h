@@ -19,7 +19,7 @@ constexpr Status success = 0, invalid_value = 1, out_of_memory = 2, invalid_devi
                  already_registered = 712, not_registered = 713;
 constexpr unsigned stream_non_blocking = 1, event_without_timing = 2, register_portable_mapped = 3;
 constexpr int pointer_memory_type = 2, pointer_range_start = 11, pointer_range_size = 12;
-constexpr int device_uses_host_page_tables = 100;
+constexpr int device_uses_host_page_tables = 100, capture_thread_local = 1;
 constexpr unsigned memory_host = 1, memory_device = 2;
 }  // namespace cu
 
@@ -66,6 +66,8 @@ struct Driver {
 
   // Declares that the host reads or writes these bytes now. Only the simulator listens.
   Status (*host_access)(const void*, std::size_t, bool write) = nullptr;
+  // Swaps this thread's mode of stream capture. The simulator captures no graphs, and lacks it.
+  Status (*swap_capture_mode)(int*) = nullptr;
 
   std::string describe(Status status) const;
   void check(Status status, const char* call) const;
