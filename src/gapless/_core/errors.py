@@ -4,6 +4,15 @@ _OUT_OF_MEMORY = 2
 # After these CUDA fails every later call: a bad address or instruction, a device-side assertion,
 # a watchdog's timeout, an uncorrectable memory error.
 _FATAL = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+# Where a framework has no type for a lack of memory, its message has one of these.
+_NO_ROOM = (
+    "RESOURCE_EXHAUSTED",  # JAX
+    "CUDA_ERROR_OUT_OF_MEMORY",  # Numba, and the driver
+    "cudaErrorMemoryAllocation",  # CuPy, outside its pool
+    "CUDA error: out of memory",  # PyTorch, outside its cache
+    "can't allocate memory",  # PyTorch on the CPU
+    "_ALLOC_FAILED",  # cuBLAS, cuFFT and their kin
+)
 
 
 class Error(Exception):
@@ -58,4 +67,4 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether `error` is any framework's way of saying that memory ran out."""
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    return any(word in str(error) for word in ("RESOURCE_EXHAUSTED", "CUDA_ERROR_OUT_OF_MEMORY"))
+    return any(word in str(error) for word in _NO_ROOM)
