@@ -5,24 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import LARGE, assert_same, random_array
+from engine.samples import MEMORY, SIZES, arrays, assert_all_same
+from support import assert_same
 
 import gapless as gl
-
-SIZES = pytest.mark.parametrize("size", [16, 20_000, LARGE])
-MEMORY = pytest.mark.parametrize("empty", [np.empty, gl.pinned_empty])
-
-
-def arrays(size, empty=np.empty, count=6):
-    made = [empty(size) for _ in range(count)]
-    for seed, array in enumerate(made):
-        array[...] = random_array(size, seed=seed)
-    return made
-
-
-def assert_all_same(results, expected):
-    for got, wanted in zip(results, expected, strict=True):
-        assert_same(got, wanted)
 
 
 @SIZES
@@ -125,7 +111,7 @@ def test_a_result_from_another_allocator_lives_until_it_is_copied(card, size):
         with card.on(its_stream):
             y = card.ndarray(x.shape, x.dtype)
         its_stream.synchronize()
-        return SimpleNamespace(__cuda_array_interface__=y.assign(x))
+        return SimpleNamespace(__cuda_array_interface__=y.assign(x).__cuda_array_interface__)
 
     assert_all_same(gl.stream(fn, given), given)
     assert_all_same([y.get() for y in list(gl.stream(fn, given, download=False))], given)

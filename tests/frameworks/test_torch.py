@@ -1,6 +1,8 @@
+import contextlib
+
 import numpy as np
 import pytest
-from support import LARGE, assert_same, random_array
+from support import LARGE, assert_same, notes, random_array
 
 import gapless as gl
 
@@ -79,3 +81,70 @@ def test_bfloat16_without_torch_is_an_error_that_names_the_fix():
 def test_a_tensor_made_by_before_means_torch(device):
     y = gl.map(torch.sqrt, np.full(4, 4.0), before=torch.from_numpy, chunk=2, device=device)
     assert y.tolist() == [2, 2, 2, 2]
+
+
+def settings():
+    product = torch.ones(1, 1, device="cpu") @ torch.ones(1, 1, device="cpu")
+    inferring = torch.is_inference_mode_enabled()
+    return f"{product.dtype} {torch.empty(0).device} {torch.is_grad_enabled()} {inferring}"
+
+
+@contextlib.contextmanager
+def on_meta_by_default():
+    torch.set_default_device("meta")
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.autocast("cpu", torch.float16),
+        on_meta_by_default,
+    ],
+)
+def test_the_source_and_the_callbacks_run_under_the_callers_settings(setting):
+    def note(seen):
+        return [*seen, settings()]
+
+    with setting():
+        source = (note([]) for _ in range(2))
+        results = gl.stream(note, source, before=note, after=note, device="cpu")
+        assert list(results) == [[settings()] * 4] * 2
+
+
+def test_a_source_and_fn_may_refill_a_sparse_tensor(device):
+    def source():
+        buffer = torch.eye(2).to_sparse()
+        for _ in range(4):
+            yield buffer.mul_(2)
+
+    total = torch.zeros(2, 2).to_sparse()
+    results = list(gl.stream(total.add_, source(), device=device))
+    assert [y.sum().item() for y in results] == [4, 12, 28, 60]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("ulonglong", "uint64"), ("bfloat16", "bfloat16"), ("float8_e5m2", "float8_e5m2")],
+)
+def test_a_dtype_that_torch_has_is_taken_under_any_of_its_names(device, name, expected):
+    pytest.importorskip("ml_dtypes")
+    y = gl.map(lambda x: x, np.arange(6).astype(name), chunk=4, using="torch", device=device)
+    assert (y.dtype, y.tolist()) == (getattr(torch, expected), list(range(6)))
+
+
+def test_a_dtype_that_torch_lacks_is_an_error_that_names_the_fix(device):
+    with pytest.raises(TypeError, match=r"PyTorch has no dtype float128\. Convert"):
+        gl.map(lambda x: x, np.ones(3, np.longdouble), using="torch", device=device)
+
+
+def test_when_torch_exhausts_the_host_its_error_names_a_chunk():
+    with pytest.raises(RuntimeError) as caught:
+        gl.map(lambda _: torch.empty(1 << 60, dtype=torch.uint8), torch.ones(4), device="cpu")
+    assert "chunk=2" in notes(caught.value)

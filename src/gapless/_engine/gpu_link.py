@@ -164,11 +164,12 @@ class GpuLink(Link):
         block = self.adapter.adopt(leaf)
         if block is None:
             return leaves.host_array(leaf)
-        if self.adapter.borrows(leaf):
-            # Another allocator owns the memory, and knows nothing of our copy out of it.
-            block = self._copy(block)
-            self._hold(item, leaf)
-        return block
+        if not self.adapter.borrows(leaf):
+            return block
+        # Another allocator owns the memory, and knows nothing of our copy out of it.
+        copy = self._copy(block)
+        self._hold(item, (leaf, block))
+        return copy
 
     def _copy(self, block: Any) -> Any:
         described = self.adapter.at_hand(block)
@@ -181,10 +182,10 @@ class GpuLink(Link):
         return copy
 
     def _is_block(self, leaf: Any) -> bool:
-        return leaves.on_gpu(leaf) if self._real else leaves.host_array(leaf) is not None
+        return leaves.is_block(leaf) if self._real else leaves.host_array(leaf) is not None
 
     def layout_of(self, leaf: Any) -> Layout | None:
-        if self._real and leaves.on_gpu(leaf):
+        if self._real and leaves.is_block(leaf):
             return self.adapter.layout(leaf)
         return super().layout_of(leaf)
 

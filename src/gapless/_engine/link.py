@@ -113,7 +113,7 @@ class Link:
             array = leaves.host_array(leaf)
             if array is None:
                 item.foreign = item.foreign or leaves.on_gpu(leaf)
-                return self._keep_other(leaf)
+                return leaves.keep(leaf)
             item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
             return self.device.stage(array)
 
@@ -124,19 +124,12 @@ class Link:
         return nests.map_leaves(self._duplicate, value)
 
     def _duplicate(self, leaf: Any) -> Any:
-        if leaves.on_gpu(leaf):
-            return leaves.copy_on_gpu(leaf)
-        if tensors.is_tensor(leaf):
-            return leaf.clone()
         if not isinstance(leaf, np.ndarray):
-            return leaves.copy_other(leaf)
+            return leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
         plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
         if plain and leaf.nbytes > SMALL and leaf.dtype.kind in "biufc":
             return self.device.stage(leaf)
         return leaf.copy(order="K")
-
-    def _keep_other(self, leaf: Any) -> Any:
-        return leaves.copy_on_gpu(leaf) if leaves.on_gpu(leaf) else leaves.copy_other(leaf)
 
     # Up
 

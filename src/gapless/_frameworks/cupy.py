@@ -39,7 +39,9 @@ class CupyAdapter(Adapter):
         if isinstance(leaf, cupy.ndarray):
             return leaf if leaf.data.device_id == self._ordinal else leaf.copy()
         if tensors.is_tensor(leaf):
-            return cupy.from_dlpack(leaf.detach()) if leaf.is_cuda else None
+            # DLPack would drop a lazy negation without a word.
+            taken = leaf.is_cuda and tensors.is_plain(leaf)
+            return cupy.from_dlpack(tensors.resolved(leaf)) if taken else None
         return cupy.asarray(leaf) if hasattr(leaf, "__cuda_array_interface__") else None
 
     def at_hand(self, leaf: Any) -> tuple[int, Shape, DType] | None:

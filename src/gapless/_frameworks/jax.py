@@ -49,6 +49,8 @@ class JaxAdapter(CupyAdapter):
             return None  # a random key, which has no numbers to download
         if leaf.size == 0:
             return cupy.empty(leaf.shape, leaf.dtype)
-        if leaf.devices() != {self._card}:
-            return cupy.asarray(np.asarray(leaf))
-        return cupy.from_dlpack(leaf)
+        # `fn` may donate what it returned, and JAX would overwrite it before it has been read.
+        array = jax.numpy.copy(leaf)
+        if array.devices() != {self._card}:
+            return cupy.asarray(np.asarray(array))
+        return cupy.from_dlpack(array)

@@ -41,7 +41,24 @@ def on_gpu(leaf: Any) -> bool:
     return is_cupy(leaf) or (tensors.is_tensor(leaf) and leaf.is_cuda)
 
 
-def copy_on_gpu(leaf: Any) -> Any:
+def is_block(leaf: Any) -> bool:
+    """Tell whether a leaf is on a GPU and can travel, as a sparse tensor cannot."""
+    return is_cupy(leaf) or (tensors.is_tensor(leaf) and leaf.is_cuda and tensors.is_plain(leaf))
+
+
+def is_numba(leaf: Any) -> bool:
+    arrays = sys.modules.get("numba.cuda.cudadrv.devicearray")
+    return arrays is not None and isinstance(leaf, getattr(arrays, "DeviceNDArray", ()))
+
+
+def keep(leaf: Any) -> Any:
+    """Copy a leaf that is no host array out of its maker's reach, for use on another thread."""
+    if on_gpu(leaf):
+        return _copy_on_gpu(leaf)
+    return _copy_numba(leaf) if is_numba(leaf) else copy_other(leaf)
+
+
+def _copy_on_gpu(leaf: Any) -> Any:
     """Copy a GPU array on this thread's current stream, and wait for the copy."""
     if is_cupy(leaf):
         with leaf.device:
@@ -50,6 +67,16 @@ def copy_on_gpu(leaf: Any) -> Any:
     else:
         copy = leaf.clone()
         sys.modules["torch"].cuda.current_stream(leaf.device).synchronize()
+    return copy
+
+
+def _copy_numba(leaf: Any) -> Any:
+    # Numba frees memory only once the whole device is idle, so any stream may use the copy.
+    cuda = sys.modules["numba.cuda"]
+    with cuda.gpus[leaf.gpu_data.context.device.id]:
+        copy = cuda.device_array_like(leaf)
+        copy.copy_to_device(leaf)
+        cuda.default_stream().synchronize()
     return copy
 
 
@@ -63,4 +90,4 @@ def copy_other(leaf: Any) -> Any:
         return type(leaf).from_buffer_copy(leaf)
     if isinstance(leaf, memoryview) and not isinstance(leaf.obj, bytes):
         return np.array(leaf).data
-    return leaf
+    return leaf.clone() if tensors.is_tensor(leaf) and not tensors.is_plain(leaf) else leaf

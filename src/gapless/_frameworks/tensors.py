@@ -3,11 +3,15 @@
 import contextlib
 import functools
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gapless._core.dtypes import Array, DType, opaque, opaque_name
+
+# By number: `ulonglong` equals `uint64`, and some of ml_dtypes' types have the kind of a float.
+_TAKEN_FROM_NUMPY = frozenset(np.dtype(code).num for code in "?bBhHiIlLqefdFD")
 
 
 def is_tensor(value: object) -> bool:
@@ -21,12 +25,31 @@ def is_module(value: object) -> bool:
 
 
 def modes() -> contextlib.AbstractContextManager[Any]:
-    """Return a context that gives another thread this one's grad and inference modes."""
-    torch = sys.modules.get("torch")
-    mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if torch is not None and hasattr(torch, "no_grad") and not torch.is_grad_enabled():
-        mode = torch.inference_mode() if torch.is_inference_mode_enabled() else torch.no_grad()
-    return mode
+    """Return a context that gives another thread the settings that PyTorch keeps for this one."""
+    torch: Any = sys.modules.get("torch")
+    # Another thread may be halfway through importing it, and this name is among the last.
+    if not hasattr(torch, "compile"):
+        return contextlib.nullcontext()
+    settings = [torch.inference_mode] if torch.is_inference_mode_enabled() else []
+    if not torch.is_grad_enabled():
+        settings.append(torch.no_grad)
+    if torch.cuda.is_initialized() and (ordinal := torch.cuda.current_device()):
+        settings.append(functools.partial(torch.cuda.device, ordinal))
+    if (default := torch.get_default_device()).type != "cpu":
+        settings.append(functools.partial(torch.device, default))
+    for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        # The thread never leaves the context, so cached casts of weights would go stale.
+        dtype = torch.get_autocast_dtype(kind)
+        settings.append(functools.partial(torch.autocast, kind, dtype, cache_enabled=False))
+    return _applied(settings)
+
+
+@contextlib.contextmanager
+def _applied(settings: Iterable[Callable[[], Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for setting in settings:
+            stack.enter_context(setting())
+        yield
 
 
 def is_plain(tensor: Any) -> bool:
@@ -55,8 +78,13 @@ def torch_dtype(dtype: DType) -> Any:
     return found
 
 
+def resolved(tensor: Any) -> Any:
+    """Return a tensor whose memory holds its values, which a lazy conjugate or negative lacks."""
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
 def as_array(tensor: Any) -> Array:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = resolved(tensor)
     dtype = numpy_dtype(tensor.dtype)
     if dtype.names:
         tensor = tensor.view(torch_dtype(np.dtype(f"i{dtype.itemsize}")))
@@ -66,6 +94,7 @@ def as_array(tensor: Any) -> Array:
 
 def as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype.kind != "V":
+    if array.dtype.num in _TAKEN_FROM_NUMPY:
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
+    dtype = torch_dtype(array.dtype)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)

@@ -9,9 +9,11 @@ from gapless._core.dtypes import Array, DType, Layout, Shape
 from gapless._core.errors import DeviceError
 from gapless._devices.gpu import Gpu
 from gapless._frameworks import tensors
-from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.adapter import LEGACY_STREAM, NO_SCOPE, Adapter
 from gapless._frameworks.numpy import NumpyAdapter
 from gapless._frameworks.sim import SimAdapter
+
+_LEGACY_BY_NAME = 1  # the CUDA array interface forbids 0
 
 
 def _is_compact(tensor: Any) -> bool:
@@ -51,7 +53,7 @@ class TorchAdapter(_Tensors):
                 f"PyTorch {torch.__version__} cannot use {device.name}. Install a CUDA build of "
                 'it that suits the driver, or pass device="cpu".'
             )
-        self._ordinal = device.ordinal
+        self._context, self._ordinal = device.context, device.ordinal
         self._device = torch.device("cuda", device.ordinal)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
@@ -75,10 +77,26 @@ class TorchAdapter(_Tensors):
         if not isinstance(leaf, torch.Tensor):
             if not hasattr(leaf, "__cuda_array_interface__"):
                 return None
-            leaf = torch.as_tensor(leaf, device=self._device)
+            leaf = self._view(leaf)
         if not leaf.is_cuda or not tensors.is_plain(leaf):
             return None
         return leaf.detach().to(self._device)
+
+    def _view(self, array: Any) -> Any:
+        """Return another framework's array as a tensor, ready in the current stream's order."""
+        description = array.__cuda_array_interface__
+        if min(strides := description.get("strides") or (0,)) < 0:
+            # PyTorch would abort the process.
+            raise ValueError(
+                f"fn returned an array with strides {strides}, and PyTorch takes no negative "
+                "ones. Return a copy of it."
+            )
+        if (named := description.get("stream")) is not None:
+            theirs, ours = LEGACY_STREAM if named == _LEGACY_BY_NAME else named, self.stream()[0]
+            if theirs != ours:
+                # The interface leaves this wait to its reader, and PyTorch leaves it out.
+                self._context.record(theirs).block(ours)
+        return torch.as_tensor(array, device=self._device)
 
     def at_hand(self, leaf: Any) -> tuple[int, Shape, DType] | None:
         if type(leaf) is not torch.Tensor or leaf.device != self._device:

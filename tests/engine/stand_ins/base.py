@@ -1,0 +1,96 @@
+"""What they share: a current stream for each thread, and memory that is reused in its order."""
+
+import contextlib
+import math
+import threading
+
+import numpy as np
+
+from gapless._devices.blocks import byte_range
+from gapless._native import Sim, SimMemory, Stream
+
+
+class Queue:
+    """A stream, under the names of each framework. Without an owner it is the legacy one."""
+
+    def __init__(self, context, owner=None):
+        self._context, self._owner = context, owner
+        self.ptr = self.cuda_stream = owner.handle if owner else 0
+
+    def synchronize(self):
+        self._context.synchronize(self.ptr)
+
+
+class Framework:
+    def __init__(self, context, kind):
+        self.context, self._current, self.legacy = context, threading.local(), Queue(context)
+        self.kind = type(kind.__name__, (kind,), {"framework": self})
+
+    def current_stream(self, device=None):
+        return getattr(self._current, "stream", self.legacy)
+
+    def new_stream(self):
+        return Queue(self.context, Stream(self.context))
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        previous, self._current.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            self._current.stream = previous
+
+    def array(self, values):
+        array = self.kind(values.shape, values.dtype)
+        assert self.context.send(values.copy(), array.address, self.current_stream().ptr)
+        return array
+
+
+class Array:
+    framework: Framework
+    memory: np.ndarray
+    """A view of the card's memory, which is freed with the last view."""
+
+    def __init__(self, shape, dtype):
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        self.memory = np.ndarray(shape, dtype, SimMemory(self._context, nbytes, self._stream))
+
+    @classmethod
+    def over(cls, memory):
+        array = cls.__new__(cls)
+        array.memory = memory
+        return array
+
+    shape = property(lambda self: self.memory.shape)
+    dtype = property(lambda self: self.memory.dtype)
+    size = property(lambda self: self.memory.size)
+    nbytes = property(lambda self: self.memory.nbytes)
+    address = property(lambda self: self.memory.ctypes.data)
+    _context = property(lambda self: self.framework.context)
+    _stream = property(lambda self: self.framework.current_stream().ptr)
+
+    def __getitem__(self, index):
+        return self.over(self.memory[index])
+
+    def __dlpack__(self, stream):
+        self._context.record(self._stream).block(stream)
+        return self.memory
+
+    def assign(self, other, change=None):
+        source = other.memory
+        if source.flags.c_contiguous and change is None:
+            self._context.copy(self.address, other.address, self.nbytes, self._stream)
+        else:
+            start, stop = byte_range(source, other.address)
+            Sim.launch(self._context, self._stream, start, stop - start)
+            values = np.ascontiguousarray(source if change is None else change(source))
+            Sim.store(self._context, self._stream, self.address, values)
+        return self
+
+    def copy(self, order="C"):
+        return type(self)(self.shape, self.memory.dtype).assign(self)
+
+    def get(self):
+        values = np.empty(self.shape, self.memory.dtype)
+        self._context.receive(values, self.address, self._stream)
+        return values

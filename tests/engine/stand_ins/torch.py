@@ -1,0 +1,111 @@
+"""Tensors on the card. Those on the host are plain NumPy arrays."""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+from engine.stand_ins.base import Array, Framework
+
+
+class DType:
+    def __init__(self, name):
+        self.numpy = np.dtype(name)
+
+    def __str__(self):
+        return f"torch.{self.numpy}"
+
+
+class Tensor(Array):
+    is_cuda, device, layout = True, ("cuda", 0), "strided"
+    is_cpu = is_quantized = is_nested = requires_grad = False
+    lazy = None
+    """What has yet to be done to the values in memory. DLPack hands over only the memory."""
+
+    dtype = property(lambda self: getattr(self.framework, self.memory.dtype.name))
+
+    def data_ptr(self):
+        return self.address
+
+    def numel(self):
+        return self.size
+
+    def is_contiguous(self):
+        return self.memory.flags.c_contiguous
+
+    def is_conj(self):
+        return self.lazy is np.conj
+
+    def is_neg(self):
+        return self.lazy is np.negative
+
+    def resolve_conj(self):
+        return self.clone() if self.is_conj() else self
+
+    def resolve_neg(self):
+        return self.clone() if self.is_neg() else self
+
+    def detach(self):
+        return self
+
+    def to(self, device):
+        return self
+
+    def permute(self, order):
+        return self.over(self.memory.transpose(order))
+
+    def copy_(self, other):
+        return self.assign(other, other.lazy)
+
+    def clone(self):
+        copy = type(self)(self.shape, self.memory.dtype).copy_(self)
+        copy.layout = self.layout
+        return copy
+
+
+class Torch(Framework):
+    strided, dtype = "strided", DType
+    float64, complex128 = DType("f8"), DType("c16")
+
+    def __init__(self, context):
+        super().__init__(context, Tensor)
+        self.Tensor, self.compile = self.kind, None
+        self.cuda = SimpleNamespace(
+            is_available=lambda: True,
+            is_initialized=lambda: True,
+            current_device=lambda: getattr(self._current, "ordinal", 0),
+            current_stream=self.current_stream,
+            device=self._on_card,
+        )
+
+    @contextlib.contextmanager
+    def _on_card(self, ordinal):
+        previous, self._current.ordinal = self.cuda.current_device(), ordinal
+        try:
+            yield
+        finally:
+            self._current.ordinal = previous
+
+    def is_grad_enabled(self):
+        return True
+
+    def is_inference_mode_enabled(self):
+        return False
+
+    def is_autocast_enabled(self, kind):
+        return False
+
+    def get_default_device(self):
+        return SimpleNamespace(type="cpu")
+
+    def device(self, kind, ordinal):
+        return kind, ordinal
+
+    def empty(self, shape, dtype, device):
+        return self.Tensor(shape, dtype.numpy)
+
+    def from_numpy(self, array):
+        return array
+
+    def as_tensor(self, foreign, device):
+        # Like the real one, this does not look at the stream that the interface names.
+        return self.Tensor.over(foreign.__cuda_array_interface__["data"])
