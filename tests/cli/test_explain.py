@@ -124,6 +124,7 @@ REFUSALS = {
     "other events": (lambda: kernels(cat="v8"), "no events of gapless or of the PyTorch"),
     "no stream": (lambda: kernels(args={}), "lacks 'stream'"),
     "odd time": (lambda: kernels(dur=float("nan")), "length nan"),
+    "odd total": (lambda: fixture("trace-v1.json").replace(b'ed":0.0', b'ed":NaN'), "nan seconds"),
     "odd type": (lambda: kernels(ts=[]), "wrong type"),
     "other sqlite": (lambda: database("CREATE TABLE t (x)"), "not an export of Nsight"),
     "odd sqlite": (lambda: database("CREATE TABLE StringIds (x)"), "unknown version"),

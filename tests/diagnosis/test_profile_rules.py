@@ -135,6 +135,26 @@ def test_each_gpu_is_judged_by_itself():
     assert (finding.code, finding.message[:6]) == ("host-sync", "GPU 1:")
 
 
+def test_fetching_single_numbers_is_not_told_to_pin_memory():
+    card = Card()
+    for _ in range(8):
+        card.issue("kernel", 0)
+        card.issue("download", 0, 1e-9, pageable=True)
+    fixes = {finding.code: finding.fix for finding in card.report().findings}
+    assert ".item()" in fixes["pageable-copy"]
+    card.issue("download", 0, pageable=True)
+    assert FIXES["pageable-copy"] in [finding.fix for finding in card.report().findings]
+
+
+def test_clocks_that_disagree_do_not_make_the_analysis_quadratic(monkeypatch):
+    card, looks, role = Card().depth_first(200, sync=True), itertools.count(), Call.role.fget
+    for call in card.calls:
+        call.start, call.end = call.start + 60, call.end + 60
+    monkeypatch.setattr(Call, "role", property(lambda call: (next(looks), role(call))[1]))
+    card.report()
+    assert next(looks) < 3 * len(card.calls)
+
+
 def test_a_driver_call_inside_a_runtime_call_is_not_counted_twice():
     calls = [Call("cudaStreamSynchronize", 0, 3), Call("cuStreamSynchronize", 1, 2)]
     assert report_on(assemble([], calls), "nested").counts["stream_syncs"] == 1

@@ -131,7 +131,8 @@ class Blame:
     def _on_host(self, issuer: Call, start: float, end: float, causes: list[_Cause]) -> None:
         """Share the time from `start` to `end` among what the issuing thread did meanwhile."""
         calls = self._threads[issuer.thread]
-        index = bisect.bisect_right(calls, issuer.start, key=lambda call: call.start)
+        # Where a profiler's clocks disagree, any number of calls may lie between the two times.
+        index = bisect.bisect_right(calls, min(issuer.start, end), key=lambda call: call.start)
         own = 0.0
         while index and end > start:
             index -= 1

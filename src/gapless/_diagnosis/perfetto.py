@@ -5,7 +5,7 @@ All that a report needs is in the events, so a bare list of them reads the same.
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -91,7 +91,7 @@ def times(event: Event, origin: float = 0) -> tuple[float, float]:
 def _log(event: Event) -> RunLog:
     args, cut = event["args"], event["args"]["cutting"]
 
-    def table(name: str, kind: type) -> Any:
+    def table(name: str, kind: Callable[[Any], float]) -> Any:
         return {lane: kind(args[name][lane]) for lane in LANES if lane in args[name]}
 
     return RunLog(
@@ -102,13 +102,19 @@ def _log(event: Event) -> RunLog:
         workers=table("workers", int),
         cutting=None if cut is None else _cutting(cut),
         items=int(args["items"]),
-        busy=table("busy", float),
+        busy=table("busy", _seconds),
         nbytes=table("nbytes", int),
         waits=int(args["waits"]),
-        waited=float(args["waited"]),
-        gil=table("gil", float),
+        waited=_seconds(args["waited"]),
+        gil=table("gil", _seconds),
         forgotten=int(args["forgotten"]),
     )
+
+
+def _seconds(value: Any) -> float:
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"a run has a total of {value} seconds")
+    return float(value)
 
 
 def _cutting(cut: dict[str, Any]) -> Cutting:

@@ -10,11 +10,10 @@ from gapless._diagnosis.blame import SMALL, Blame, is_small, serial_code
 from gapless._diagnosis.intervals import covered
 from gapless._diagnosis.loop import Stretch, stretches
 from gapless._diagnosis.profile import GPU_STAGES, Call, Profile, Work
-from gapless._diagnosis.report import Finding, Report, ranked, summed
+from gapless._diagnosis.report import DOMINATES, Finding, Report, ranked, summed
 from gapless._diagnosis.wording import format_time, plural
 
 _NOTABLE = 0.05  # of the wall time
-_DOMINATES = 0.85  # of the serial sum
 _CHUNKS = 16  # into which any job could be cut
 
 # What pinned copies reach on a card's link, in bytes a second, when both directions are in use.
@@ -36,9 +35,14 @@ FIXES = {
     "alloc-in-loop": "Allocate once before the loop, or use a pool (cudaMallocAsync, or the "
     "framework's own).",
     "small-copies": "Gather the pieces into one buffer, and copy 1 MiB or more at a time.",
-    "gpu-idle": "Prepare the next item on other threads (before= and workers=), move that work to "
-    "the GPU, or launch larger kernels.",
+    "gpu-idle": "Prepare the next item on other threads (as gl.stream's before= does), move that "
+    "work to the GPU, or launch fewer and larger kernels.",
 }
+# Pinned memory would not help here: the program wants the number, and would wait for it anyway.
+_FIX_FOR_NUMBERS = (
+    "Keep single numbers on the GPU: .item(), float(), print and if each fetch one, and wait."
+)
+_WIDEST_NUMBER = 16
 
 
 def report_on(profile: Profile, title: str) -> Report:
@@ -111,7 +115,7 @@ class _Analysis:
         self._blame = Blame(work, threads)
         self._blame.charge_gaps(self._busiest, stretch.start)
         self._ideal = {s: busy - sum(self._excess(s).values()) for s, busy in self._busy.items()}
-        self._dominated = max(self._ideal.values()) > _DOMINATES * sum(self._ideal.values())
+        self._dominated = max(self._ideal.values()) > DOMINATES * sum(self._ideal.values())
 
     def _excess(self, stage: str) -> dict[str, float]:
         """Return the time by which a stage's copies are slower than large pinned ones."""
@@ -175,7 +179,13 @@ class _Analysis:
             if code.endswith("-stream") and cost <= _NOTABLE * self._wall:
                 evidence += " That will cost more once the rest is mended."
             early = setup or (code == "alloc-in-loop" and self._only_at_first(code))
-            yield Finding(code, evidence, FIXES[code], cost, early)
+            yield Finding(code, evidence, self._fix(code), cost, early)
+
+    def _fix(self, code: str) -> str:
+        pageable = (each for each in self._copies if each.pageable)
+        if code == "pageable-copy" and all(map(_is_one_number, pageable)):
+            return _FIX_FOR_NUMBERS
+        return FIXES[code]
 
     def _only_at_first(self, code: str) -> bool:
         """Tell whether a mistake stops after the first rounds, as a pool's filling does."""
@@ -223,6 +233,10 @@ def _link_rate(copies: list[Work], card: str) -> float:
     if seconds := sum(each.end - each.start for each in pinned):
         return sum(each.nbytes for each in pinned) / seconds
     return next((rate for name, rate in _LINKS.items() if re.search(name, card)), _COMMON_LINK)
+
+
+def _is_one_number(copy: Work) -> bool:
+    return copy.kind == "download" and 0 < copy.nbytes <= _WIDEST_NUMBER
 
 
 def _volume(copies: list[Work]) -> str:

@@ -13,6 +13,9 @@ from rich.text import Text
 
 from gapless._diagnosis.wording import format_time, plural
 
+DOMINATES = 0.85
+"""Where one stage is this share of the serial sum, overlap cannot help."""
+
 _BAR = 24  # characters for a stage that is busy all the time
 _MOST_PARTS = 4  # past this, only their sum is printed
 
@@ -178,6 +181,6 @@ def _html_section(report: Report) -> str:
 
 def _html_finding(finding: Finding) -> str:
     return (
-        f"<li><code><b>{html.escape(finding.code)}</b></code> ({finding.price}) "
+        f"<li><code><b>{html.escape(finding.code)}</b></code> ({finding.price}): "
         f"{html.escape(finding.message)}<br><b>Fix:</b> {html.escape(finding.fix)}</li>"
     )
