@@ -165,6 +165,32 @@ def test_an_endless_stream_keeps_its_last_spans_and_all_of_its_totals(monkeypatc
     assert log.nbytes["upload"] >= 500 * 32
 
 
+def test_a_stream_s_kernels_are_in_the_trace_while_it_runs():
+    with gl.trace() as t, gl.stream(double, [np.ones(4)] * 99, device="sim", depth=4) as results:
+        for _ in itertools.islice(results, 60):
+            pass
+        assert set(spans_of(t, "compute")) >= set(range(20))
+
+
+def test_a_stream_s_time_starts_with_its_first_item_and_not_when_it_is_opened():
+    with gl.trace() as t:
+        results = gl.stream(double, [np.ones(4)] * 3, device="cpu")
+        asked = time.perf_counter()
+        results.run()
+    [log] = t._read()
+    assert asked <= log.start < log.end
+
+
+def test_recording_loads_nothing_that_only_a_report_needs():
+    code = """
+        import sys, numpy as np, gapless as gl
+        with gl.trace():
+            gl.map(abs, np.ones(4), chunk=1, device="sim")
+        assert not {"rich", "gapless._diagnosis.report"} & sys.modules.keys()
+    """
+    run_quietly(code)
+
+
 def test_endless_calls_keep_the_last_runs_and_say_so(monkeypatch):
     monkeypatch.setattr(tracing, "MOST_RUNS", 5)
     monkeypatch.setattr(tracing, "MOST_SPANS", 20)
@@ -277,6 +303,19 @@ def test_saving_refuses_a_path_that_it_cannot_use(tmp_path):
     with pytest.raises(FileNotFoundError, match="no such folder"):
         t.save(tmp_path / "missing" / "run.html")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_saving_takes_a_path_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    gl.trace().save("~/run.json")
+    assert (tmp_path / "run.json").exists()
+
+
+def test_a_program_that_traces_nothing_spares_an_earlier_trace(tmp_path):
+    (path := tmp_path / "run.json").write_text("earlier")
+    done = run_python("import gapless", GAPLESS_TRACE=str(path))
+    assert (done.returncode, path.read_text()) == (0, "earlier")
+    assert "nothing was traced" in done.stderr
 
 
 def test_the_variable_traces_a_program_and_its_child_to_files_of_their_own(tmp_path):

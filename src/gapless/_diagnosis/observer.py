@@ -4,9 +4,9 @@ It takes no lock: each total has one writer, and deques are atomic.
 """
 
 import collections
-import contextlib
 import functools
 import importlib
+import math
 import threading
 import time
 from dataclasses import dataclass, fields
@@ -29,6 +29,7 @@ _LITTLE_LEFT = 0.25  # of a call's own time
 class _Total:
     busy: float = 0.0
     nbytes: int = 0
+    spans: int = 0
 
 
 @dataclass
@@ -38,8 +39,8 @@ class _Launch:
     call: Span
     begin: Event
     end: Event
-    uploaded: float = float("-inf")
-    downloading: float = float("inf")
+    uploaded: float = -math.inf
+    downloading: float = math.inf
 
 
 _Entered = tuple[str, int, float, int | None, Event | None, Any]
@@ -53,12 +54,13 @@ class RunObserver:
         self._clock = None if run.context is None else DeviceClock(run.context)
         self._probe = GilProbe()
         self._totals: dict[tuple[str, int], _Total] = collections.defaultdict(_Total)
-        self._counts: dict[int, int] = collections.defaultdict(int)
         self._launches: dict[int, _Launch] = {}
         self._moving_until: dict[str, float] = collections.defaultdict(float)
         self._items, self._last_item = 0, -1
         self._waits, self._waited = 0, 0.0
-        self._start = self._end = time.perf_counter()
+        self._leaving = -1  # the items before this one have left the line
+        # A stream may be opened long before its first result is asked for.
+        self._start, self._end = math.inf, -math.inf
 
     def enter(self, stage: str, item: int, stream: int | None = None) -> _Entered | None:
         if self.closed:
@@ -84,8 +86,7 @@ class RunObserver:
             self._count(item)
         if begin is not None and (end := self._record(stream)) is not None:
             self._launches[item] = _Launch(span, begin, end)
-            # Only an item that has left the line has told of all its transfers.
-            self._settle(keep=max(self._run.depth, _DEEPEST))
+            self._settle()
 
     def transfer(self, stage: str, item: int, transfer: Transfer) -> None:
         if self.closed:
@@ -99,6 +100,7 @@ class RunObserver:
         if not start:
             return
         if launch := self._launches.get(item):
+            self._leaving = item
             if stage == "upload":
                 launch.uploaded = max(launch.uploaded, end)
             elif stage == "download":
@@ -121,15 +123,17 @@ class RunObserver:
         run, spans = self._run, list(self.spans.copy())
         busy: dict[str, float] = collections.defaultdict(float)
         nbytes: dict[str, int] = collections.defaultdict(int)
-        for (lane, _), total in self._totals.copy().items():
+        totals = self._totals.copy()
+        for (lane, _), total in totals.items():
             busy[lane] += total.busy
             nbytes[lane] += total.nbytes
+        end = self._end if self.closed else time.perf_counter()
         return RunLog(
             run.verb,
             run.device,
             run.depth,
-            self._start,
-            self._end if self.closed else time.perf_counter(),
+            min(self._start, end),
+            end,
             workers=run.workers if run.depth > 1 else {},
             cutting=_cutting(run.facts),
             items=self._items,
@@ -138,34 +142,40 @@ class RunObserver:
             waits=self._waits,
             waited=self._waited,
             gil=self._probe.held.copy(),
-            forgotten=max(0, sum(self._counts.copy().values()) - len(spans)),
+            forgotten=max(0, sum(total.spans for total in totals.values()) - len(spans)),
             spans=spans,
         )
 
     def _record(self, stream: int | None) -> Event | None:
-        if stream is not None and self._run.context is not None:
-            # A failed device is the engine's to report, with the exception that `fn` raised.
-            with contextlib.suppress(Error):
-                return self._run.context.record(stream, True)
-        return None
+        if stream is None or self._run.context is None:
+            return None
+        try:
+            return self._run.context.record(stream, True)
+        except Error:
+            return None  # a failed device is the engine's to report, with what `fn` raised
 
     def _count(self, item: int) -> None:
         if item > self._last_item:
             self._items, self._last_item = self._items + 1, item
 
     def _add(self, span: Span, busy: float) -> None:
-        thread = threading.get_ident()
-        total = self._totals[span.lane, thread]
+        total = self._totals[span.lane, threading.get_ident()]
         total.busy += busy
         total.nbytes += span.nbytes
-        self._counts[thread] += 1
+        total.spans += 1
+        self._start = min(self._start, span.start)
         self.spans.append(span)
 
-    def _settle(self, keep: int = 0, wait: bool = False) -> None:
+    def _has_left(self, item: int) -> bool:
+        """Tell whether the oldest launch has left the line, and so told of all its transfers."""
+        crowded = len(self._launches) > max(self._run.depth, _DEEPEST)  # it may have none
+        return item < self._leaving or crowded or self.closed
+
+    def _settle(self, wait: bool = False) -> None:
+        """Turn launches into spans, oldest first, as far as their events can be read."""
         launches, clock = self._launches, self._clock
         try:
-            while clock and len(launches) > keep:
-                item = next(iter(launches))
+            while clock and launches and self._has_left(item := next(iter(launches))):
                 if wait:
                     launches[item].end.synchronize()
                 elif not launches[item].end.done():

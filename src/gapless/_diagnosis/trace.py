@@ -1,4 +1,7 @@
-"""`trace`: record what gapless does while a block, or a whole program, runs."""
+"""`trace`: record what gapless does while a block, or a whole program, runs.
+
+What reports and saves is imported where it is used: it takes longer to load than many a traced run.
+"""
 
 import atexit
 import collections
@@ -6,14 +9,14 @@ import os
 import sys
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from gapless._core import spans
-from gapless._diagnosis import saving
 from gapless._diagnosis.observer import RunObserver
-from gapless._diagnosis.report import Report
-from gapless._diagnosis.run_rules import report_on
 from gapless._diagnosis.runs import RunLog
+
+if TYPE_CHECKING:
+    from gapless._diagnosis.report import Report
 
 MOST_SPANS = 200_000
 MOST_RUNS = 1000
@@ -73,15 +76,19 @@ class Trace:
         self._logs = self._read(wait=error is None)
         self._observers.clear()
 
-    def report(self) -> Report:
+    def report(self) -> "Report":
         """Return each stage's busy time, the bottleneck, and what to change. Print it."""
+        from gapless._diagnosis.run_rules import report_on
+
         logs = self._read()
         return report_on(logs, self._started - len(logs))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline (".html"), or a file for Perfetto (".json", ".json.gz")."""
+        from gapless._diagnosis import saving
+
         logs = self._read()
-        saving.save_runs(Path(path), logs, self._started - len(logs))
+        saving.save_runs(Path(path).expanduser(), logs, self._started - len(logs))
 
     def _read(self, wait: bool = True) -> list[RunLog]:
         if self._logs is not None:
@@ -114,6 +121,8 @@ def _observe(run: spans.Run) -> RunObserver:
 
 def trace_program() -> None:
     """Trace until the interpreter exits, then save to the path in `GAPLESS_TRACE`."""
+    from gapless._diagnosis import saving
+
     path = Path(os.environ["GAPLESS_TRACE"]).expanduser().absolute()
     try:
         saving.check_path(path)
@@ -127,13 +136,16 @@ def trace_program() -> None:
     atexit.register(_save_at_exit, Trace().__enter__(), path, os.getpid(), first)
 
 
-def _save_at_exit(program: Trace, path: Path, pid: int, even_empty: bool) -> None:
+def _save_at_exit(program: Trace, path: Path, pid: int, first: bool) -> None:
     if os.getpid() != pid:
         return
     program.__exit__(None, None, None)
     try:
-        if even_empty or program._started:
+        if program._started or (first and not path.is_file()):
             program.save(path)
+        elif first:
+            # With the variable exported, this may be the `gapless explain` that reads the file.
+            print(f"gapless: nothing was traced, so {path} stays as it was.", file=sys.stderr)
     except OSError as error:
         print(f"gapless: GAPLESS_TRACE could not be saved: {error}", file=sys.stderr)
 
