@@ -8,51 +8,44 @@ from gapless._core.sizes import MIB, format_size
 from gapless._core.spans import STAGES
 from gapless._diagnosis.intervals import covered
 from gapless._diagnosis.report import Finding, Report, ranked, summed
-from gapless._diagnosis.runs import ISSUE, RunLog
+from gapless._diagnosis.run_verdict import BRIEF, advice, keeps_up, verdict
+from gapless._diagnosis.runs import ISSUE, Cutting, RunLog
 from gapless._diagnosis.wording import format_time, plural
 
-_DOMINATES = 0.85  # of the serial sum
 _NOTABLE = 0.15  # of the wall time
-_MANY, _FEW = 32, 8  # chunks
-_BRIEF = 1e-3  # an item's fixed cost is a large part of this
-
-_FASTER = {
-    "read": "a faster source, or decoding moved from it into before",
-    "before": "more workers for before, or its work moved into fn",
-    "upload": "fewer bytes (a narrower dtype), or an input from gl.pinned_empty",
-    "compute": "a faster fn",
-    "download": "fewer bytes, or an out that already exists or is from gl.pinned_empty",
-    "after": "more workers for after, or its work moved into fn",
-    "write": "a faster disk, or less compression",
-    "consumer": "the loop's body moved into after, where it can have workers",
-}
+_FEW, _ENOUGH, _MANY = 8, 16, 32  # chunks
+_CALLBACKS = ("before", "after")
+_NO_ITEM = "No item went through."
 
 
 def report_on(logs: Sequence[RunLog], omitted: int = 0) -> Report:
     """Report on a trace's runs. `omitted` earlier ones were not kept."""
     if not logs:
-        verdict = "Nothing was traced: no map, reduce, stream or prefetch started meanwhile."
-        return Report("trace", verdict, stages=dict.fromkeys(STAGES, 0.0))
+        nothing = "Nothing was traced: no map, reduce, stream or prefetch started meanwhile."
+        return Report("trace", nothing, stages=dict.fromkeys(STAGES, 0.0))
     parts = [_report(log) for log in logs]
     if len(parts) == 1:
         return parts[0]
     parts = [replace(p, title=f"run {omitted + n}, {p.title}") for n, p in enumerate(parts, 1)]
-    loads = summed({stage: part.load(stage) for stage in STAGES} for part in parts)
-    bottleneck = max(loads, key=loads.__getitem__)
     wall = covered((log.start, log.end) for log in logs)
-    best = min(wall, sum(part.best for part in parts))
-    return Report(
+    total = Report(
         f"the last {len(parts):,} of {len(parts) + omitted:,} runs" if omitted else "trace",
-        f"The bottleneck is {bottleneck}. At best the runs would take {format_time(best)}.",
+        _NO_ITEM,
         wall,
-        best,
-        bottleneck,
+        min(wall, sum(part.best for part in parts)),
         stages=summed(part.stages for part in parts),
         nbytes=summed(part.nbytes for part in parts),
         counts={"runs": len(parts)} | summed(part.counts for part in parts),
         findings=ranked(_pooled(parts, omitted)),
         parts=parts,
     )
+    if not any(part.bottleneck for part in parts):
+        return total
+    stage = max(STAGES, key=lambda stage: sum(part.load(stage) for part in parts))
+    state = f"The bottleneck is the {stage} stage. At best this takes {format_time(total.best)}."
+    if not total.findings:
+        state += " " + advice(max(logs, key=lambda log: log.busy.get(stage, 0.0)), stage)
+    return replace(total, bottleneck=stage, verdict=state)
 
 
 def _pooled(parts: list[Report], omitted: int) -> Iterator[Finding]:
@@ -71,44 +64,36 @@ def _pooled(parts: list[Report], omitted: int) -> Iterator[Finding]:
 
 def _report(log: RunLog) -> Report:
     stages = {stage: log.busy.get(stage, 0.0) for stage in STAGES}
-    workers = {stage: n for stage, n in log.workers.items() if n > 1 and stages.get(stage)}
-    report = Report(log.title, "", log.wall, stages=stages, workers=workers, nbytes=log.nbytes)
-    if not report.slowest:
-        return replace(report, verdict="No item went through.")
+    # One chunk has one reader, however many there are.
+    threads = log.workers | ({"read": 1} if log.items == 1 else {})
+    workers = {stage: n for stage, n in threads.items() if n > 1 and stages.get(stage)}
+    report = Report(
+        log.title, _NO_ITEM, log.wall, stages=stages, workers=workers, nbytes=log.nbytes
+    )
+    if not log.items or not report.slowest:
+        return report
     # `fn` and the consumer take turns on the calling thread.
     caller = log.busy.get(ISSUE, stages["compute"]) + stages["consumer"]
-    report = replace(
-        report,
-        best=min(log.wall, max(report.slowest, caller)),
-        bottleneck=max(stages, key=report.load),
-        counts={"items": log.items},
-    )
-    findings = ranked(finding for rule in _RULES for finding in rule(log, report))
-    return replace(report, verdict=_verdict(report), findings=findings)
+    best = min(log.wall, max(report.slowest, caller))
+    report = replace(report, best=best, counts={"items": log.items})
+    report = replace(report, findings=ranked(f for rule in _RULES for f in rule(log, report)))
+    bottleneck, line = verdict(log, report)
+    return replace(report, bottleneck=bottleneck, verdict=line)
 
 
-def _verdict(report: Report) -> str:
-    stage = report.bottleneck
-    assert stage is not None
-    if report.serial < report.wall / 2:
-        return (
-            f"The busiest stage is {stage}, but most of the time none was at work. It went on "
-            "waiting for the source, on starting up, or on each item's fixed cost."
-        )
-    if report.slowest > _DOMINATES * report.serial:
-        state = f"One stage, {stage}, is nearly all of the work, so overlap cannot help."
+def _shallow_line(log: RunLog, report: Report) -> Iterator[Finding]:
+    # No more than `depth` stages and workers have an item at once.
+    least = min(log.wall, report.serial / max(1, log.depth))
+    if log.items <= log.depth or least - report.best <= _NOTABLE * log.wall or keeps_up(log, least):
+        return
+    lost, fix = min(log.wall, report.serial) - report.best, "Leave depth out, or raise it."
+    if log.depth == 1:
+        yield Finding("plain-loop", "depth=1 runs one stage at a time.", fix, lost)
     else:
-        state = f"The bottleneck is {stage}. Full overlap would take {format_time(report.best)}."
-    return f"{state} Going faster than that takes {_FASTER[stage]}."
-
-
-def _plain_loop(log: RunLog, report: Report) -> Iterator[Finding]:
-    lost = min(report.wall, report.serial) - report.best
-    if log.depth == 1 and log.items > 1 and lost > _NOTABLE * report.wall:
         yield Finding(
-            "plain-loop",
-            "depth=1 runs one stage at a time.",
-            "Leave depth out, or make it at least 3.",
+            "small-depth",
+            f"depth={log.depth} lets in too few items for every stage and worker to have one.",
+            fix,
             lost,
         )
 
@@ -140,36 +125,42 @@ def _gil_bound(log: RunLog, report: Report) -> Iterator[Finding]:
     for stage, held in _hogs(log).items():
         yield Finding(
             "gil-bound",
-            f"{stage} held the GIL for about {format_time(held)} of {format_time(log.wall)}. "
-            "Other threads wait milliseconds each time they need it, and more workers cannot help.",
-            f"Do the work of {stage} in NumPy, in Numba with nogil=True, or in a process pool.",
+            f"The {stage} stage held Python's global lock (the GIL) for about {format_time(held)} "
+            f"of {format_time(log.wall)}. Other threads wait milliseconds each time they need it, "
+            "and more workers cannot help.",
+            "Do that stage's work in NumPy, in Numba with nogil=True, or in a process pool.",
             min(held, log.wall),
         )
 
 
 def _slow_callback(log: RunLog, report: Report) -> Iterator[Finding]:
-    stage = report.bottleneck
-    if stage not in ("before", "after") or stage in _hogs(log) or log.depth == 1:
+    stage = max(STAGES, key=report.load)
+    if stage not in _CALLBACKS or stage in _hogs(log) or log.depth == 1:
+        return
+    if keeps_up(log, report.slowest):
         return
     workers = log.workers.get(stage, 1)
     rest = max(report.load(other) for other in STAGES if other != stage)
-    each = report.stages[stage] / max(1, log.items)
-    if report.slowest - rest > 2 * _NOTABLE * log.wall and each > _BRIEF and log.items > workers:
+    each = report.stages[stage] / log.items
+    if report.slowest - rest > 2 * _NOTABLE * log.wall and each > BRIEF and log.items > workers:
         enough = math.ceil(report.stages[stage] / max(rest, report.slowest / 4))
+        # One number would go to the other callback too, which may need its items in order.
+        pair = tuple(enough if s == stage else log.workers.get(s, 1) for s in _CALLBACKS)
+        both = all(report.stages[callback] for callback in _CALLBACKS)
         yield Finding(
             "slow-callback",
-            f"{stage} takes {format_time(each)} an item on {plural(workers, 'worker')}, "
-            "and the other stages wait for it.",
-            f"Pass workers={enough}, if {stage} may run on several items at once.",
+            f"The {stage} callback takes {format_time(each)} an item on "
+            f"{plural(workers, 'worker')}, and the other stages wait for it.",
+            f"Pass workers={pair if both else enough}, if it may run on several items at once.",
             report.slowest - rest,
         )
 
 
 def _small_chunks(log: RunLog, report: Report) -> Iterator[Finding]:
     cut = log.cutting
-    if cut is None or cut.chunks < _MANY or cut.chunk_bytes >= MIB or not log.items:
+    if cut is None or cut.chunks < _MANY or cut.chunk_bytes >= MIB:
         return
-    if report.slowest / log.items < _BRIEF:
+    if report.slowest / log.items < BRIEF:
         yield Finding(
             "small-chunks",
             f"{cut.chunks:,} chunks of {format_size(cut.chunk_bytes)} took "
@@ -180,15 +171,25 @@ def _small_chunks(log: RunLog, report: Report) -> Iterator[Finding]:
 
 
 def _few_chunks(log: RunLog, report: Report) -> Iterator[Finding]:
-    cut, lost = log.cutting, min(report.wall, report.serial) - report.best
-    if cut and cut.chunks < _FEW and log.depth > 1 and lost > max(2 * _BRIEF, _NOTABLE * log.wall):
+    cut, lost = log.cutting, min(log.wall, report.serial) - report.best
+    if cut is None or cut.chunks >= _FEW or log.depth == 1 or lost <= _NOTABLE * log.wall:
+        return
+    # Chunks of a brief run would lose to their fixed cost what they gained.
+    if report.slowest > _ENOUGH * BRIEF and (finer := _finer(cut)) != cut.chunk:
         yield Finding(
             "few-chunks",
-            f"With {plural(cut.chunks, 'chunk')}, much of the run is the line filling and "
-            "draining, when stages have nothing to overlap with.",
-            "Pass a smaller chunk, so that there are 16 or more.",
+            f"The work is cut into {plural(cut.chunks, 'chunk')}. Stages overlap only on "
+            "different chunks, so for much of the run one works alone.",
+            f"Pass a smaller chunk, such as chunk={_spelled(finer)}.",
             lost,
         )
+
+
+def _finer(cut: Cutting) -> list[int]:
+    """Return a chunk of which there are enough, or the nearest that cuts no storage chunk."""
+    first, *others = cut.chunk
+    unit = math.lcm(*(max(1, storage[0]) for storage in cut.storage_chunks))
+    return [min(first, unit * max(1, first * cut.chunks // _ENOUGH // unit)), *others]
 
 
 def _storage_chunks(log: RunLog, report: Report) -> Iterator[Finding]:
@@ -223,7 +224,7 @@ def _spelled(lengths: list[int]) -> str:
 
 
 _RULES: tuple[Callable[[RunLog, Report], Iterator[Finding]], ...] = (
-    _plain_loop,
+    _shallow_line,
     _fn_waits,
     _gil_bound,
     _slow_callback,

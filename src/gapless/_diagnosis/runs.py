@@ -58,5 +58,10 @@ class RunLog:
         return self.end - self.start
 
     @property
+    def live(self) -> bool:
+        """Whether its source is `frames`, whose wait for a frame is no part of `read`."""
+        return "read" in self.nbytes
+
+    @property
     def title(self) -> str:
         return f"{self.verb} on {self.device}" + (", the plain loop" if self.depth == 1 else "")
