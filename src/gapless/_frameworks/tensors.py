@@ -35,7 +35,8 @@ def modes() -> contextlib.AbstractContextManager[Any]:
         settings.append(torch.no_grad)
     if torch.cuda.is_initialized() and (ordinal := torch.cuda.current_device()):
         settings.append(functools.partial(torch.cuda.device, ordinal))
-    if (default := torch.get_default_device()).type != "cpu":
+    # Not `get_default_device`, which in PyTorch 2.4 fails once a default has been unset.
+    if (default := torch.empty(0).device).type != "cpu":
         settings.append(functools.partial(torch.device, default))
     for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
         # The thread never leaves the context, so cached casts of weights would go stale.

@@ -94,13 +94,12 @@ class Torch(Framework):
     def is_autocast_enabled(self, kind):
         return False
 
-    def get_default_device(self):
-        return SimpleNamespace(type="cpu")
-
     def device(self, kind, ordinal):
         return kind, ordinal
 
-    def empty(self, shape, dtype, device):
+    def empty(self, shape, dtype=None, device=None):
+        if device is None:
+            return SimpleNamespace(device=SimpleNamespace(type="cpu"))
         return self.Tensor(shape, dtype.numpy)
 
     def from_numpy(self, array):
