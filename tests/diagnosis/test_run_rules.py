@@ -58,6 +58,10 @@ def test_a_line_that_keeps_up_with_its_frames_has_no_finding(depth):
     assert "The source sets the pace" in paced.verdict
 
 
+def test_a_small_depth_is_told_a_number_since_it_may_be_the_automatic_one():
+    assert "depth=5," in report(run(1.9, depth=2)).findings[0].fix
+
+
 def test_a_callback_that_holds_frames_back_is_found():
     behind = report(run(busy={"read": 0.01, "after": 0.98}, verb="stream", nbytes={"read": MIB}))
     assert (behind.findings[0].code, behind.bottleneck) == ("slow-callback", "after")

@@ -14,6 +14,7 @@ from gapless._diagnosis.wording import format_time, plural
 
 _NOTABLE = 0.15  # of the wall time
 _FEW, _ENOUGH, _MANY = 8, 16, 32  # chunks
+_WAITING = 2  # items that a line holds back from `fn`, so that their uploads are early
 _CALLBACKS = ("before", "after")
 _NO_ITEM = "No item went through."
 
@@ -86,14 +87,16 @@ def _shallow_line(log: RunLog, report: Report) -> Iterator[Finding]:
     least = min(log.wall, report.serial / max(1, log.depth))
     if log.items <= log.depth or least - report.best <= _NOTABLE * log.wall or keeps_up(log, least):
         return
-    lost, fix = min(log.wall, report.serial) - report.best, "Leave depth out, or raise it."
+    lost = min(log.wall, report.serial) - report.best
     if log.depth == 1:
-        yield Finding("plain-loop", "depth=1 runs one stage at a time.", fix, lost)
+        yield Finding("plain-loop", "depth=1 runs one stage at a time.", "Leave depth out.", lost)
     else:
+        # The automatic depth is small too where results go to files, or items may be dropped.
+        enough = math.ceil(report.serial / report.best) + _WAITING
         yield Finding(
             "small-depth",
-            f"depth={log.depth} lets in too few items for every stage and worker to have one.",
-            fix,
+            f"A depth of {log.depth} is too few items for every stage and worker to have one.",
+            f"Pass depth={enough}, if memory and latency allow that many items in flight.",
             lost,
         )
 
