@@ -111,3 +111,16 @@ def test_the_source_and_before_have_the_callers_current_card(torch):
         source = (note([]) for _ in range(2))
         results = gl.stream(list, source, before=note, using="torch")
         assert list(results) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("using", ["torch", "cupy"])
+@pytest.mark.parametrize("reader", ["the source", "before"])
+def test_other_threads_see_what_the_caller_queued_before_the_call(torch, card, using, reader):
+    given, framework = arrays(16), torch if using == "torch" else card
+    with framework.on(framework.new_stream()):
+        made = [framework.array(x) for x in given]
+        if reader == "before":
+            results = gl.stream(lambda x: x, range(6), before=made.__getitem__, using=using)
+        else:
+            results = gl.stream(lambda x: x, iter(made), using=using)
+        assert_all_same(results, given)

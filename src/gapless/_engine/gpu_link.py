@@ -16,7 +16,7 @@ from gapless._devices.gpu import Gpu
 from gapless._engine.item import Item
 from gapless._engine.link import Carried, Link, is_slight
 from gapless._frameworks import leaves
-from gapless._frameworks.adapter import NO_SCOPE
+from gapless._frameworks.adapter import LEGACY_STREAM, NO_SCOPE
 from gapless._native import Route, Transfer
 
 _UP, _DOWN = Route.UP, Route.DOWN
@@ -48,6 +48,12 @@ class GpuLink(Link):
             self._order(self.stream, stream)
         self.stream, self.user_stream, self._followed = stream, user_stream, True
         return self.adapter.scope()
+
+    def order_threads(self) -> None:
+        if self._real:
+            # A new thread is on the legacy stream, which need not wait for the caller's.
+            for stream in leaves.current_streams(self.device.ordinal) - {LEGACY_STREAM}:
+                self._order(stream, LEGACY_STREAM)
 
     def _order(self, first: int, then: int) -> None:
         self._context.record(first).block(then)

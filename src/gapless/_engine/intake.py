@@ -58,6 +58,8 @@ class Intake:
                 Stage("before", self._prepare, 0 if alone else settings.workers[0], shift)
             )
         threaded = not alone and not source.tied and (source.blocks or self.drops)
+        if threaded or (before is not None and not alone):
+            link.order_threads()
         self._leash = _Leash(self, self._room) if threaded else None
         self._reader = None if self._leash is None else Hand("read", self._leash.follow)
 

@@ -81,6 +81,9 @@ class Link:
         """Make the device current, and follow the caller to the stream that is current now."""
         return NO_SCOPE
 
+    def order_threads(self) -> None:
+        """Let the user's code on other threads see what the caller has queued on the device."""
+
     # What `current()` and `empty()` ask
 
     @property

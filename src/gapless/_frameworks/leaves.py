@@ -51,6 +51,18 @@ def is_numba(leaf: Any) -> bool:
     return arrays is not None and isinstance(leaf, getattr(arrays, "DeviceNDArray", ()))
 
 
+def current_streams(ordinal: int) -> set[int]:
+    """Return the streams on which this thread's CuPy and PyTorch would write a card's arrays."""
+    cupy: Any = sys.modules.get("cupy")
+    torch: Any = sys.modules.get("torch")
+    streams = set()
+    if hasattr(cupy, "ndarray") and hasattr(cupy, "cuda"):
+        streams.add(cupy.cuda.get_current_stream(ordinal).ptr)
+    if hasattr(torch, "compile") and torch.cuda.is_initialized():
+        streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
+    return streams
+
+
 def keep(leaf: Any) -> Any:
     """Copy a leaf that is no host array out of its maker's reach, for use on another thread."""
     if on_gpu(leaf):
