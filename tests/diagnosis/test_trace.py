@@ -114,6 +114,12 @@ def test_a_callback_that_computes_without_the_gil_is_not_blamed_for_it():
     assert "gil-bound" not in codes(t)
 
 
+def test_a_stream_that_is_left_early_keeps_its_consumers_last_span():
+    with gl.trace() as t, gl.stream(double, [np.ones(4)] * 9, device="cpu") as results:
+        next(results)
+    assert t.report().stages["consumer"] > 0
+
+
 def test_a_cut_across_storage_chunks_is_found_and_the_automatic_cut_is_not(tmp_path):
     h5py = pytest.importorskip("h5py")
     with h5py.File(tmp_path / "x.h5", "w") as file:

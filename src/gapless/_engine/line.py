@@ -107,9 +107,8 @@ class Line:
 
     def _drive(self) -> Item | Literal[Marker.END, Marker.PENDING]:
         intake, shift, credits = self.intake, self._shift, self._credits
-        if self._consuming is not None and self._observer is not None:
-            self._observer.leave(self._consuming)
-            self._consuming = None
+        if self._consuming is not None:
+            self._end_consuming()
         while not shift.closed:
             amid_burst = self._direct and credits.reserve < len(self._launched)
             item = (self._finish() if amid_burst else None) or self._advance()
@@ -123,6 +122,11 @@ class Line:
                 return item
             intake.counts.skipped += 1
         return END
+
+    def _end_consuming(self) -> None:
+        entered, self._consuming = self._consuming, None
+        if self._observer is not None and entered is not None:
+            self._observer.leave(entered)
 
     def _advance(self) -> Item | None:
         """Move every item on as far as it can go, and return the first that is finished."""
@@ -301,6 +305,7 @@ class Line:
             closing.open_lines.discard(self)
             Transfer.sweep()
             if self._observer is not None:
+                self._end_consuming()
                 self._observer.close()
         self.intake.check_closed()
 
