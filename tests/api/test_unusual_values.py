@@ -249,7 +249,8 @@ def test_an_item_that_contains_itself_is_an_error_that_names_the_fix(device, kin
 def test_a_float_that_numpy_lacks_goes_into_a_wider_out_by_value(device, narrow, chunk):
     torch = pytest.importorskip("torch")
     x = torch.linspace(-50, 50, 2 * chunk + 1).to(getattr(torch, narrow))
-    for out in (torch.zeros(len(x)), np.zeros(len(x), ">f8")):
+    twin = getattr(pytest.importorskip("ml_dtypes"), narrow)
+    for out in (torch.zeros(len(x)), np.zeros(len(x), ">f8"), np.zeros(len(x), twin)):
         gl.map(same, x, out=out, chunk=chunk, device=device)
         assert np.array_equal(out, x.float())
     for unsafe in (np.zeros(len(x), "i8"), torch.zeros(len(x), dtype=torch.float8_e4m3fn)):

@@ -80,7 +80,9 @@ def _casts_safely(source: DType, target: DType) -> bool:
     if source == target or opaque_name(target):
         return source == target
     if name := opaque_name(source):
-        return name.startswith(_NARROW_FLOATS) and np.can_cast(np.float32, target, "safe")
+        # ml_dtypes gives NumPy types of the same names.
+        holds = target.name == name or np.can_cast(np.float32, target, "safe")
+        return name.startswith(_NARROW_FLOATS) and holds
     return np.can_cast(source, target, "safe")
 
 
