@@ -1,11 +1,12 @@
 """Wrong arguments are refused before any work, and exceptions come out as themselves."""
 
+import re
 import threading
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from support import LARGE, PATIENCE, assert_same, notes, random_array
+from support import LARGE, PATIENCE, assert_same, notes, random_array, run_quietly
 
 import gapless as gl
 from gapless._native import Sim
@@ -215,6 +216,34 @@ def test_when_gapless_runs_out_of_memory_the_next_call_works():
     with pytest.raises(gl.OutOfMemory, match="smaller chunk"):
         gl.map(lambda c: c, x, chunk=len(x), device="sim")
     assert_same(gl.map(lambda c: c, x, chunk=LARGE, depth=1, device="sim"), x)
+
+
+def test_a_frameworks_refusal_of_a_chunk_is_gaplesss_own_error(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr("gapless._frameworks.sim.SimAdapter.empty", refuse)
+    with pytest.raises(gl.OutOfMemory, match=r"sim:0 has no room .*CUDA error.* smaller chunk"):
+        gl.map(lambda c: c, np.ones(8), chunk=4, device="sim")
+
+
+@pytest.mark.parametrize("chunk", ["'auto'", "4"])
+def test_an_error_of_fn_that_comes_of_a_lost_context_says_so(chunk):
+    # In a process of its own: memory that a lost card may still write is leaked on purpose.
+    program = f"""
+        import numpy as np, gapless as gl
+        from gapless._native import Sim
+
+        def fn(x):
+            Sim.fail(1, 700, True)
+            raise RuntimeError("an illegal memory access was encountered")
+
+        try:
+            gl.map(fn, np.ones(8), chunk={chunk}, device="sim")
+        except gl.DeviceError as error:
+            print(error, repr(error.__cause__))
+    """
+    assert re.search("context is lost.*RuntimeError", run_quietly(program), re.DOTALL)
 
 
 def test_the_errors_have_the_bases_that_callers_catch():

@@ -103,7 +103,11 @@ def test_the_input_is_refused_as_out_under_any_name(tmp_path, suffix):
     x = random_array((4, 5))
     source = save(tmp_path / f"in{suffix}", x)
     (alias := tmp_path / f"alias{suffix}").symlink_to(source)
-    for out in (source, alias):
+    names = [source, alias]
+    if source.is_file():
+        names.append(tmp_path / f"hard{suffix}")
+        names[-1].hardlink_to(source)
+    for out in names:
         with pytest.raises(ValueError, match="is the file that array 0 is read from"):
             gl.map(double, source, out=out)
     assert_same(load(source, x), x)

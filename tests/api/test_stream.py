@@ -357,8 +357,33 @@ def test_a_slow_consumer_gets_fresh_items_when_dropping(device):
             assert values([next(results)]) == [start]
             wanted.release()
             assert made.acquire(timeout=PATIENCE)
+            assert results.stats.dropped == 99 * (start // 100 + 1)
         assert values(results) == [500]
     assert (results.stats.received, results.stats.dropped) == (501, 495)
+
+
+def test_few_items_are_launched_behind_a_slow_one_when_dropping(device):
+    launched, fresh, outrun = [], threading.Semaphore(0), threading.Event()
+
+    def source():
+        for n in range(10):
+            yield np.full(4, n)
+            # Until it has been launched, or the line has shown that it is full.
+            fresh.acquire(timeout=0.02)
+        outrun.set()
+
+    def fn(x):
+        launched.append(outrun.is_set())
+        fresh.release()
+        return x
+
+    def slow(y):
+        assert outrun.wait(PATIENCE)
+        return y
+
+    results = gl.stream(fn, source(), after=slow, on_full="drop_oldest", device=device)
+    assert values(results)[-1] == 9
+    assert launched.count(False) <= 2
 
 
 def test_nothing_is_read_before_the_first_next(device):
