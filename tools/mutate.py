@@ -29,8 +29,8 @@ def main() -> int:
         if (done := replica.pytest(*tests)).returncode:
             sys.exit(f"These tests fail before anything is disabled:\n{done.stdout}")
 
-    # Python's first: a native mutant stays in the extension until the next build.
-    points.sort(key=lambda point: not point.path.endswith(".py"))
+    # Those that need no build first: a native mutant stays in the extension until the next build.
+    points.sort(key=lambda point: point.needs_build)
     missed = [point for point in points if not is_caught(replica, point)]
     print(f"{len(points) - len(missed)} of {len(points)} ordering points are guarded by a test.")
     return bool(missed)
@@ -47,7 +47,7 @@ def is_caught(replica: Replica, point: Point) -> bool:
         path.write_text(disabled)
         if path.suffix == ".py":
             compile(disabled, path, "exec")
-        else:
+        elif point.needs_build:
             replica.build()
         runs = (replica.pytest("-x", "--tb=line", *point.tests) for _ in range(TRIES))
         failure = next((run for run in runs if run.returncode), None)

@@ -1,6 +1,10 @@
-"""Every wait, gate and snapshot that orders the line, and the edit that disables it."""
+"""Every wait, gate and snapshot of the line and the mailbox, and the edit that disables it."""
 
 from typing import NamedTuple
+
+_PROTOCOL = "persistent/test_protocol"
+# Many a mutant of the mailbox hangs, and then again as its test cleans up.
+_IMPATIENT = ("--timeout=20", "--timeout-method=thread")
 
 
 class Point(NamedTuple):
@@ -12,20 +16,30 @@ class Point(NamedTuple):
     tests: tuple[str, ...]
     """Arguments of pytest: a few tests, of which one must fail without this point."""
 
+    @property
+    def needs_build(self) -> bool:
+        # The protocol's tests compile what they run.
+        return not self.path.endswith(".py") and _PROTOCOL not in self.tests[0]
+
 
 def _in(path: str, *rows: tuple[str, str, str, tuple[str, ...]]) -> list[Point]:
     return [Point(name, path, *rest) for name, *rest in rows]
 
 
-def _tests(file: str):
-    return lambda words: (f"tests/{file}.py", "-k", f"({words}) and not cuda")
+def _tests(file: str, *options: str, never: str = "cuda"):
+    return lambda words: (f"tests/{file}.py", "-k", f"({words}) and not ({never})", *options)
 
 
 card, waits = _tests("engine/test_streams_on_a_card"), _tests("engine/test_waits")
 stream, map_ = _tests("api/test_stream"), _tests("api/test_map")
 sim = _tests("devices/test_sim")
 schedules = _tests("proof/test_schedules")("any_schedule and not slow")
-protocol = _tests("persistent/test_protocol")("thread_sanitizer")
+stand_in, one_block, two_blocks = map(_tests(_PROTOCOL), ("tagged", "one_block", "two_blocks"))
+requests = _tests("persistent/test_requests", *_IMPATIENT, never="cuda or compiled")
+residence = _tests("persistent/test_residence", *_IMPATIENT, never="cuda or compiled")
+emulated = _tests(
+    "persistent/emulated/test_on_a_card", "--confcutdir=tests/persistent/emulated", *_IMPATIENT
+)
 _IDLE = "self._context.record(self.device._streams[_UP].handle)"
 
 # fmt: off
@@ -210,18 +224,133 @@ POINTS = [
          sim("dropped_transfer")),
     ),
     *_in(
+        "src/gapless/_persistent/kernel.py",
+        ("a step's thread does not wait for itself",
+         "threading.get_ident() == threading.main_thread().ident", "True",
+         residence("dropped_by_its_own")),
+    ),
+    *_in(
+        "src/gapless/_persistent/residence.py",
+        ("kernels move in one at a time", "with _moving, Bars(", "with Bars(",
+         emulated("one_at_a_time")),
+        ("others leave before a load", "_dismiss(others)\n            self._occupy", "self._occupy",
+         emulated("steps_aside")),
+        ("others stay away during a load",
+         "Bars(others := _kernels() if self.seat.exclusive else [])",
+         "contextlib.nullcontext(others := _kernels())", emulated("must_stay_aside")),
+        ("others stay away for a first launch", "self._copy([])", "pass", emulated("first_launch")),
+        ("others leave before an unload", "_dismiss(others)\n        for seat", "for seat",
+         emulated("steps_aside")),
+        ("others stay away during an unload", "Bars(others := _kernels()):",
+         "contextlib.nullcontext(others := _kernels()):", emulated("must_stay_aside")),
+        ("what is got is copied", "field.view(window, 0).copy()", "field.view(window, 0)",
+         requests("was_got")),
+        ("set and get take turns", "with self._copying:", "if True:", residence("not_disturbed")),
+        ("a signal handler may not set", "if self._lent:", "if False:",
+         residence("signal_handler")),
+        ("a set waits for an interrupted one", "self.mailbox.settle()", "pass",
+         residence("was_interrupted")),
+        ("closing waits for the answers", "self.mailbox.drain(math.inf)", "pass",
+         residence("closing_answers")),
+        ("closing waits for a get", "with self._copying, _moving:", "with _moving:",
+         residence("not_disturbed")),
+        ("closing waits for the resident", "not self._see_off(math.inf)", "False",
+         emulated("closing_frees")),
+        ("a resident that was seen off stays away", "Bars([self.mailbox])", "Bars([])",
+         emulated("late_wait")),
+        ("the exit waits for the resident", "residence._see_off(_EXIT_PATIENCE)", "pass",
+         residence("kernel_resident")),
+    ),
+    *_in(
+        "src/gapless/_persistent/card.py",
+        ("frees wait for the kernel", "Pages.defer_frees()", "pass",
+         emulated("pinned_memory")),
+    ),
+    *_in(
+        "native/bindings/caller.cpp",
+        ("a call waits for its answer", "claim.take(outputs.data());", "", requests("plain_loops")),
+        ("a ticket waits for its answer", "[&] { return answered(); }, limit",
+         "[&] { return true; }, limit", requests("late_result")),
+        ("submit launches the resident", "ticket->summon();", "", requests("nobody_waits")),
+        ("polling launches the resident", "tend(true);", "", residence("left_behind")),
+    ),
+    *_in(
+        "native/bindings/mailbox.cpp",
+        ("set and get wait for their copy", "Claim(self, Verb::copy, nullptr).take(nullptr);",
+         "Claim claim(self, Verb::copy, nullptr);", requests("set_applies")),
+    ),
+    *_in(
+        "native/mailbox/waiting.h",
+        ("a wait launches the resident", "mailbox.tend(waited >=",
+         "if (dismissing) mailbox.tend(waited >=", residence("published_as")),
+    ),
+    *_in(
         "native/mailbox/mailbox.cpp",
         ("the host acquires an answer", "__atomic_load_n(at, __ATOMIC_ACQUIRE)",
-         "__atomic_load_n(at, __ATOMIC_RELAXED)", protocol),
+         "__atomic_load_n(at, __ATOMIC_RELAXED)", stand_in),
         ("the host releases a request", "word, __ATOMIC_RELEASE)", "word, __ATOMIC_RELAXED)",
-         protocol),
+         stand_in),
+        ("an answer waits for its first word", "if (!bears(acquire(slot), sequence)) return false;",
+         "", two_blocks),
+        ("an answer waits for all its words", "return bears(differences, 0);", "return true;",
+         one_block),
+        ("a request waits for a free slot",
+         "if (posted_ - answered_ >= depth_) return std::nullopt;", "", requests("depth_are_open")),
+        ("an unread answer is copied from its slot",
+         "if (auto earlier = unread(posted_)) shelve(*earlier);", "", requests("more_tickets")),
+        ("closing copies the unread answers", "sequence && *sequence < answered_", "false",
+         residence("closing_answers")),
+        ("closing turns requests away", "closed_ = true;", "", residence("begins_to_close")),
+        ("one thread launches", "if (!launching) return;", "", stand_in),
+        ("a launch starts at the door's cursor", "      launch(cursor);", "launch(posted_ - 1);",
+         residence("published_as")),
+        ("a dismissal waits for the kernel's end", "!resident_ || resident_->idle()", "true",
+         emulated("closing_frees")),
+        ("a dismissal outlasts an earlier failure", "if (!dismissing) check_usable();",
+         "check_usable();", emulated("spoiled_in_mid_step")),
+    ),
+    *_in(
+        "native/mailbox/kernel.cpp",
+        ("frees wait again after a launch", "Pages::defer_frees();", "", emulated("pinned_memory")),
+        ("blocks are launched together", "blocks_ > 1", "false", emulated("closing_frees")),
     ),
     *_in(
         "native/mailbox/stand_in.cpp",
         ("the resident acquires a request", "__atomic_load_n(at, __ATOMIC_ACQUIRE)",
-         "__atomic_load_n(at, __ATOMIC_RELAXED)", protocol),
+         "__atomic_load_n(at, __ATOMIC_RELAXED)", stand_in),
         ("the resident releases an answer", "word, __ATOMIC_RELEASE)", "word, __ATOMIC_RELAXED)",
-         protocol),
+         stand_in),
+    ),
+    *_in(
+        "src/gapless/_persistent/protocol.h",
+        ("the resident steps aside", "team.now() >= deadline", "false", residence("published_as")),
+        ("a visit looks before it leaves", "may_leave = sequence != visit.cursor",
+         "may_leave = true", residence("published_as")),
+        ("a request waits for all its words", "if (!whole(got, sequence)) return backlog = false;",
+         "", one_block),
+        ("words fetched ahead are checked", " && whole(got, sequence)))", "))", one_block),
+        ("the front waits for all its threads", "team.front_agrees(arrived)", "arrived", one_block),
+        ("the front reads the desk before the next look", "team.rest();", "", one_block),
+        ("the blocks wait for the front", "team.follow_front();", "", two_blocks),
+        ("a large request is acquired", "team.acquire(slot + at)", "team.load(slot + at)",
+         two_blocks),
+        ("the list of copies is fenced", "team.fence();", ";", one_block),
+        ("the step waits for a large request", "true);\n    team.sync();", "true);", two_blocks),
+        ("the answer waits for the step", "team.sync();\n      answer(", "answer(", one_block),
+        ("a large answer waits for its body", "false);\n      team.sync();", "false);", two_blocks),
+        ("a large answer is released", "team.release(slot + at,", "team.store(slot + at,",
+         two_blocks),
+        ("the door's cursor comes before its visit", "team.release(&door->visit",
+         "team.store(&door->visit", one_block),
+    ),
+    *_in(
+        "src/gapless/_persistent/grid.cuh",
+        ("a block gathers before it arrives", "__syncthreads();\n  if (GAPLESS_BLOCKS == 1)",
+         "if (GAPLESS_BLOCKS == 1)", two_blocks),
+        ("a block's arrival is released", "atom.add.release", "atom.add.relaxed", two_blocks),
+        ("the others' arrival is acquired", "ld.acquire.gpu", "ld.relaxed.gpu", two_blocks),
+        ("a block waits for the others", "!((before ^ seen) & top)", "false", two_blocks),
+        ("a block waits for its first thread", "  }\n  __syncthreads();", "  }", two_blocks),
     ),
 ]
 # fmt: on

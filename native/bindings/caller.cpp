@@ -160,7 +160,12 @@ class Ticket {
         timeout.is_none() ? INFINITY : nb::cast<double>(owner_.attr("_limit")(timeout));
     if (!caller_.mailbox.wait([&] { return answered(); }, limit)) fail(refusal("late"));
     if (!value_) collect();
-    if (claim_.outcome == Mailbox::Outcome::failed) fail(value_);
+    if (claim_.outcome == Mailbox::Outcome::failed) {
+      // The collector cannot see into a ticket, and a raised exception refers to the frames that
+      // hold this one. So it keeps a copy, and all of those can be freed.
+      nb::object spare = owner_.attr("_spare")(value_);
+      fail(std::exchange(value_, spare));
+    }
     return value_;
   }
 

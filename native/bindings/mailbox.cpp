@@ -1,6 +1,5 @@
 #include "bindings/mailbox.h"
 
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "mailbox/kernel.h"
@@ -47,6 +46,36 @@ void bind_resident(nb::module_& module) {
       });
 }
 
+struct Bars {
+  std::vector<MailboxRef> mailboxes;
+};
+
+struct Current {
+  ContextPtr context;
+  std::optional<Context::Scope> scope;
+};
+
+// Context managers. Ctrl-C can come between the halves of one that is written in Python.
+void bind_guards(nb::module_& module) {
+  nb::class_<Bars>(module, "Bars")
+      .def(nb::init<std::vector<MailboxRef>>())
+      .def("__enter__",
+           [](Bars& self) {
+             WithoutGil released;
+             for (const MailboxRef& mailbox : self.mailboxes) mailbox.here().bar();
+           })
+      .def("__exit__", [](Bars& self, nb::args) {
+        WithoutGil released;
+        for (const MailboxRef& mailbox : self.mailboxes) mailbox.here().unbar();
+      });
+
+  nb::class_<Current>(module, "Current")
+      .def("__init__",
+           [](Current* self, ContextRef& context) { new (self) Current{context.ptr, {}}; })
+      .def("__enter__", [](Current& self) { self.scope.emplace(*self.context); })
+      .def("__exit__", [](Current& self, nb::args) { self.scope.reset(); });
+}
+
 void translate(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
@@ -85,21 +114,18 @@ void bind_mailbox(nb::module_ module) {
              const Word last = self.here().posted() - 1;
              self.wait([&] { return self.ptr->answered(last); });
            })
-      .def(
-          "bar", [](MailboxRef& self) { self.here().bar(); }, NoGil())
-      .def(
-          "unbar", [](MailboxRef& self) { self.here().unbar(); }, NoGil())
       .def("dismiss",
            [](MailboxRef& self, double limit) {
              bool asked = false;
              return self.wait_without_gil([&] { return self.ptr->dismiss(asked); },
-                                          Backoff(self.long_spin), limit);
+                                          Backoff(self.long_spin), limit, true);
            })
       .def("drain",
            [](MailboxRef& self, double limit) {
              return self.wait([&] { return self.ptr->drain(); }, limit);
            })
       .def("detach", [](MailboxRef& self) { self.here().detach(); }, NoGil());
+  bind_guards(module);
   bind_caller(module);
 }
 

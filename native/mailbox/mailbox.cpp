@@ -103,14 +103,14 @@ bool Mailbox::absent() const {
   return detached_ || acquire(&reinterpret_cast<Door*>(mapped_)->visit) == launches_;
 }
 
-void Mailbox::tend(bool thorough) {
+void Mailbox::tend(bool thorough, bool dismissing) {
   std::unique_lock launching(launching_, std::try_to_lock);
   if (!launching) return;
   const bool away = absent();
   std::unique_lock lock(mutex_);
-  check_usable();
+  if (!dismissing) check_usable();
   advance();
-  if (detached_ || answered_ == posted_ || (away && bars_)) return;
+  if (detached_ || answered_ == posted_ || (away && (bars_ || dismissing))) return;
   try {
     if (away) {
       // The door's cursor is ahead of `answered_` while the last answers are still on the bus.
@@ -118,7 +118,7 @@ void Mailbox::tend(bool thorough) {
       if (cursor == posted_) return;
       watched_.reset();
       lock.unlock();
-      resident_->launch(++launches_, cursor);
+      launch(cursor);
     } else if (thorough) {
       watch();
       lock.unlock();
@@ -228,6 +228,16 @@ void Mailbox::shelve(Word sequence) {
   const char* message;
   answer.outcome = read(sequence, message);
   std::memcpy(answer.bytes.data(), message, answer.bytes.size());
+}
+
+void Mailbox::launch(Word cursor) {
+  try {
+    resident_->launch(++launches_, cursor);
+  } catch (...) {
+    // No visit will ever write this number on the door.
+    --launches_;
+    throw;
+  }
 }
 
 void Mailbox::watch() {

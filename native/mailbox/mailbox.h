@@ -22,6 +22,7 @@ using protocol::Word;
 class Resident {
  public:
   virtual ~Resident() = default;
+  // If it throws, nothing has been launched.
   virtual void launch(Word number, Word cursor) = 0;
   // Whether the last visit is wholly over. Throws if it ended in a fault.
   virtual bool idle() = 0;
@@ -61,8 +62,9 @@ class Mailbox {
   // Whether the last visit has ended, or none has begun.
   bool absent() const;
   // Every wait calls this. It launches if a request is open and nobody is there; `thorough` also
-  // looks for a fault and for lack of progress. It may block in the driver.
-  void tend(bool thorough);
+  // looks for a fault and for lack of progress. It may block in the driver. A wait that is
+  // `dismissing` launches nothing, and outlasts what spoiled the mailbox if that has passed.
+  void tend(bool thorough, bool dismissing = false);
 
   // Between these, which nest, nothing is launched.
   void bar();
@@ -94,6 +96,7 @@ class Mailbox {
   void write(Word sequence, Verb verb, char* const* inputs);
   Outcome read(Word sequence, const char*& message);
   void shelve(Word sequence);
+  void launch(Word cursor);
   void watch();
   std::optional<Word>& unread(Word sequence) { return unread_[sequence & (unread_.size() - 1)]; }
 

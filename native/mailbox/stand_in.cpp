@@ -59,13 +59,18 @@ class StandIn : public Resident {
     Server<Thread> server = server_;
     server.visit.number = number;
     server.visit.cursor = cursor;
-    // Detached, since a step may never return. It shares nothing with this object but the count.
-    std::thread([server, step = step_, ended = ended_]() mutable {
+    // It shares nothing with this object but the count.
+    auto visit = [server, step = step_, ended = ended_]() mutable {
       server.serve([&](Word sequence) {
         return step(server.inbox, server.outbox, server.visit.memory, sequence) != 0;
       });
       ++*ended;
-    }).detach();
+    };
+    try {
+      std::thread(visit).detach();  // since a step may never return
+    } catch (const std::exception&) {
+      throw Refusal("threadless");
+    }
     ++begun_;
   }
 

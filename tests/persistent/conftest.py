@@ -6,6 +6,8 @@ import pytest
 import gapless as gl
 from gapless._persistent import host, residence
 
+collect_ignore = ["emulated"]  # test_card.py runs those
+
 
 @pytest.fixture(autouse=True)
 def _private(monkeypatch, tmp_path_factory):

@@ -1,23 +1,59 @@
+import os
 import shutil
 import subprocess
 
 import pytest
+from persistent import on_threads
 from support import ROOT
 
+from gapless._persistent.layout import Plan, Ring
 
-@pytest.mark.slow
-def test_the_protocol_passes_thread_sanitizer(tmp_path):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
+
+FLAGS = ["-g1", "-fsanitize=thread"]
+# race.cpp's step, spread so that each thread reads what others wrote.
+STEP = """
+  auto *x = (unsigned long long*)inbox, *y = (unsigned long long*)outbox;
+  for (int i = gapless::rank(); i < 8; i += gapless::size()) y[i] = ~x[7 - i];
+  if (gapless::rank() < gapless::size() - 1) return 0;
+  ++*(unsigned long long*)(memory + 512);
+  return x[0] % 5 == 0;
+"""
+
+
+@pytest.fixture(scope="module")
+def race(tmp_path_factory):
+    program = tmp_path_factory.mktemp("race") / "race"
     sources = [
         "tests/persistent/race.cpp",
         "native/mailbox/mailbox.cpp",
         "native/mailbox/stand_in.cpp",
     ]
-    flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-pthread", "-Inative", "-Isrc"]
-    subprocess.run(["g++", *flags, *sources, "-o", tmp_path / "race"], cwd=ROOT, check=True)
-    done = subprocess.run(
-        [tmp_path / "race"], capture_output=True, text=True, timeout=90, check=False
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.splitlines() == ["9000 steps, 0 wrong"] * 2
+    flags = [*FLAGS, "-std=c++17", "-O1", "-pthread", "-Inative", "-Isrc"]
+    subprocess.run(["g++", *flags, *sources, "-ldl", "-o", program], cwd=ROOT, check=True)
+
+    def run(tagged, each, *kernel):
+        done = subprocess.run(
+            [program, *map(str, (tagged, each, *kernel))],
+            env={**os.environ, "TSAN_OPTIONS": "halt_on_error=1"},
+            capture_output=True, text=True, timeout=60, check=False,
+        )  # fmt: skip
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+        assert done.stdout == f"{3 * each} steps, 0 wrong\n"
+
+    return run
+
+
+@pytest.mark.parametrize("tagged", [1, 0], ids=["tagged", "untagged"])
+def test_the_protocol_passes_thread_sanitizer(race, tagged):
+    race(tagged, 3000)
+
+
+@pytest.mark.parametrize(
+    ("tagged", "blocks", "threads"), [(1, 1, 3), (0, 2, 2)], ids=["one_block", "two_blocks"]
+)
+def test_the_kernels_own_source_passes_thread_sanitizer(race, tmp_path, tagged, blocks, threads):
+    rings = (Ring(start, 256, 4, 64, bool(tagged), ()) for start in (256, 1280))
+    plan = Plan(*rings, {}, 1024, threads, blocks, 3)
+    on_threads.build(STEP, plan, tmp_path / "kernel.so", *FLAGS)
+    race(tagged, 200, tmp_path / "kernel.so", blocks, threads)

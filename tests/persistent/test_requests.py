@@ -1,8 +1,12 @@
+import gc
+import inspect
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
+from persistent.waiting import wait_until
 from support import PATIENCE, assert_same, notes, random_array
 
 import gapless as gl
@@ -85,6 +89,14 @@ def test_set_applies_to_later_requests_and_get_reflects_earlier_ones(make):
     assert not state["calls"].any()
 
 
+@pytest.mark.parametrize("make", ["interpreted"], indirect=True)
+def test_a_value_that_was_got_is_not_changed_by_later_calls(summing):
+    kernel = summing()
+    before = kernel.get("total")
+    kernel.set(total=[1, 2, 3, 4])
+    assert (before.tolist(), kernel.get("total").tolist()) == ([0] * 4, [1, 2, 3, 4])
+
+
 def test_state_larger_than_a_piece_arrives_whole(make, monkeypatch):
     monkeypatch.setattr(residence, "_LOAD_PIECE", 1024)
     table = random_array(5001, "u1")
@@ -129,6 +141,42 @@ def test_a_step_that_raises_fails_its_request_and_the_kernel_goes_on(make):
         ):
             ask()
     assert good.result().tolist() == [1, 2, 3, 4]
+
+
+def test_a_failed_ticket_raises_each_time_and_does_not_keep_its_caller_alive(interpreted):
+    class Saturated(Exception):
+        def __init__(self, actuator):
+            super().__init__(f"actuator {actuator}")
+            self.actuator = actuator
+
+    def step():
+        raise Saturated(7)
+
+    def caller():
+        ticket, local = kernel.submit(), np.ones(1)
+        for _ in range(3):
+            with pytest.raises(Saturated, match=r"^actuator 7\nraised in the step") as caught:
+                ticket.result()
+            assert caught.value.actuator == 7
+        return weakref.ref(local)
+
+    with gl.Persistent(step, inputs=(), outputs=(), device="cpu") as kernel:
+        local = caller()
+        gc.collect()
+        assert local() is None
+
+
+def test_a_step_that_could_not_be_called_gives_no_stale_answer(doubler, monkeypatch):
+    def exhausted(signature):
+        raise MemoryError
+
+    doubler([1, 2, 3, 4])
+    with monkeypatch.context() as patch:
+        patch.setattr(inspect.Signature, "bind_partial", exhausted)
+        ticket = doubler.submit([5, 6, 7, 8])
+        doubler.close()
+    with pytest.raises(MemoryError):
+        ticket.result()
 
 
 def test_on_the_cpu_a_stray_index_is_the_steps_own_exception():
@@ -260,6 +308,35 @@ def test_a_refused_set_changes_nothing(interpreted):
                 kernel.set(table=[5, 5], **wrong)
         assert kernel.get("table").tolist() == [1, 1]
         assert kernel() == ()
+
+
+def test_a_request_waits_while_depth_are_open(interpreted):
+    go = threading.Event()
+
+    def step(x, y):
+        go.wait(PATIENCE)
+        y[:] = x
+
+    with (
+        gl.Persistent(step, inputs=FOUR, outputs=FOUR, depth=2, device="cpu") as kernel,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        tickets = [kernel.submit([value] * 4) for value in (1, 2)]
+        third = pool.submit(kernel.submit, [3] * 4)
+        held_up = not wait([third], 0.05).done
+        go.set()
+        assert held_up
+        assert [ticket.result()[0] for ticket in (*tickets, third.result())] == [1, 2, 3]
+
+
+def test_a_submitted_request_runs_though_nobody_waits_for_it(interpreted):
+    ran = threading.Event()
+    with gl.Persistent(
+        lambda: ran.set(), inputs=(), outputs=(), max_stay=1e-9, device="cpu"
+    ) as kernel:
+        wait_until(lambda: kernel._residence.mailbox.absent)
+        kernel.submit()
+        assert ran.wait(5)
 
 
 def test_submit_returns_while_the_step_runs_and_a_late_result_spoils_nothing(interpreted):

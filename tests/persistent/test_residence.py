@@ -1,16 +1,20 @@
+import _thread
 import gc
+import itertools
 import signal
 import textwrap
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
+from persistent.waiting import wait_until
 from support import PATIENCE, assert_same, run_quietly
 
 import gapless as gl
-from gapless._persistent import card, residence
+from gapless._persistent import card, layout, residence
 
 ONE = gl.Spec(1, "i8")
 ONES = np.ones(4, "i8")
@@ -45,13 +49,6 @@ def run_program(code, device, **options):
     return run_quietly(PRELUDE + textwrap.dedent(code), device, NUMBA_DISABLE_JIT="1", **options)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0)
-
-
 @pytest.mark.parametrize(("length", "blocks"), [(4, 1), (600, 3)])
 def test_a_request_published_as_the_kernel_leaves_is_answered_once(summing, length, blocks):
     kernel = summing(length, blocks=blocks, max_stay=1e-9)
@@ -69,6 +66,17 @@ def test_an_idle_kernel_leaves_and_polling_a_ticket_brings_it_back(summing):
     wait_until(ticket.done)
     assert ticket.result().tolist() == [2] * 4
     assert kernel.launches == launches + 1
+
+
+def test_polling_brings_the_kernel_back_for_a_request_that_it_left_behind(interpreted):
+    go = threading.Event()
+    with gl.Persistent(
+        lambda: go.wait(PATIENCE) and None, inputs=(), outputs=(), max_stay=1e-9, device="cpu"
+    ) as kernel:
+        wait_until(lambda: kernel._residence.mailbox.absent)
+        _, second = kernel.submit(), kernel.submit()
+        go.set()
+        wait_until(second.done)
 
 
 def test_a_kernel_that_stays_for_good_is_launched_once(summing):
@@ -91,12 +99,13 @@ def test_a_second_kernel_works_beside_and_after_the_first(summing, blocks):
     assert summing()(ONES)[0] == 1
 
 
-def test_closing_answers_what_is_open_and_refuses_the_rest(summing):
-    kernel = summing()
+@pytest.mark.parametrize("max_stay", [0.25, 1e-9])
+def test_closing_answers_what_is_open_and_refuses_the_rest(summing, max_stay):
+    kernel = summing(max_stay=max_stay)
     tickets = [kernel.submit(ONES) for _ in range(20)]
     kernel.close()
     kernel.close()
-    assert [ticket.result()[0] for ticket in tickets] == list(range(1, 21))
+    assert [ticket.result(0)[0] for ticket in tickets] == list(range(1, 21))
     for use in (
         kernel,
         kernel.submit,
@@ -105,6 +114,31 @@ def test_closing_answers_what_is_open_and_refuses_the_rest(summing):
     ):
         with pytest.raises(ValueError, match="closed"):
             use(ONES)
+
+
+def test_a_kernel_refuses_requests_from_the_moment_that_it_begins_to_close(interpreted):
+    go = threading.Event()
+    kernel = gl.Persistent(lambda: go.wait(PATIENCE) and None, inputs=(), outputs=(), device="cpu")
+    kernel.submit()
+    assert not kernel._residence.mailbox.drain(0)
+    with pytest.raises(ValueError, match="closed"):
+        kernel.submit()
+    go.set()
+    kernel.close()
+
+
+def test_a_kernel_may_be_dropped_by_its_own_step(interpreted):
+    go, kernels = threading.Event(), []
+
+    def step():
+        go.wait(PATIENCE)
+        kernels.clear()
+
+    kernels.append(gl.Persistent(step, inputs=(), outputs=(), timeout=None, device="cpu"))
+    kernels[0].submit()
+    home = kernels[0]._residence
+    go.set()
+    wait_until(lambda: home not in residence._living)
 
 
 def test_a_dropped_kernel_lives_as_long_as_its_tickets_and_then_is_freed(interpreted):
@@ -133,6 +167,15 @@ def test_ctrl_c_ends_a_wait_and_the_next_call_works(interpreted):
         assert kernel([2]).tolist() == [2]
 
 
+@pytest.mark.parametrize("make", ["interpreted"], indirect=True)
+def test_ctrl_c_ends_a_map_that_only_native_code_drives(summing):
+    kernel, answers = summing(depth=1), []
+    ctrl_c = filter(None, map(_thread.interrupt_main, [signal.SIGINT]))
+    with pytest.raises(KeyboardInterrupt):
+        answers.extend(kernel.map(itertools.chain([ONES], ctrl_c, [ONES] * 99)))
+    assert len(answers) <= 2
+
+
 @pytest.mark.parametrize("device", PLACES)
 def test_a_step_that_does_not_return_spoils_the_kernel(device):
     program = """
@@ -155,7 +198,8 @@ def test_closing_reports_a_stuck_step_that_nobody_waited_for(interpreted):
         kernel.close()
     go.set()
     wait_until(lambda: kernel._residence.mailbox.absent)
-    residence._living.remove(kernel._residence)
+    kernel.close()
+    assert kernel._residence not in residence._living
 
 
 def test_a_set_that_was_interrupted_is_not_torn_by_the_next(interpreted):
@@ -174,10 +218,53 @@ def test_a_set_that_was_interrupted_is_not_torn_by_the_next(interpreted):
         with pytest.raises(KeyboardInterrupt):
             kernel.set(a=1, b=1)
         kernel.submit()
-        go.set()
-        kernel.set(b=2)
+        with ThreadPoolExecutor(1) as pool:
+            wait([pool.submit(kernel.set, b=2)], 0.05)  # time to do harm
+            go.set()
         kernel()
     assert seen in ([(0, 0), (1, 1), (1, 2)], [(0, 0), (0, 0), (0, 2)])
+
+
+@pytest.mark.parametrize("make", ["interpreted"], indirect=True)
+@pytest.mark.parametrize("rival", ["set", "close"])
+def test_a_get_is_not_disturbed_by_another_thread(summing, monkeypatch, rival):
+    kernel, view = summing(), layout.Field.view
+    meddle = {"set": lambda: kernel.set(total=ONES), "close": kernel.close}[rival]
+
+    def view_late(*arguments):
+        monkeypatch.setattr(layout.Field, "view", view)
+        meddling.append(pool.submit(meddle))
+        assert not wait(meddling, 0.05).done
+        return view(*arguments)
+
+    with ThreadPoolExecutor(1) as pool:
+        meddling = []
+        monkeypatch.setattr(layout.Field, "view", view_late)
+        assert kernel.get("total").tolist() == [0] * 4
+        meddling[0].result()
+
+
+def test_a_set_from_a_signal_handler_does_not_tear_the_one_under_way(interpreted):
+    main, handled = threading.get_ident(), threading.Event()
+
+    def step(a):
+        wait_until(lambda: kernel._residence._copy_open)
+        signal.pthread_kill(main, signal.SIGUSR1)
+        handled.wait(PATIENCE)
+
+    def handler(*_):
+        handled.set()
+        with pytest.raises(RuntimeError, match="signal handler"):
+            kernel.set(a=2)
+
+    usual = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with gl.Persistent(step, inputs=(), outputs=(), state={"a": 0}, device="cpu") as kernel:
+            kernel.submit()
+            kernel.set(a=1)
+            assert kernel.get("a") == 1
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 def test_slow_steps_that_make_progress_do_not_time_out(interpreted):

@@ -13,6 +13,7 @@ from support import assert_same, host
 
 import gapless as gl
 from gapless._native import Sim
+from gapless._persistent import residence
 
 LENGTH = 40_000  # of an item or chunk, which takes the mover's path
 X = np.arange(3.0 * LENGTH)
@@ -99,12 +100,35 @@ def frames(device, folder, touch):
     _take(gl.stream(touch, gl.frames(path, LENGTH, "f8"), device=device), np.split(X, 3))
 
 
-def persistent(device, folder, touch):
-    spec, given = gl.Spec(2, "f8"), X[:8].reshape(4, 2)
-    state = {"total": np.zeros(2)}
-    with gl.Persistent(sums, inputs=spec, outputs=spec, state=state, device=device) as kernel:
-        for got, wanted in zip(kernel.map(map(touch, given)), given.cumsum(0), strict=True):
-            assert_same(got, wanted)
+def persistent(device, folder, touch, blocks=1):
+    def step(x, y, total):
+        sums(x, y, total)
+        touch(None)
+
+    # Each request has a digit of its own in the total, which tells how often it has run.
+    given = np.outer(10 ** np.arange(9), [1, 2])
+    totals, spec, tickets, sent = given.cumsum(0), gl.Spec(2, "i8"), {}, 1
+    # So short a stay that each request needs a launch.
+    options = {"threads": 2, "blocks": blocks, "depth": 2, "max_stay": 1e-9, "device": device}
+    state = {"total": given[0]}
+    with gl.Persistent(step, inputs=spec, outputs=spec, state=state, **options) as kernel:
+        try:
+            assert_same(kernel(given[1]), totals[1])
+            for sent in (2, 3, 4):
+                tickets[sent] = kernel.submit(given[sent])
+            kernel.set(total=totals[5])
+            sent = 5
+            for sent, answer in enumerate(kernel.map(map(touch, given[6:])), 6):
+                assert_same(answer, totals[sent])
+            assert_same(kernel.get("total"), totals[8])
+        except KeyboardInterrupt:
+            # What was interrupted has run once or not at all, and all before it once.
+            total = kernel.get("total")
+            assert total.tolist() in totals[sent - 1 :].tolist()
+            assert_same(kernel(given[0]), total + given[0])
+            _redeem(tickets, totals)
+            raise
+    _redeem(tickets, totals)
 
 
 ON_A_LINE = [
@@ -126,6 +150,7 @@ def holdings():
     census = Sim.census()
     return {
         "threads": [thread.name for thread in _hands()],
+        "residents": len(residence._living),
         "descriptors": len(os.listdir("/proc/self/fd")),
         **{name: census[name] for name in ("streams", "events", "registrations", "used")},
     }
@@ -133,6 +158,11 @@ def holdings():
 
 def _hands():
     return [t for t in threading.enumerate() if t.name.startswith("gapless") and t.is_alive()]
+
+
+def _redeem(tickets, answers):
+    for index, ticket in tickets.items():
+        assert_same(ticket.result(), answers[index])
 
 
 def _take(results, expected):

@@ -2,105 +2,68 @@
 nothing is left behind, and the next call works.
 """
 
+import ctypes
 import errno
 import functools
-import gc
-import itertools
 import os
 import threading
 
+import numpy as np
 import pytest
 from proof import errands
 from proof.errands import ERRANDS, ON_A_LINE, holdings, untouched
+from proof.fuses import DriverFuse, Fuse, fail_each
 from support import ROOT, run_quietly
 
 import gapless as gl
 from gapless._devices.device import Device
 from gapless._devices.gpu import Gpu
-from gapless._native import Sim
-
-
-class Fuse:
-    """Raises at the nth call of the functions that it guards, on whichever thread that is."""
-
-    def __init__(self, make_error):
-        self._make_error = make_error
-        self.arm(0)
-
-    def arm(self, nth):
-        self._calls, self._nth, self.error = itertools.count(1), nth, None
-
-    def guard(self, function):
-        @functools.wraps(function)
-        def guarded(*arguments, **options):
-            if next(self._calls) == self._nth:
-                self.error = self._make_error()
-                raise self.error
-            return function(*arguments, **options)
-
-        return guarded
-
-    def disarm(self):
-        """Return whether it has blown."""
-        blown = self.error is not None
-        self.arm(0)
-        return blown
-
-    def explains(self, error):
-        return self.error in (error, error.__cause__, error.__context__)
-
-
-class DriverFuse:
-    def __init__(self, status, kind):
-        self._status, self._kind = status, kind
-
-    def arm(self, nth):
-        self._at = Sim.census()["calls"] + nth
-        Sim.fail(nth, self._status, False)
-
-    def disarm(self):
-        Sim.fail(0, 0, False)
-        return Sim.census()["calls"] >= self._at
-
-    def explains(self, error):
-        return type(error) is self._kind
+from gapless._persistent import residence, seat
 
 
 @pytest.fixture
 def sweep(tmp_path):
-    """Runs an errand with the fuse set to 1, 2, ... until it no longer blows."""
+    def held():
+        left = sorted(path.suffix for path in tmp_path.iterdir())
+        assert left in ([], [".raw"], [".npy", ".npy"])
+        return holdings()
 
     def run(errand, fuse, device="sim", touch=untouched):
-        errand(device, tmp_path, untouched)
-        gc.collect()
-        gc.freeze()  # so that each collection below looks only at what is new
-        before, outcomes = holdings(), []
-        for nth in itertools.count(1):
-            fuse.arm(nth)
-            raised = False
-            try:
-                errand(device, tmp_path, touch)
-            except Exception as error:
-                raised = True
-                if not fuse.explains(error):
-                    error.add_note(f"with call {nth} set to fail")
-                    raise
-            finally:
-                blown = fuse.disarm()
-            if not blown:
-                break
-            outcomes.append(raised)
-            errand(device, tmp_path, untouched)
-            assert sorted(path.suffix for path in tmp_path.iterdir()) in (
-                [], [".raw"], [".npy", ".npy"]
-            ), nth  # fmt: skip
-            holdings()
-            gc.collect()
-            assert holdings() == before, nth
-        return outcomes
+        return fail_each(functools.partial(errand, device, tmp_path), fuse, touch, held)
 
-    yield run
-    gc.unfreeze()
+    return run
+
+
+class ThreadFuse:
+    """From the nth call of the functions that it guards, native code can start no thread."""
+
+    def __init__(self):
+        self._libc = ctypes.CDLL(None)
+        self._usual, self._vast = (ctypes.create_string_buffer(256) for _ in range(2))
+        for attributes in (self._usual, self._vast):
+            self._libc.pthread_getattr_default_np(attributes)
+        self._libc.pthread_attr_setstacksize(self._vast, ctypes.c_size_t(1 << 60))
+        self.arm(0)
+
+    def arm(self, nth):
+        self._left = nth
+
+    def guard(self, function):
+        def guarded(*arguments):
+            self._left -= 1
+            if self._left == 0:
+                self._libc.pthread_setattr_default_np(self._vast)
+            return function(*arguments)
+
+        return guarded
+
+    def disarm(self):
+        self._libc.pthread_setattr_default_np(self._usual)
+        blown, self._left = self._left <= 0, 0
+        return blown
+
+    def explains(self, error):
+        return type(error) is gl.DeviceError and "could not start a thread" in str(error)
 
 
 @pytest.mark.parametrize("errand", ON_A_LINE)
@@ -137,6 +100,19 @@ def test_any_thread_may_fail_to_start(sweep, monkeypatch, errand):
     fuse = Fuse(lambda: RuntimeError("can't start new thread"))
     monkeypatch.setattr(threading.Thread, "start", fuse.guard(threading.Thread.start))
     assert set(sweep(errand, fuse)) == {True}
+
+
+def test_any_launch_of_a_persistents_thread_may_fail(sweep, monkeypatch):
+    fuse = ThreadFuse()
+    monkeypatch.setattr(residence.Residence, "_copy", fuse.guard(residence.Residence._copy))
+    assert sum(sweep(errands.persistent, fuse, "cpu", fuse.guard(untouched))) > 8
+
+
+def test_any_allocation_of_a_persistent_may_fail(sweep, monkeypatch):
+    fuse = Fuse(MemoryError)
+    for owner, name in ((seat, "Pages"), (residence, "Mailbox"), (np, "empty")):
+        monkeypatch.setattr(owner, name, fuse.guard(getattr(owner, name)))
+    assert set(sweep(errands.persistent, fuse, "cpu")) == {True}
 
 
 def test_any_call_on_the_file_system_may_fail(sweep, monkeypatch):

@@ -12,7 +12,8 @@ import textwrap
 import time
 
 import pytest
-from proof.errands import ON_A_LINE, holdings, untouched
+from proof.errands import ERRANDS, holdings, persistent, untouched
+from proof.fuses import interrupt_each
 from support import PATIENCE, ROOT, run_quietly
 
 import gapless
@@ -22,12 +23,15 @@ PACKAGE = os.path.dirname(gapless.__file__)
 # It goes through the verbs until it is interrupted, and then shows that they all still work.
 VICTIM = """
     import gc, pathlib, signal, sys
-    from proof.errands import ON_A_LINE, untouched
+    from proof.errands import ERRANDS, ON_A_LINE, untouched
     from gapless._native import Sim
+    from gapless._persistent import host
+    host.installed = lambda package: False  # the step calls `touch`, which Numba cannot compile
     signal.signal(signal.SIGINT, signal.default_int_handler)
     device, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+    errands = ON_A_LINE if device == "cuda" else ERRANDS
     for turn in range(int(sys.argv[3])):
-        errand = ON_A_LINE[turn % len(ON_A_LINE)]
+        errand = errands[turn % len(errands)]
         errand(device, folder, untouched)
         # The collector may run others' finalizers at any time, and any of those swallows a signal.
         gc.collect(0)
@@ -47,7 +51,7 @@ VICTIM = """
 @pytest.mark.parametrize(
     ("device", "moments"),
     [
-        ("sim", 18),
+        ("sim", 20),
         pytest.param("cuda", 18, marks=pytest.mark.gpu),
         pytest.param("sim", 140, marks=pytest.mark.slow),
         pytest.param("cpu", 60, marks=pytest.mark.slow),
@@ -100,7 +104,7 @@ class Interrupter:
 
 @pytest.mark.timeout(600)
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("errand", ON_A_LINE)
+@pytest.mark.parametrize("errand", ERRANDS)
 @pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
 def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(errand, stride, tmp_path):
     def held():
@@ -136,7 +140,12 @@ def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(errand, stride, t
     assert nth > 20
 
 
-@pytest.mark.parametrize("errand", ON_A_LINE)
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_signal_at_every_call_of_a_persistent_loses_and_repeats_no_request(stride, tmp_path):
+    assert interrupt_each(lambda: persistent("cpu", tmp_path, untouched), stride) > 200
+
+
+@pytest.mark.parametrize("errand", ERRANDS)
 def test_no_finalizer_runs_python_code_that_could_swallow_ctrl_c(errand, tmp_path):
     entered = set()
 

@@ -10,6 +10,10 @@ POINTS = runpy.run_path(str(ROOT / "tools/ordering_points.py"))["POINTS"]
 WAIT = re.compile(
     r"needs\.append|\.block\(|waiting\.(finish|settle|cancel)\(|self\._(hold|order)\("
 )
+MAILBOX_WAIT = re.compile(
+    r"team\.(sync|follow_front|front_agrees|rest|fence|acquire|release)\("
+    r"|Bars\(| _dismiss\(others|\._see_off\(|\.settle\(|with (_moving|self\._copying)"
+)
 
 
 @pytest.mark.parametrize("path", sorted({point.path for point in POINTS}))
@@ -32,3 +36,16 @@ def test_each_wait_of_the_engine_is_on_the_list(name):
         if not any(start <= wait.start() < start + length for start, length in listed)
     ]
     assert unlisted == []
+
+
+@pytest.mark.parametrize("name", ["protocol.h", "residence.py"])
+def test_each_wait_of_the_mailbox_is_on_the_list(name):
+    path = f"src/gapless/_persistent/{name}"
+    source = (ROOT / path).read_text()
+    lines = set()
+    for point in (point for point in POINTS if point.path == path):
+        first = source.count("\n", 0, source.index(point.text))
+        lines.update(range(first, first + point.text.count("\n") + 1))
+    waits = [i for i, line in enumerate(source.splitlines()) if MAILBOX_WAIT.search(line)]
+    assert waits
+    assert [f"line {i + 1}" for i in waits if i not in lines] == []

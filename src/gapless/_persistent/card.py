@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from gapless._core.dtypes import Array
 from gapless._core.errors import DeviceError, Error, OutOfMemory, from_driver
 from gapless._devices.gpu import Gpu
 from gapless._native import Pages
-from gapless._native.mailbox import Resident
+from gapless._native.mailbox import Current, Resident
 from gapless._persistent import compiler
 from gapless._persistent.layout import Plan
 from gapless._persistent.seat import Seat, pages
@@ -25,42 +24,53 @@ class CardSeat(Seat):
     def __init__(self, gpu: Gpu, step: Any, plan: Plan, max_stay: float) -> None:
         self._gpu, self._plan = gpu, plan
         self._cuda = compiler.cuda_module("bindings.driver")
-        self._undo = contextlib.ExitStack()
+        self._deferring, self._module = False, None
+        self._blocks: list[int] = []
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         watchdog = bool(self._attribute("KERNEL_EXEC_TIMEOUT"))
         check_card(gpu.description, (major, minor), watchdog, max_stay)
-        with self._current():
+        with Current(gpu.context):
             self._cubin = compiler.build(step, plan, (major, minor))
 
     def share(self, nbytes: int) -> tuple[Array, int]:
         shared = pages(nbytes, self._gpu.context)
-        with self._current():
+        with Current(self._gpu.context):
             return shared, int(self._call("cuMemHostGetDevicePointer", shared.ctypes.data, 0))
 
     def occupy(self, mapped: int, stay: float) -> Resident:
         plan, context = self._plan, self._gpu.context
+        # Ctrl-C is taken after a call, so here and in `vacate` each is noted before it is made.
+        self._deferring = True
         Pages.defer_frees()
-        self._undo.callback(Pages.resume_frees)
-        with self._current():
-            module = self._call("cuModuleLoadData", self._cubin)
-            self._undo.callback(self._call, "cuModuleUnload", module)
-            function = self._call("cuModuleGetFunction", module, KERNEL.encode())
+        with Current(context):
+            self._module = self._call("cuModuleLoadData", self._cubin)
+            function = self._call("cuModuleGetFunction", self._module, KERNEL.encode())
             self._check_fit(function)
         try:
-            self.memory = context.allocate(plan.memory_size)
+            # One call gets the block and keeps it.
+            self._blocks.extend(map(context.allocate, [plan.memory_size]))
         except OutOfMemory:
             raise OutOfMemory(
                 f"The GPU has no room for the kernel's {plan.memory_size:,} bytes. "
                 "Free some memory, or pass less state."
             ) from None
-        self._undo.callback(context.free, self.memory)
+        (self.memory,) = self._blocks
         grid = plan.blocks, plan.threads
         return Resident.kernel(context, int(function), *grid, mapped, self.memory, stay)
 
     def vacate(self) -> None:
+        context = self._gpu.context
         # A lost context is reported once, by the call that met it.
-        with contextlib.suppress(Error), self._current():
-            self._undo.close()
+        with contextlib.suppress(Error), Current(context):
+            if self._blocks:
+                (block,), self._blocks = self._blocks, []
+                context.free(block)
+            if (module := self._module) is not None:
+                self._module = None
+                self._call("cuModuleUnload", module)
+        if self._deferring:
+            self._deferring = False
+            Pages.resume_frees()
 
     def failure(self, sequence: int) -> BaseException:
         return RuntimeError(
@@ -90,14 +100,6 @@ class CardSeat(Seat):
         if code := int(status):
             raise from_driver(code, f"{name}: {self._gpu.driver.describe(code)}")
         return results[0] if results else None
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        self._gpu.driver.push(self._gpu.ordinal)
-        try:
-            yield
-        finally:
-            self._gpu.driver.pop()
 
 
 def check_card(name: str, capability: tuple[int, int], watchdog: bool, max_stay: float) -> None:

@@ -34,7 +34,7 @@ class HostSeat(Seat):
         function = steps.python_function(step)
         fields = steps.arguments(function, plan)
         self._plan = plan
-        self._memory = pages(plan.memory_size, None)
+        self._memory: Any = pages(plan.memory_size, None)
         self.memory = self._memory.ctypes.data
         self._failures: dict[int, BaseException] = {}
         self._report = self._failures.__setitem__
@@ -61,10 +61,10 @@ class HostSeat(Seat):
         )
 
     def vacate(self) -> None:
-        del self._step, self._memory
+        self._step = self._memory = None
 
     def failure(self, sequence: int) -> BaseException:
-        # Threads that share a ticket may both ask, and the ticket keeps the first reply.
+        # Threads that share a ticket may both ask, and only one can have the original.
         error = self._failures.pop(sequence, None) or RuntimeError("The step raised an exception.")
         annotate(error, "raised in the step of a Persistent kernel")
         return error
@@ -88,11 +88,12 @@ class HostSeat(Seat):
         signature = inspect.signature(function, follow_wrapped=False)
 
         def run(inbox: int, outbox: int, memory: int, sequence: int) -> bool:
-            bound = signature.bind_partial()
-            bound.arguments.update(
-                {n: v[()] if fields[n].by_value else v for n, v in views.items()}
-            )
+            # ctypes would turn an exception that escaped into a request that had succeeded.
             try:
+                bound = signature.bind_partial()
+                bound.arguments.update(
+                    {n: v[()] if fields[n].by_value else v for n, v in views.items()}
+                )
                 # A GPU overflows and divides by zero in silence.
                 with np.errstate(all="ignore"):
                     returned = function(*bound.args, **bound.kwargs)

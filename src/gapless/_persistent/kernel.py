@@ -93,11 +93,18 @@ class Persistent(Caller):
         _check(step, plan)
         self._one_input, self._one_output = isinstance(inputs, Spec), isinstance(outputs, Spec)
         seat = _seat(device, step, plan, stay)
-        self._residence = Residence(seat, plan, first_state, stay, patience)
+        self._residence = Residence(seat, plan, stay)
         self._finalizer = weakref.finalize(self, _abandon, self._residence)
         self._finalizer.atexit = False
         fields = plan.requests.fields, plan.answers.fields
-        super().__init__(self._residence.mailbox, *fields, self._one_output)
+        try:
+            self._residence.move_in(first_state, patience)
+            super().__init__(self._residence.mailbox, *fields, self._one_output)
+        except BaseException:
+            # Now, because the traceback keeps this object.
+            self._residence.move_out()
+            self._finalizer.detach()
+            raise
 
     @property
     def launches(self) -> int:
@@ -141,10 +148,11 @@ class Persistent(Caller):
 
     def _answers(self, requests: Iterator[Any]) -> Iterator[Any]:
         one = self._one_input
-        # A generator around the native loop, so that an exception or `close` ends it.
-        yield from Answers(
-            self, requests if one else map(_as_tuple, requests), self._plan.depth, one
-        )
+        requests = requests if one else map(_as_tuple, requests)
+        # A generator around the native loop, so that an exception or `close` ends it. Under
+        # `yield from`, a list() of it would never look for Ctrl-C.
+        for answer in Answers(self, requests, self._plan.depth, one):  # noqa: UP028
+            yield answer
 
     def _field(self, name: str) -> Field:
         if not isinstance(name, str) or name not in self._plan.state:
@@ -173,6 +181,15 @@ class Persistent(Caller):
 
     def _failure(self, sequence: int) -> BaseException:
         return self._residence.seat.failure(sequence)
+
+    def _spare(self, error: BaseException) -> BaseException:
+        # Not copy.copy, which passes `args` to an __init__ that may take something else.
+        try:
+            spare = type(error).__new__(type(error), *error.args)
+        except Exception:
+            return error
+        vars(spare).update(vars(error))
+        return spare.with_traceback(error.__traceback__)
 
 
 def _count(name: str, value: Any) -> int:
@@ -210,8 +227,9 @@ def _as_tuple(request: Any) -> tuple[Any, ...]:
 
 
 def _abandon(residence: Residence) -> None:
+    # Nobody can read an answer any more, so none is waited for.
     # The collector may run on the very thread that runs the step, which cannot wait for itself.
     if threading.get_ident() == threading.main_thread().ident:
-        residence.close()
+        residence.move_out()
     else:
-        _thread.start_new_thread(residence.close, ())
+        _thread.start_new_thread(residence.move_out, ())

@@ -14,6 +14,11 @@ _REFUSALS: dict[str, tuple[type[Exception], str]] = {
         "The answer has not come within the timeout given to result(). The request is still "
         "open: call result() again.",
     ),
+    "threadless": (
+        DeviceError,
+        "The system could not start a thread to run the step, so this Persistent is spoiled. "
+        "End some threads or raise the limit on them (ulimit -u), and make a new one.",
+    ),
     "stuck": (
         Timeout,
         "The step has not returned within `timeout`, so this Persistent is spoiled and its memory "

@@ -1,18 +1,23 @@
-"""A resident's life: moving in beside others, its state, and moving out."""
+"""A resident's life: moving in beside others, its state, and moving out.
+
+Ctrl-C may come after any call. So only native context managers hold a lock or a bar, and
+`move_out` finishes whatever an interrupted `move_in` or `move_out` has left.
+"""
 
 import atexit
 import contextlib
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
 from gapless._core.dtypes import Array
 from gapless._core.errors import DeviceError, Error, Timeout
 from gapless._core.sizes import MIB
-from gapless._native.mailbox import Mailbox
+from gapless._native.mailbox import Bars, Mailbox
 from gapless._persistent.layout import CELL, COPIES_OFFSET, Field, Plan, round_up
 from gapless._persistent.refusals import refusal
 from gapless._persistent.seat import Seat
@@ -25,109 +30,113 @@ FIRST_SEQUENCE = 1
 _STAYS_IN_MAX_STAY = 3
 _LOAD_PIECE = 16 * MIB  # the first state passes through pinned memory in pieces of this size
 _EXIT_PATIENCE = 1.0
+_NO_MEMORY = np.empty(0, np.uint8)
+
+_Result = TypeVar("_Result")
 
 _moving = threading.RLock()  # held to move in or out
-_living: list["Residence"] = []  # a spoiled one stays here for good, which leaks its memory
+_living: list["Residence"] = []  # one that cannot be seen off stays here, which leaks its memory
 _unvacated: list[Seat] = []
 
 
 class Residence:
-    def __init__(
-        self,
-        seat: Seat,
-        plan: Plan,
-        state: Mapping[str, Array | np.generic],
-        max_stay: float,
-        timeout: float,
-    ) -> None:
-        self.seat, self._plan, self._for_good = seat, plan, math.isinf(max_stay)
-        self._mapped, address = seat.share(plan.answers.stop)
+    def __init__(self, seat: Seat, plan: Plan, max_stay: float) -> None:
+        self.seat, self._plan, self._max_stay = seat, plan, max_stay
+        self._mapped, self._mapped_address = seat.share(plan.answers.stop)
         # Made before the launch: compute-sanitizer faults a kernel for memory that came later.
         nbytes = sum(round_up(field.nbytes, CELL) for field in plan.state.values())
         self._window, self._window_address = seat.share(max(CELL, min(nbytes, _LOAD_PIECE)))
-        self._copying = threading.RLock()
+        self._copying, self._process = threading.RLock(), os.getpid()
         self._lent = self._copy_open = self._closed = False
-        with contextlib.ExitStack() as undo:
-            with _others_aside(seat):
-                self._move_in(address, min(max_stay / _STAYS_IN_MAX_STAY, LONGEST_STAY), timeout)
-                undo.callback(self.close)
-                # A first launch may wait for the whole device, like the load of a module.
-                self._copy([])
-            self._load(state)
-            undo.pop_all()
+
+    def move_in(self, state: Mapping[str, Array | np.generic], timeout: float) -> None:
+        with _moving, Bars(others := _kernels() if self.seat.exclusive else []):
+            _dismiss(others)
+            self._occupy(timeout)
+            # A first launch may wait for the whole device, like the load of a module.
+            self._copy([])
+        self._load(state)
 
     def write(self, values: Mapping[Field, Array]) -> None:
         """Change the state between two requests, with one command."""
-        with self._window_for(sum(round_up(field.nbytes, CELL) for field in values)):
+
+        def send(window: Array) -> None:
             copies, at = [], 0
             for field, value in values.items():
-                field.view(self._window, at)[...] = value
+                field.view(window, at)[...] = value
                 size = round_up(field.nbytes, CELL)
                 copies.append((self.seat.memory + field.offset, self._window_address + at, size))
                 at += size
             self._copy(copies)
 
+        self._lend_window(sum(round_up(field.nbytes, CELL) for field in values), send)
+
     def read(self, field: Field) -> Array:
         size = round_up(field.nbytes, CELL)
-        with self._window_for(size):
+
+        def fetch(window: Array) -> Array:
             self._copy([(self._window_address, self.seat.memory + field.offset, size)])
-            return field.view(self._window, 0).copy()
+            return field.view(window, 0).copy()
+
+        return self._lend_window(size, fetch)
 
     def close(self) -> None:
-        """Answer what is open, see the resident off and free its memory."""
-        if self._closed or self.mailbox.inherited:
+        """Answer what is open, and move out."""
+        if self.mailbox.inherited:
             return
         # A fault or a stuck step is raised here only if no other call has met it.
         reported = self.mailbox.spoiled
         try:
-            self.mailbox.drain(math.inf)
+            if not self._closed:
+                self.mailbox.drain(math.inf)
         except Error:
-            self._move_out()
+            self.move_out()
             if not reported:
                 raise
         else:
-            self._move_out()
+            self.move_out()
 
-    def _move_out(self) -> None:
-        with _moving, self._copying:
-            leaving = not self._closed and self._see_off(math.inf)
+    def move_out(self) -> None:
+        """See the resident off, and free its memory if it has gone."""
+        if os.getpid() != self._process:
+            return
+        with self._copying, _moving:
             self._closed = True
-            if leaving:
-                self._free()
+            if self in _living:
+                # Another thread's wait would launch it again, for a word to leave that it missed.
+                with Bars([self.mailbox]):
+                    if not self._see_off(math.inf):
+                        return
+                    self.mailbox.detach()
+            self._mapped = self._window = _NO_MEMORY
+            if self in _living:
+                if self.seat.exclusive:
+                    _unvacated.append(self.seat)
+                else:
+                    self.seat.vacate()
+                _living.remove(self)
+            if self.seat.exclusive:
+                _vacate()
 
-    def _move_in(self, mapped: int, stay: float, timeout: float) -> None:
-        plan = self._plan
+    def _occupy(self, timeout: float) -> None:
+        plan, stay = self._plan, min(self._max_stay / _STAYS_IN_MAX_STAY, LONGEST_STAY)
         try:
-            resident = self.seat.occupy(mapped, stay)
+            resident = self.seat.occupy(self._mapped_address, stay)
+            self.mailbox = Mailbox(
+                self._mapped.ctypes.data,
+                *(plan.requests, plan.answers, plan.depth, FIRST_SEQUENCE, timeout, resident),
+                *self.seat.spins,
+            )
+            _living.append(self)
         except BaseException:
             self.seat.vacate()
             raise
-        self.mailbox = Mailbox(
-            self._mapped.ctypes.data,
-            *(plan.requests, plan.answers, plan.depth, FIRST_SEQUENCE, timeout, resident),
-            *self.seat.spins,
-        )
-        _living.append(self)
 
     def _see_off(self, limit: float) -> bool:
         try:
             return self.mailbox.dismiss(limit)
         except Error:
             return False
-
-    def _free(self) -> None:
-        self.mailbox.detach()
-        _living.remove(self)
-        del self._mapped, self._window
-        if not self.seat.exclusive:
-            self.seat.vacate()
-            return
-        _unvacated.append(self.seat)
-        # A kernel that is to stay for good is not sent away for the sake of some memory.
-        if not any(other._for_good and other.seat.exclusive for other in _living):
-            with contextlib.suppress(Error), _others_aside(self.seat):
-                while _unvacated:
-                    _unvacated.pop().vacate()
 
     def _load(self, state: Mapping[str, Array | np.generic]) -> None:
         for name, value in state.items():
@@ -136,8 +145,7 @@ class Residence:
                 piece, offset = content[at : at + _LOAD_PIECE], self._plan.state[name].offset + at
                 self.write({Field(name, piece.shape, piece.dtype, "memory", offset): piece})
 
-    @contextlib.contextmanager
-    def _window_for(self, nbytes: int) -> Iterator[None]:
+    def _lend_window(self, nbytes: int, use: Callable[[Array], _Result]) -> _Result:
         """Lend the mapped memory that state passes through. It grows to the largest use."""
         if self.mailbox.inherited:
             raise refusal("forked")
@@ -149,14 +157,14 @@ class Residence:
                     "set or get was called while one was under way on the same thread, most "
                     "likely from a signal handler. Let the handler set a flag instead."
                 )
-            if self._copy_open:
-                # Ctrl-C ended the wait for the last copy, which may still be using the window.
-                self.mailbox.settle()
-            if nbytes > self._window.size:
-                self._window, self._window_address = self.seat.share(nbytes)
             try:
                 self._lent = True
-                yield
+                if self._copy_open:
+                    # Ctrl-C ended the wait for the last copy, which may still be using the window.
+                    self.mailbox.settle()
+                if nbytes > self._window.size:
+                    self._window, self._window_address = self.seat.share(nbytes)
+                return use(self._window)
             finally:
                 self._lent = False
 
@@ -168,25 +176,31 @@ class Residence:
         self._copy_open = False
 
 
-@contextlib.contextmanager
-def _others_aside(seat: Seat) -> Iterator[None]:
-    """Keep all other kernels off the GPU, for driver calls that would wait for them to leave."""
-    with _moving, contextlib.ExitStack() as bars:
-        for other in _kernels(_living) if seat.exclusive else []:
-            other.mailbox.bar()
-            bars.callback(other.mailbox.unbar)
-            try:
-                other.mailbox.dismiss(math.inf)
-            except Timeout as error:
-                raise DeviceError(
-                    "Another Persistent's step has not returned, and no kernel can be loaded "
-                    "until it does. Only ending the process clears the GPU."
-                ) from error
-        yield
+def _kernels() -> list[Mailbox]:
+    return [residence.mailbox for residence in _living if residence.seat.exclusive]
 
 
-def _kernels(residences: Iterable[Residence]) -> list[Residence]:
-    return [residence for residence in residences if residence.seat.exclusive]
+def _dismiss(kernels: list[Mailbox]) -> None:
+    """Clear the GPU, for driver calls that would wait for these to leave."""
+    try:
+        for mailbox in kernels:
+            mailbox.dismiss(math.inf)
+    except Timeout as error:
+        raise DeviceError(
+            "Another Persistent's step has not returned, and no kernel can be loaded "
+            "until it does. Only ending the process clears the GPU."
+        ) from error
+
+
+def _vacate() -> None:
+    # A kernel that is to stay for good is not sent away for the sake of some memory.
+    if not _unvacated or any(r.seat.exclusive and math.isinf(r._max_stay) for r in _living):
+        return
+    with contextlib.suppress(Error), Bars(others := _kernels()):
+        _dismiss(others)
+        for seat in _unvacated:
+            seat.vacate()
+        _unvacated.clear()
 
 
 @atexit.register

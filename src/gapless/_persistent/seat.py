@@ -30,7 +30,7 @@ class Seat(ABC):
 
     @abstractmethod
     def vacate(self) -> None:
-        """Undo as much of `occupy` as has been done. The resident has gone."""
+        """Undo as much of `occupy` as is still to undo. The resident has gone."""
 
     @abstractmethod
     def failure(self, sequence: int) -> BaseException:

@@ -1,0 +1,160 @@
+"""Ways to break a run at the nth of something, and the sweeps that try every n."""
+
+import _thread
+import contextlib
+import dis
+import functools
+import gc
+import itertools
+import signal
+import sys
+import weakref
+
+from proof.errands import holdings, untouched
+
+from gapless._native import Sim
+from gapless._persistent import card, host, kernel, residence, seat
+
+
+class Fuse:
+    """Raises at the nth call of the functions that it guards, on whichever thread that is."""
+
+    def __init__(self, make_error):
+        self._make_error = make_error
+        self.arm(0)
+
+    def arm(self, nth):
+        self._calls, self._nth, self.error = itertools.count(1), nth, None
+
+    def guard(self, function):
+        @functools.wraps(function)
+        def guarded(*arguments, **options):
+            if next(self._calls) == self._nth:
+                self.error = self._make_error()
+                raise self.error
+            return function(*arguments, **options)
+
+        return guarded
+
+    def disarm(self):
+        """Return whether it has blown."""
+        blown = self.error is not None
+        self.arm(0)
+        return blown
+
+    def explains(self, error):
+        return self.error in (error, error.__cause__, error.__context__)
+
+
+class DriverFuse:
+    def __init__(self, status, kind):
+        self._status, self._kind = status, kind
+
+    def arm(self, nth):
+        self._at = Sim.census()["calls"] + nth
+        Sim.fail(nth, self._status, False)
+
+    def disarm(self):
+        Sim.fail(0, 0, False)
+        return Sim.census()["calls"] >= self._at
+
+    def explains(self, error):
+        return type(error) is self._kind
+
+
+@contextlib.contextmanager
+def frozen():
+    """Inside, each collection looks only at what is new."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def fail_each(run, fuse, touch=untouched, held=holdings):
+    """Call `run(touch)` with the fuse set to 1, 2, ... until it no longer blows.
+
+    Returns, for each n, whether an error came out.
+    """
+    run(untouched)
+    with frozen():
+        before, outcomes = held(), []
+        for nth in itertools.count(1):
+            fuse.arm(nth)
+            raised = False
+            try:
+                run(touch)
+            except Exception as error:
+                raised = True
+                if not fuse.explains(error):
+                    error.add_note(f"with call {nth} set to fail")
+                    raise
+            finally:
+                blown = fuse.disarm()
+            if not blown:
+                break
+            outcomes.append(raised)
+            run(untouched)
+            held()
+            gc.collect()
+            assert held() == before, nth
+    return outcomes
+
+
+class Signaller:
+    """A trace function that has SIGINT arrive at the nth call made by a Persistent's own code.
+
+    The interpreter then takes it where it would take a real one, be that after a native call or
+    inside contextlib. A profile function sees neither.
+    """
+
+    _FILES = frozenset(
+        m.__file__ for m in (card, host, kernel, residence, seat, contextlib, weakref)
+    )
+    _CALLS = frozenset(code for name, code in dis.opmap.items() if name.startswith("CALL"))
+    # After a call, the signal would be taken in here. After a subscript it is not.
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+    def __init__(self, nth):
+        self.left = nth
+
+    def __call__(self, frame, event, argument):
+        if frame.f_code.co_filename not in self._FILES:
+            return None
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        if event == "call" or frame.f_code.co_code[frame.f_lasti] in self._CALLS:
+            self.left -= 1
+            if self.left == 0:
+                sys.settrace(None)
+                self[signal.SIGINT]
+        return self
+
+
+def interrupt_each(run, stride=1, held=holdings):
+    """Call `run()` with Ctrl-C at one call after another. Returns about how many there are."""
+    run()
+    tracer = sys.gettrace()
+    with frozen():
+        before = held()
+        for nth in itertools.count(1, stride):
+            signaller, kept = Signaller(nth), None
+            # The collector may run others' finalizers at any time, which swallow a signal.
+            gc.disable()
+            try:
+                sys.settrace(signaller)
+                run()
+            except KeyboardInterrupt as interrupt:
+                kept = interrupt  # as a prompt does, and with it every frame that it came through
+            finally:
+                sys.settrace(tracer)
+                gc.enable()
+            if signaller.left > 0:
+                break
+            assert kept, nth
+            run()
+            del kept
+            gc.collect()
+            assert held() == before, nth
+    return nth
