@@ -64,7 +64,10 @@ package:
 clean:
 	rm -rf $(VENV) build dist
 
+# An environment made with too old a Python would stay, and fail whatever PYTHON is passed next.
 $(VENV)/.created: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "$(PYTHON) is not Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install "pip>=25.1"
 	$(PIP) install --group build
