@@ -4,10 +4,12 @@
 # A build takes a while, so each of the three gets one of the supported Pythons.
 #
 #   tools/package.sh [FOLDER]    FOLDER, which must not exist, keeps the environments
+#
+# It fails if one of those Pythons is missing. PYTHONS="3.11 3.12" names fewer.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
-versions=(3.11 3.12 3.13)
+read -ra versions <<<"${PYTHONS:-3.11 3.12 3.13}"
 
 fail() {
   echo "package: $*" >&2
@@ -68,18 +70,20 @@ PYTHON
 
 # The stubs, py.typed, the kernel's headers and the timeline's assets are all in src.
 check_contents() {
-  local absent
-  absent=$(comm -23 <(git -C "$checkout/src" ls-files | sort) <(
+  local tracked absent
+  tracked=$(git -C "$checkout/src" ls-files | sort)
+  absent=$(comm -23 <(echo "$tracked") <(
     "${pythons[0]}" -c 'import sys, zipfile; print(*zipfile.ZipFile(sys.argv[1]).namelist(), sep="\n")' "$1" | sort
   ))
   [ -z "$absent" ] || fail "the wheel lacks: $absent"
 }
 
-pythons=() missing=()
+pythons=()
 for version in "${versions[@]}"; do
-  if python=$(find_python "$version"); then pythons+=("$python"); else missing+=("$version"); fi
+  python=$(find_python "$version") ||
+    fail "found no Python $version. Put it on PATH or in pyenv, or name the others in PYTHONS."
+  pythons+=("$python")
 done
-[ ${#pythons[@]} -gt 0 ] || fail "found no Python ${versions[*]}. Put one on PATH, or in pyenv."
 
 if [ $# -gt 0 ]; then
   work=$(realpath -m "$1")
@@ -132,4 +136,3 @@ try git torch "${extras[@]}"
 mkdir -p "$checkout/dist"
 cp "$wheel" "$sdist" "$checkout/dist"
 step "all of them work: $wheel $sdist"
-[ ${#missing[@]} = 0 ] || echo "Not tried, because not found: Python ${missing[*]}"
