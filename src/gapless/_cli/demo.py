@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import gapless as gl
+from gapless._arrays.planning import SMALLEST_CHUNK
 from gapless._bench.harness import in_parts, randomize, spoil
 from gapless._core.dtypes import Array, native
 from gapless._core.extras import installed
@@ -26,8 +27,8 @@ _CHUNK = 64 * MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", help="an array's file, as gapless.open takes it")
-    parser.add_argument("--device", default="auto")
+    parser.add_argument("file", nargs="?", help="a .npy, HDF5, TIFF or Zarr file of your own")
+    parser.add_argument("--device", default="auto", help="auto, cuda, cuda:1, cpu or sim")
     parser.add_argument(
         "--timeline",
         type=Path,
@@ -48,7 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Device: {device.name} ({device.description}), with {using}")
     if device.kind != "cuda":
         print("No GPU is in use, so this runs on the CPU, where there is no link to keep busy.")
+        print("Expect no gain here: this checks the results, and shows the report.")
     print(f"Data:   {arguments.file or 'generated'}, {x.dtype} {x.shape}, {format_size(x.nbytes)}")
+    if x.nbytes < SMALLEST_CHUNK:
+        print("        That is one chunk, so nothing can overlap, and the times are mostly set-up.")
     print("Work:   a five-point smoothing along the first axis, then log(1 + |x|)\n")
 
     def fn(chunk: Any) -> Any:
@@ -129,7 +133,9 @@ def _rows(array: Any, nbytes: int) -> int:
 
 
 def _plain_loop(fn: Callable[[Any], Any], x: Array, out: Array, adapter: Adapter) -> None:
-    xp, step, n = adapter.xp, _rows(x, _CHUNK), len(x)
+    # The size that chunk="auto" takes. A larger one is slower on the CPU, and flatters gapless.
+    step = _rows(x, min(max(x.nbytes // 8, SMALLEST_CHUNK), _CHUNK))
+    xp, n = adapter.xp, len(x)
     for start in range(0, n, step):
         first, last = start - _HALO, min(start + step, n) + _HALO
         inside = first >= 0 and last <= n

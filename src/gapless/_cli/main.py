@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == [name]:
             command = importlib.import_module(f"gapless._cli.{name}")
             command.add_arguments(subparser)
+    if not argv:
+        parser.print_help(sys.stderr)
+        return 2
     arguments = parser.parse_args(argv)
     try:
         status: int = command.run(arguments)

@@ -35,10 +35,18 @@ _FOREIGN = (str(Path(gapless.__file__).parent), sys.prefix, sys.base_prefix, "<"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Otherwise argparse takes a value such as -2,-1 for an option.
     parser._negative_number_matcher = re.compile(r"-\d")
+    parser.epilog = "For example: gapless map steps.py:smooth scan.h5::data -o smooth.tif --halo 4"
     add, integers = parser.add_argument, _listed(int, "an integer")
     add("function", metavar="FUNCTION", help="MODULE:FUNCTION or FILE.py:FUNCTION")
     add("inputs", metavar="INPUT", nargs="+", help="a file, FILE::NAME, or a folder of TIFFs")
-    add("-o", "--output", "--out", action="append", required=True, help="once for each result")
+    add(
+        "-o",
+        "--output",
+        "--out",
+        action="append",
+        required=True,
+        help="a .npy, .h5, .tif, .zarr or .raw path; once for each array of a tuple",
+    )
     add("--whole", action="append", default=[], metavar="INPUT", help="a last, uncut argument")
     add("-f", "--force", action="store_true", help="overwrite what is there")
     add("--resume", action="store_true", help="keep a journal, and go on from an earlier one")
