@@ -2,6 +2,8 @@
 
 A wavefront sensor measures 1,024 slopes. A 2 MiB matrix turns them into errors of a mirror's 512
 actuators, and a leaky integrator turns those into the next command. The telescope is simulated.
+
+It needs Numba, even without a GPU: interpreted, the step is too slow.
 """
 
 import time
