@@ -18,6 +18,8 @@ import gapless as gl
 x, f, spec = np.ones((4, 4)), np.sqrt, gl.Spec(4, "f4")
 
 gl.map(f, x, gl.whole(x), axis=(0, 1), halo=(1, (0, 2)), scale=Fraction(1, 2), out=Path("y.npy"))
+gl.map(f, x, axis=(0, 1), chunk=(np.int64(2), "auto"), memory=2e9)
+gl.stream(f, gl.open("x.npy"))
 gl.reduce(f, gl.open("x.raw", (-1, 4), ">u2"), combine=np.maximum, memory="2GB", workers=(1, 2))
 with gl.stream(f, gl.frames("x.raw", 4, "u1", tail="drop"), download=False) as results:
     print(next(results).shape, results.stats.delivered + 1)
@@ -31,6 +33,7 @@ with gl.trace() as trace:
 gl.map(f, x, chunks=4)  # wrong
 gl.map(f, x, boundary="nearest")  # wrong
 gl.reduce(f, x, using="pytorch")  # wrong
+gl.reduce(f, x, halo=3)  # wrong
 gl.stream(f, [x], on_full="drop")  # wrong
 gl.prefetch([x], after=f)  # wrong
 gl.frames("x.raw", 4, "u1", tail="pad")  # wrong

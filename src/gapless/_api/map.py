@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gapless._api import at_once
 from gapless._api.chunked import ChunkedCall, cluster_call, refuse_skip
-from gapless._api.options import Callback, Using, Workers, line_settings
+from gapless._api.options import Callback, Length, Using, Workers, line_settings
 from gapless._arrays import resuming, targets
 from gapless._arrays.geometry import Plan
 from gapless._arrays.outlets import Outlet
@@ -26,7 +26,7 @@ def map(
     fn: Callback,
     *arrays: Any,
     axis: int | tuple[int, ...] = 0,
-    chunk: int | tuple[int, ...] | Literal["auto"] = "auto",
+    chunk: Length | tuple[Length, ...] = "auto",
     multiple_of: int | tuple[int, ...] = 1,
     halo: Halo | tuple[Halo, ...] = 0,
     boundary: Literal["constant", "edge", "reflect", "symmetric", "wrap"] | None = None,
@@ -35,7 +35,7 @@ def map(
     scale: int | Fraction | tuple[int | Fraction, ...] | None = None,
     out: Any = None,
     out_axis: int | tuple[Any, ...] | Mapping[Any, Any] | None = None,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     progress: bool | Literal["auto"] = "auto",
     resume: bool = False,
     cluster: Any = None,

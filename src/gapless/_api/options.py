@@ -1,7 +1,7 @@
 """The options that every verb takes."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from gapless._core import checks
 from gapless._core.checks import show
@@ -15,6 +15,7 @@ from gapless._frameworks import tensors
 Callback: TypeAlias = Callable[..., Any]
 Using: TypeAlias = Literal["cupy", "torch", "numba", "jax", "numpy"]
 Workers: TypeAlias = int | tuple[int, int]
+Length: TypeAlias = SupportsIndex | Literal["auto"]
 
 # Two items each to read, upload, compute and download, so that no stage waits for a hand-over.
 _DEPTH = 8

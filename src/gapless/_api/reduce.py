@@ -2,10 +2,10 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 from gapless._api.chunked import ChunkedCall, cluster_call
-from gapless._api.options import Callback, Using, Workers, line_settings
+from gapless._api.options import Callback, Length, Using, Workers, line_settings
 from gapless._arrays.fold import Fold
 from gapless._core import checks
 from gapless._engine.item import Item, Sink
@@ -22,9 +22,9 @@ def reduce(
     *arrays: Any,
     combine: Callable[[Any, Any], Any] = operator.add,
     axis: int | tuple[int, ...] = 0,
-    chunk: int | tuple[int, ...] | Literal["auto"] = "auto",
+    chunk: Length | tuple[Length, ...] = "auto",
     multiple_of: int | tuple[int, ...] = 1,
-    memory: int | str | None = None,
+    memory: float | str | None = None,
     progress: bool | Literal["auto"] = "auto",
     cluster: Any = None,
     before: Callback | None = None,
@@ -33,7 +33,7 @@ def reduce(
     depth: int | None = None,
     using: Using | None = None,
     device: str = "auto",
-    **refused: Any,
+    **refused: Never,
 ) -> Any:
     """Run `fn` on each chunk, fold the results on the device in order, and download once.
 
@@ -92,7 +92,7 @@ def _fold(call: ChunkedCall, cutting: Mapping[str, Any], combine: Any, progress:
         return Item(plan.count - 1, link.get(fold.total))
 
 
-def _refuse(options: dict[str, Any]) -> None:
+def _refuse(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in _OF_MAP_ALONE:
             raise TypeError(f"reduce() got an unexpected keyword argument {name!r}")

@@ -63,6 +63,9 @@ class StoredArray(abc.ABC):
             raise TypeError(f"{self.location} holds a single value, which has no length.")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, index: Any) -> Any:
         box, within = _bounds(index, self.shape)
         if 0 in lengths(box):
