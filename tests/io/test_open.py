@@ -150,3 +150,17 @@ def test_a_missing_library_names_its_extra(tmp_path):
     """
     expected = ['"gapless[hdf5]"', '"gapless[tiff]"', '"gapless[zarr]"']
     assert run_quietly(program, tmp_path).split() == expected
+
+
+def test_a_url_or_a_single_colon_is_told_what_to_write(tmp_path):
+    with pytest.raises(ValueError, match=r"is a URL.*zarr\.open"):
+        gl.open("s3://bucket/x.zarr")
+    (tmp_path / "scan.h5").touch()
+    with pytest.raises(FileNotFoundError, match=r"scan\.h5::exchange/data"):
+        gl.open(f"{tmp_path}/scan.h5:exchange/data")
+
+
+def test_an_opened_array_is_a_stream_of_its_rows(tmp_path):
+    np.save(tmp_path / "x.npy", x := np.arange(6).reshape(3, 2))
+    rows = gl.stream(lambda row: row * 2, gl.open(tmp_path / "x.npy"), device="cpu")
+    assert np.array_equal(list(rows), x * 2)

@@ -89,3 +89,10 @@ def test_no_storage_chunk_is_shared_by_two_results(axes):
     for size, step, length in zip(chunks, grain, shape, strict=True):
         assert size >= 1
         assert step >= length or step % size == 0
+
+
+def test_a_release_of_zarr_that_misreads_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("zarr.__version__", "3.1.2")
+    with pytest.raises(ImportError, match=r"3\.1\.2 is too old.*gapless\[zarr\]"):
+        gl.map(lambda x: x, np.ones(3), out=tmp_path / "y.zarr", device="cpu")
+    assert not list(tmp_path.iterdir())

@@ -126,5 +126,8 @@ def _matches(pattern: Path) -> list[Path]:
 
 def _not_a_file(path: Path) -> Exception:
     if not path.exists():
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        file, colon, name = str(path).rpartition(":")
+        hint = f" (for an array in a file, write '{file}::{name}')"
+        cause = os.strerror(errno.ENOENT) + (hint if colon and os.path.exists(file) else "")
+        return FileNotFoundError(errno.ENOENT, cause, str(path))
     return ValueError(f"{path} is not a regular file. For a pipe or a device, use gapless.frames.")

@@ -1,12 +1,15 @@
 """What a path means: a file, the name of an array in it, and its format."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gapless._core.checks import show
 
 NPY, HDF5, TIFF, ZARR, RAW = "a .npy file", "an HDF5 file", "a TIFF file", "a Zarr store", "raw"
+
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 _SUFFIXES = {
     NPY: (".npy",),
@@ -40,6 +43,11 @@ class Location(NamedTuple):
         text = os.path.expanduser(os.fsdecode(given))
         if not text:
             raise ValueError("The path is empty. Pass the path of a file.")
+        if URL.match(text):
+            raise ValueError(
+                f"{show.repr(text)} is a URL, not a path. Open it with its own library, such as "
+                "zarr.open, and pass that array; for tcp://, use gapless.frames."
+            )
         file, mark, name = text.rpartition("::")
         # A folder or a file may have "::" in its own name.
         if not mark or os.path.exists(text) or (suffix_format(text) and not suffix_format(file)):

@@ -16,10 +16,10 @@ from typing import Any
 
 from gapless._core.checks import show
 from gapless._core.errors import Timeout
+from gapless._io.locations import URL
 from gapless._io.wire import DescriptorWire, ObjectWire, Wire
 from gapless._native.reader import Kind
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _TCP = re.compile(r"tcp://(?:\[([^\]\s/]+)\]|([^:\s/@\[\]]+)):([0-9]{1,5})/?", re.IGNORECASE)
 _PIPE_SIZE = 1 << 20  # the default of 64 KiB wakes the reader 64 times for a 1080p frame
 _SOURCES = '"tcp://host:port", a socket, a binary file or pipe, or a path'
@@ -38,7 +38,7 @@ class Origin:
 
 
 def origin_of(source: Any, timeout: float | None) -> Origin:
-    if isinstance(source, str) and _URL.match(source):
+    if isinstance(source, str) and URL.match(source):
         return Origin(source, functools.partial(_connect, _address(source), timeout), True)
     if isinstance(source, str | os.PathLike):
         path = _existing(source)

@@ -12,18 +12,27 @@ from typing import Any
 import numpy as np
 
 from gapless._core.dtypes import Array, Layout, Shape
-from gapless._core.extras import require
+from gapless._core.errors import MissingExtra
+from gapless._core.extras import install_command, require
 from gapless._core.sizes import MIB
 from gapless._io.locations import Location
 from gapless._io.plain import sync_path
 from gapless._io.stored import Box, StoredArray, box_of, cells, only_array
 
+_OLDEST = (3, 1, 6)
 _LARGEST_CHUNK = 4 * MIB  # so that several cores compress each result
 _PICKLE = re.compile(r"['\"](numcodecs\.)?pickle['\"]")
 
 
 def library() -> Any:
-    return require("zarr", "zarr", "A Zarr store")
+    zarr = require("zarr", "zarr", "A Zarr store")
+    release = tuple(map(int, re.findall(r"\d+", zarr.__version__)[:3]))
+    if release < _OLDEST:
+        raise MissingExtra(
+            f"zarr {zarr.__version__} is too old: releases before {'.'.join(map(str, _OLDEST))} "
+            f"can read and write wrong numbers. Run: {install_command('zarr')}"
+        )
+    return zarr
 
 
 def is_store(path: Path) -> bool:
@@ -81,9 +90,7 @@ class ZarrArray(StoredArray):
 class ZarrDraft(ZarrArray):
     def __init__(self, path: Path) -> None:
         # Left out, a chunk of negative zeros could come back as the fill value.
-        array = library().open_array(path, mode="r+")
-        if hasattr(array, "with_config"):
-            array = array.with_config({"write_empty_chunks": True})
+        array = library().open_array(path, mode="r+").with_config({"write_empty_chunks": True})
         super().__init__(Location(path), array)
         self._written: list[Box] = []
 
