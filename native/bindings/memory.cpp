@@ -65,7 +65,8 @@ void bind_memory(nb::module_& module) {
       .def(
           "__init__",
           [](Lease* self, nb::tuple token, std::size_t size, nb::object shelf, bool reclaimable) {
-            const Pages& pages = nb::cast<const Pages&>(token[0]);
+            nb::object owner = token[0];
+            const Pages& pages = nb::cast<const Pages&>(owner);
             auto offset = nb::cast<std::size_t>(token[1]);
             if (offset + size > pages.size()) throw nb::value_error("the lease overruns its pages");
             new (self) Lease{pages.data() + offset, size, token, shelf, reclaimable};

@@ -1,7 +1,10 @@
-// What all native parts need from the process: a clock, a polite spin, and word of a fork.
+// What all native parts need from the process: a clock, threads that keep out of Python's way, a
+// polite spin, and word of a fork.
 #pragma once
 
 #include <pthread.h>
+#include <signal.h>
+#include <sys/prctl.h>
 
 #include <atomic>
 #include <chrono>
@@ -12,6 +15,14 @@ namespace gapless {
 // Seconds on the clock of Python's time.perf_counter.
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// A native thread starts with this. Ctrl-C must reach a Python thread.
+inline void go_background(const char* name) {
+  prctl(PR_SET_NAME, name);
+  sigset_t signals;
+  sigemptyset(&signals), sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
 inline void relax() {

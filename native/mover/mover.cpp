@@ -1,7 +1,6 @@
 #include "mover/mover.h"
 
 #include <sched.h>
-#include <signal.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
@@ -14,11 +13,8 @@ constexpr std::size_t cacheable = 8 << 20;
 constexpr double gate_spin = 40e-6;
 
 void settle_in(const char* name, const std::vector<int>& cpus) {
-  prctl(PR_SET_NAME, name);
+  go_background(name);
   prctl(PR_SET_TIMERSLACK, 1000);  // the default of 50 µs would triple the shortest naps
-  sigset_t signals;                // Ctrl-C must reach a Python thread
-  sigemptyset(&signals), sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   if (cpus.empty()) return;
   cpu_set_t set;
   CPU_ZERO(&set);

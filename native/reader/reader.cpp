@@ -2,9 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <sys/eventfd.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -89,11 +87,7 @@ void Reader::close() {
 }
 
 void Reader::run() {
-  prctl(PR_SET_NAME, "gapless-reader");
-  sigset_t signals;  // Ctrl-C must reach a Python thread
-  sigemptyset(&signals), sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
+  go_background("gapless-reader");
   while (PostPtr post = next()) {
     try {
       post->outcome = serve(*post);
