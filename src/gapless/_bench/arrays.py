@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 import gapless as gl
-from gapless._bench.harness import Bench, Figure, Measure, in_parts, is_double, randomize, spoil
+from gapless._bench.harness import (
+    Bench,
+    Figure,
+    Measure,
+    Skipped,
+    in_parts,
+    is_double,
+    randomize,
+    spoil,
+)
 from gapless._bench.link import ceilings
 from gapless._core.dtypes import Array
 from gapless._core.sizes import GIB, MIB
@@ -49,7 +58,7 @@ def _existing(bench: Bench) -> None:
     bench.report("y = 2x, 8 GiB, pageable, existing out", rate, of_ceiling(bench, rate, 0.88))
 
 
-def _cupy_loop(bench: Bench) -> None:
+def _cupy_loop(bench: Bench) -> None:  # pragma: needs a GPU
     cupy = bench.framework("cupy")
     # The loop's speed does not depend on the length, so an eighth of the data is enough.
     x, y = (array[: len(array) // 8] for array in pageable(bench))
@@ -128,10 +137,12 @@ class _Repeated:
 
 
 def _larger_than_the_card(bench: Bench) -> None:
-    cupy, (x, _), context = bench.framework("cupy"), pageable(bench), bench.device.context
-    assert context is not None
+    if (context := bench.device.context) is None:
+        raise Skipped("needs a GPU")
+    x, _ = pageable(bench)
     gl.release()
-    cupy.get_default_memory_pool().free_all_blocks()
+    if bench.device.kind == "cuda":  # pragma: needs a GPU
+        bench.framework("cupy").get_default_memory_pool().free_all_blocks()
     free, resident = [context.memory_info()[0]], [machine.resident()]
 
     def watched_sum(chunk: Any) -> Any:

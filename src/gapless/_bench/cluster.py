@@ -14,8 +14,8 @@ import numpy as np
 import gapless as gl
 from gapless._arrays import planning
 from gapless._arrays.operands import Operand
-from gapless._bench.files import make_file, scratch_folder
-from gapless._bench.harness import Bench, Figure, Measure, is_double
+from gapless._bench.files import add_to_itself, make_file, scratch_folder, time_to_file
+from gapless._bench.harness import Bench, Measure
 from gapless._cluster import local
 from gapless._cluster.pacing import Pace
 from gapless._core.sizes import GIB, MIB, format_size
@@ -33,22 +33,9 @@ def _workers(bench: Bench, count: int, device: str) -> Iterator[Any]:
         yield client
 
 
-def _double(x: Any) -> Any:
-    return x + x
-
-
 def _wait_and_double(x: Any) -> Any:
     time.sleep(_WAIT)
     return x + x
-
-
-def _time_to_file(bench: Bench, work: Any, source: Path, out: Path, warm_up: bool = True) -> Figure:
-    return bench.time(
-        work,
-        lambda _: is_double(np.load(out, "r"), np.load(source, "r")),
-        prepare=partial(out.unlink, missing_ok=True),
-        warm_up=warm_up,
-    )
 
 
 def _scaling(bench: Bench) -> None:
@@ -62,7 +49,7 @@ def _scaling(bench: Bench) -> None:
             with _workers(bench, count, "cpu") as client:
                 work = partial(call, cluster=client)
                 work(chunk=chunks // count)  # a short warm-up
-                figures[count] = _time_to_file(bench, work, source, out, warm_up=False)
+                figures[count] = time_to_file(bench, work, source, out, warm_up=False)
     bench.report(f"{chunks} chunks that wait {_WAIT * 1e3:g} ms, 1 worker", figures[1])
     speed = Measure("times as fast", figures[1].median / figures[4].median, at_least=3.4)
     bench.report("4 workers", figures[4], speed)
@@ -107,11 +94,11 @@ def _read_block(path: Path, block_info: Any = None) -> Any:
 
 
 def _double_block(on_gpu: bool, block: Any) -> Any:
-    if not on_gpu:
-        return block + block
-    import cupy
+    if on_gpu:  # pragma: needs a GPU
+        import cupy
 
-    return _double(cupy.asarray(block)).get()
+        return add_to_itself(cupy.asarray(block)).get()
+    return add_to_itself(block)
 
 
 class _NpyTarget:
@@ -145,7 +132,7 @@ def _one_worker(bench: Bench) -> None:
         source, out = folder / "x.npy", folder / "y.npy"
         make_file(source, nbytes)
         sync_path(source)
-        call = partial(gl.map, _double, source, out=out, device=device, progress=False)
+        call = partial(gl.map, add_to_itself, source, out=out, device=device, progress=False)
         blocks = partial(_map_blocks, bench, source, out)
         ways = {
             f"{format_size(nbytes)}, file to file, without a cluster": call,
@@ -153,7 +140,7 @@ def _one_worker(bench: Bench) -> None:
             f"map_blocks on {machine.cores()} threads": partial(blocks, scheduler="threads"),
             "one worker": partial(call, cluster=client),
         }
-        figures = {name: _time_to_file(bench, way, source, out) for name, way in ways.items()}
+        figures = {name: time_to_file(bench, way, source, out) for name, way in ways.items()}
     alone, on_worker, on_threads, ours = (figure.median for figure in figures.values())
     measures = (
         Measure("of the local call's speed", alone / ours, at_least=0.85),

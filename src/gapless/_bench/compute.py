@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gapless._core.dtypes import Array
 from gapless._core.sizes import GIB, MIB
 
 _CHUNK = 64 * MIB // 4
+_TRIAL_ROUNDS = 4000
 
 _BUSY_DOUBLE = """
 float noise = x;
@@ -22,7 +24,9 @@ y = noise < 0 ? noise : 2 * x;  // never negative, but the compiler cannot know
 """
 
 
-def _kernels_alone(bench: Bench, work: Callable[[], object], count: int) -> Figure:
+def _kernels_alone(
+    bench: Bench, work: Callable[[], object], count: int
+) -> Figure:  # pragma: needs a GPU
     stream = bench.framework("cupy").cuda.get_current_stream()
 
     def run() -> None:
@@ -33,7 +37,7 @@ def _kernels_alone(bench: Bench, work: Callable[[], object], count: int) -> Figu
     return bench.time(run)
 
 
-def _products(bench: Bench) -> None:
+def _products(bench: Bench) -> None:  # pragma: needs a GPU
     cupy, (x, y), device = bench.framework("cupy"), pageable(bench), bench.device.name
 
     def batch(n: int) -> tuple[Array, Array, Array]:
@@ -75,19 +79,13 @@ def _products(bench: Bench) -> None:
     bench.report(name, wall.to("ms"), Measure("times the slowest stage", ratio, at_most=1.10))
 
 
-def _compute_bound(bench: Bench) -> None:
+def _compute_bound(bench: Bench) -> None:  # pragma: needs a GPU
     cupy, (x, y) = bench.framework("cupy"), pageable(bench)
     kernel = cupy.ElementwiseKernel("float32 x, int32 rounds", "float32 y", _BUSY_DOUBLE, "busy")
     chunk, count = cupy.asarray(x[:_CHUNK]), max(1, len(x) // _CHUNK)
     copies = x.nbytes / existing_rate(bench).median / 1e9
-    rounds = 4000
-    rounds = round(
-        rounds
-        * 3
-        * copies
-        / count
-        / (_kernels_alone(bench, lambda: kernel(chunk, rounds), 4).median / 4)
-    )
+    trial = _kernels_alone(bench, lambda: kernel(chunk, _TRIAL_ROUNDS), 4).per(4).median
+    rounds = round(_TRIAL_ROUNDS * 3 * copies / (count * trial))  # three times the copies
     alone = _kernels_alone(bench, lambda: kernel(chunk, rounds), count)
     used = []
 
@@ -105,17 +103,17 @@ def _compute_bound(bench: Bench) -> None:
     bench.report("CPU time of all threads", Figure(used[1:], "s"))
 
 
-def _with_cupy(bench: Bench) -> Callable[..., Any]:
+def _with_cupy(bench: Bench) -> Callable[..., Any]:  # pragma: needs a GPU
     cupy = bench.framework("cupy")
     return lambda data, dark, white: -cupy.log((data - dark) / (white - dark))
 
 
 def _with_torch(bench: Bench) -> Callable[..., Any]:
-    torch = bench.framework("torch")
+    torch = bench.package("torch")
     return lambda data, dark, white: -torch.log((data - dark) / (white - dark))
 
 
-def _with_numba(bench: Bench) -> Callable[..., Any]:
+def _with_numba(bench: Bench) -> Callable[..., Any]:  # pragma: needs a GPU
     bench.framework("numba")
     cuda = bench.package("numba.cuda")
 
@@ -147,7 +145,7 @@ def _flat_field(bench: Bench, using: Any, make: Callable[[Bench], Callable[..., 
         ("as it is", 1),
         ("repeated to 4 GiB", -(-bench.size(4 * GIB) // data.nbytes)),
     ):
-        scans = bench.shared(f"tooth {times}", lambda times=times: _repeat(data, times))  # type: ignore[misc]
+        scans = bench.shared(f"tooth {times}", partial(_repeat, data, times))
         out = pageable(bench)[1][: scans.size].reshape(scans.shape)
         _correct(bench, f"tooth.h5 {name}, {using}", fn, using, (scans, dark, white, out), expected)
 
@@ -165,15 +163,8 @@ def _correct(
     repeats, errors = out.reshape(-1, *expected.shape), []
 
     def work() -> None:
-        gl.map(
-            fn,
-            scans,
-            gl.whole(dark),
-            gl.whole(white),
-            out=out,
-            using=using,
-            device=bench.device.name,
-        )
+        fields = gl.whole(dark), gl.whole(white)
+        gl.map(fn, scans, *fields, out=out, using=using, device=bench.device.name)
 
     def right(_: object) -> bool:
         errors.append(float(np.abs(repeats[0] - expected).max()))

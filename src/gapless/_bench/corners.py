@@ -1,10 +1,7 @@
 """y = 2x away from the best case: small arrays, awkward layouts, few cores, a cold process."""
 
 import functools
-import json
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +11,7 @@ import numpy as np
 import gapless as gl
 from gapless._bench.arrays import double, existing_rate, of_ceiling, pageable, rate_into
 from gapless._bench.harness import Bench, Figure, Measure, in_parts, is_double, randomize
+from gapless._bench.processes import in_a_new_process, run_python
 from gapless._core.dtypes import Array
 from gapless._core.sizes import GIB, KIB, MIB, format_size
 from gapless._devices.choice import choose
@@ -30,7 +28,7 @@ def _middling(bench: Bench) -> None:
         bench.report(f"y = 2x, {format_size(nbytes)}", rate, of_ceiling(bench, rate, target))
 
 
-def _against_one_shot(bench: Bench) -> None:
+def _against_one_shot(bench: Bench) -> None:  # pragma: needs a GPU
     cupy, (data, _) = bench.framework("cupy"), pageable(bench)
     for nbytes in (KIB, 64 * KIB, 256 * KIB, MIB, 2 * MIB, 4 * MIB, 16 * MIB, 64 * MIB, GIB):
         x = data[: nbytes // 4]
@@ -79,19 +77,6 @@ def _layouts(bench: Bench) -> None:
         bench.report(f"2 GiB, {name}", rate, Measure("of the contiguous speed", ratio, 0.5))
 
 
-def _in_a_new_process(bench: Bench, function: Callable[..., Any]) -> Any:
-    code = f"import json, sys; from {__name__} import {function.__name__} as f; "
-    code += "print(json.dumps(f(*json.loads(sys.argv[1]))))"
-    return json.loads(_python(code, json.dumps([bench.device.name, bench.quick, bench.repeats])))
-
-
-def _python(code: str, *arguments: str) -> str:
-    command = [sys.executable, "-P", "-c", code, *arguments]
-    return subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, timeout=300
-    ).stdout
-
-
 def _on_four_cores(device: str, quick: bool, repeats: int) -> list[float]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:4])
     bench = Bench(choose(device), quick=quick, repeats=repeats)
@@ -102,32 +87,37 @@ def _on_four_cores(device: str, quick: bool, repeats: int) -> list[float]:
 
 
 def _four_cores(bench: Bench) -> None:
-    rate = Figure(_in_a_new_process(bench, _on_four_cores), "GB/s")
+    rates = in_a_new_process(_on_four_cores, bench.device.name, bench.quick, bench.repeats)
+    rate = Figure(rates, "GB/s")
     bench.report("y = 2x, 2 GiB, on 4 cores", rate, of_ceiling(bench, rate, 0.30))
 
 
-def _first_call(device: str, quick: bool, repeats: int) -> float:
+def _first_call(device: str) -> tuple[float, bool]:  # pragma: needs a GPU
     import cupy
 
     x = randomize(np.empty(4 * MIB, "f4"))
     double(cupy.ones(4, "f4")).get()  # the framework's own start: its context and its kernel
     start = time.perf_counter()
     y = gl.map(double, x, device=device)
-    seconds = time.perf_counter() - start
-    return seconds if is_double(y, x) else -1
+    return time.perf_counter() - start, is_double(y, x)
+
+
+def _first_calls(bench: Bench) -> None:  # pragma: needs a GPU
+    bench.framework("cupy")
+    calls = [in_a_new_process(_first_call, bench.device.name) for _ in range(bench.repeats)]
+    bench.verify(all(right for _, right in calls))
+    firsts = Figure([seconds for seconds, _ in calls], "s")
+    median = Measure("s", firsts.median, at_most=0.15)
+    bench.report("the first call in a process, 16 MiB", firsts, median)
 
 
 def _cold(bench: Bench) -> None:
     code = "import numpy; from time import perf_counter as now; "
     code += "start = now(); import gapless; print(now() - start)"
-    imports = Figure([float(_python(code)) for _ in range(bench.repeats + 1)][1:], "s").to("ms")
+    samples = [float(run_python("-P", "-c", code)) for _ in range(bench.repeats + 1)]
+    imports = Figure(samples[1:], "s").to("ms")
     bench.report("import gapless, after NumPy", imports, Measure("ms", imports.median, at_most=50))
-    bench.framework("cupy")
-    firsts = Figure([_in_a_new_process(bench, _first_call) for _ in range(bench.repeats)], "s")
-    bench.verify(min(firsts.samples) > 0)
-    bench.report(
-        "the first call in a process, 16 MiB", firsts, Measure("s", firsts.median, at_most=0.15)
-    )
+    _first_calls(bench)
 
 
 CASES = {

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +15,7 @@ import numpy as np
 import gapless as gl
 from gapless._bench import link
 from gapless._bench.harness import Bench, Figure, Measure, Skipped, is_double
+from gapless._bench.processes import run_python
 from gapless._core.dtypes import Layout
 from gapless._core.sizes import GIB, MIB, format_size
 from gapless._devices import machine
@@ -61,6 +60,22 @@ def make_file(path: Path, nbytes: int) -> int:
         for number in range(_PARTS):
             file.write((first + number).data)
     return _PARTS * int(first.sum()) + first.size * sum(range(_PARTS))
+
+
+def add_to_itself(x: Any) -> Any:
+    return x + x
+
+
+def time_to_file(
+    bench: Bench, work: Callable[[], object], source: Path, out: Path, warm_up: bool = True
+) -> Figure:
+    """Time work that should leave twice `source` in the new file `out`."""
+    return bench.time(
+        work,
+        lambda _: is_double(np.load(out, "r"), np.load(source, "r")),
+        prepare=partial(out.unlink, missing_ok=True),
+        warm_up=warm_up,
+    )
 
 
 def _in_blocks(nbytes: int, threads: int, block: int, move: Callable[[bytearray, int], int]) -> int:
@@ -149,14 +164,10 @@ def _file_to_file(bench: Bench) -> None:
         reading, writing = _reading_alone(bench, source), _writing_alone(bench, out, nbytes)
         bench.report("reading alone", reading.rate(nbytes))
         bench.report("writing alone, to the disk", writing.rate(nbytes))
+        call = partial(gl.map, add_to_itself, source, out=out, device=device, progress=False)
         for resume in (False, True):
-            ours = bench.time(
-                partial(
-                    gl.map, _double, source, out=out, resume=resume, device=device, progress=False
-                ),
-                lambda _: is_double(np.load(out, "r"), np.load(source, "r")),
-                prepare=partial(out.unlink, missing_ok=True),
-                warm_up=not resume,
+            ours = time_to_file(
+                bench, partial(call, resume=resume), source, out, warm_up=not resume
             )
             ratio = ours.median / max(reading.median, writing.median)
             bench.report(
@@ -166,10 +177,6 @@ def _file_to_file(bench: Bench) -> None:
             )
 
 
-def _double(x: Any) -> Any:
-    return x + x
-
-
 def _scaling(bench: Bench) -> None:
     """Each size has a process of its own, since a peak cannot be reset."""
     sizes, seconds, peaks = (bench.size(GIB), bench.size(10 * GIB)), [], []
@@ -177,8 +184,7 @@ def _scaling(bench: Bench) -> None:
         with scratch_folder(nbytes) as folder:
             with (folder / "x.raw").open("wb") as file:
                 file.truncate(nbytes)
-            arguments = [file.name, str(folder / "y.npy"), bench.device.name]
-            said = subprocess.check_output([sys.executable, "-c", _ONE_RUN, *arguments], text=True)
+            said = run_python("-c", _ONE_RUN, file.name, folder / "y.npy", bench.device.name)
         taken, peak, right = map(float, said.split())
         bench.verify(right)
         seconds.append(taken)

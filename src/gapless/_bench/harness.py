@@ -21,7 +21,8 @@ from gapless._devices.device import Device
 
 T = TypeVar("T")
 
-_STEP = 16 * MIB  # elements that one thread fills or compares at a time
+_STEP = 16 * MIB  # elements that one thread fills at a time
+_BLOCK = MIB // 2  # elements compared at a time, so that the expected ones stay in the cache
 _QUICK = 1024  # how many times smaller a quick run's data is
 
 
@@ -56,6 +57,10 @@ class Figure:
     def rate(self, nbytes: int) -> "Figure":
         """Turn seconds into GB/s."""
         return Figure([nbytes / seconds / 1e9 for seconds in self.samples], "GB/s")
+
+    def per(self, count: int) -> "Figure":
+        """Turn the time of `count` things into that of one."""
+        return Figure([total / count for total in self.samples], self.unit)
 
     def to(self, unit: str) -> "Figure":
         """Turn seconds into "ms" or "µs"."""
@@ -138,9 +143,9 @@ class Bench:
 
     def framework(self, module: str) -> ModuleType:
         """Import a GPU framework, or skip the case."""
-        if self.device.kind != "cuda":
-            raise Skipped("needs a GPU")
-        return self.package(module)
+        if self.device.kind == "cuda":  # pragma: needs a GPU
+            return self.package(module)
+        raise Skipped("needs a GPU")
 
     def package(self, module: str) -> ModuleType:
         if not installed(module):
@@ -176,11 +181,18 @@ def spoil(array: Array) -> None:
 
 
 def is_double(y: Array, x: Array) -> bool:
-    """Tell whether every element of `y` is twice that of `x`."""
-    return y.shape == x.shape and all(
-        in_parts(
-            len(x),
-            lambda part: np.array_equal(y[part], x[part] * 2),
-            max(1, MIB // 4 * len(x) // x.size),
-        )
-    )
+    """Tell whether every element of `y` is twice that of `x`. Both are contiguous."""
+
+    def right(share: slice) -> bool:
+        given, made = x.reshape(-1)[share], y.reshape(-1)[share]
+        expected, same = np.empty(_BLOCK, x.dtype), np.empty(_BLOCK, bool)
+        for at in range(0, len(given), _BLOCK):
+            count = min(_BLOCK, len(given) - at)
+            np.multiply(given[at : at + count], 2, out=expected[:count])
+            if not np.equal(made[at : at + count], expected[:count], out=same[:count]).all():
+                return False
+        return True
+
+    # One share for each thread: a task for each block would keep them queueing for the GIL.
+    step = max(_BLOCK, -(-x.size // machine.cores()))
+    return y.shape == x.shape and all(in_parts(x.size, right, step))

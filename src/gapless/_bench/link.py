@@ -1,5 +1,6 @@
 """The link's ceilings: large copies of pinned memory, with nothing else going on."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ def measure(bench: Bench, nbytes: int) -> Ceilings:
         copy(Route.UP, at={Route.UP: base + nbytes}, count=1)
         apart = {Route.UP: base, Route.DOWN: base + nbytes}
         figures = [
-            bench.time(lambda routes=routes: copy(*routes, at=apart)).rate(_COPIES * nbytes)  # type: ignore[misc]
+            bench.time(partial(copy, *routes, at=apart)).rate(_COPIES * nbytes)
             for routes in ([Route.UP], [Route.DOWN], [Route.UP, Route.DOWN])
         ]
         bench.verify(np.array_equal(hosts[Route.DOWN], hosts[Route.UP]))

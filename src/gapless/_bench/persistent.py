@@ -72,7 +72,7 @@ def _latency(
     return Figure(samples, "s").to("µs")
 
 
-def _frameworks(bench: Bench) -> list[Figure]:
+def _frameworks(bench: Bench) -> list[Figure]:  # pragma: needs a GPU
     """Report the same round trip in each framework that is here."""
     ways: dict[str, Callable[[Any, Array], Array]] = {
         "cupy": lambda cupy, x: (cupy.asarray(x) * 2).get(),
@@ -100,7 +100,7 @@ def _round_trip(bench: Bench) -> None:
         with _doubler(bench, _KIB, cuda) as kernel:
             figure = _latency(bench, kernel, _KIB)
         measures = [Measure("µs median", figure.median, at_most=5), _tail(figure, 10)]
-        if rivals:
+        if rivals:  # pragma: needs a GPU
             measures.append(Measure("× the faster framework", min(rivals) / figure.median, 10))
         bench.report(f"1 KiB, step in {language}", figure, *measures)
 
@@ -166,7 +166,7 @@ def _controller(bench: Bench) -> None:
     ) as kernel:
         figure = follow(kernel, _REQUESTS)
     measures = [_tail(figure)]
-    with contextlib.suppress(Skipped):
+    with contextlib.suppress(Skipped):  # pragma: needs a GPU
         rival = follow(_control_in_cupy(bench.framework("cupy"), matrix), _ROUND)
         bench.report("controller, cupy", rival, _tail(rival))
         share = figure.percentile(99) / rival.percentile(99)
@@ -174,7 +174,7 @@ def _controller(bench: Bench) -> None:
     bench.report(f"controller, 2 MiB matrix on {_BLOCKS} blocks", figure, *measures)
 
 
-def _control_in_cupy(cupy: Any, matrix: Array) -> Callable[[Array], Array]:
+def _control_in_cupy(cupy: Any, matrix: Array) -> Callable[[Array], Array]:  # pragma: needs a GPU
     weights, total = cupy.asarray(matrix), cupy.zeros(_ACTUATORS, "f4")
     integrate = cupy.ElementwiseKernel("T error", "T total", "total = total / 2 + error")
     return lambda slopes: integrate(cupy.asarray(slopes) @ weights, total).get()
@@ -239,7 +239,7 @@ def _chores(bench: Bench) -> dict[str, Callable[[], object]]:
     chores: dict[str, Callable[[], object]] = {"gl.map": chunked}
     if isinstance(device, Gpu):
         chores["a free"] = lambda: device.context.free(device.context.allocate(16 * MIB))
-    if device.kind == "cuda":
+    if device.kind == "cuda":  # pragma: needs a GPU
         cupy = bench.framework("cupy")
 
         def new_kernel() -> None:

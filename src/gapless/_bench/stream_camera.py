@@ -13,7 +13,7 @@ import numpy as np
 from gapless._core.dtypes import Array, Shape
 
 _ORDER = struct.Struct("<Id")  # how many frames, and the seconds between them
-_PROBES = 211  # few enough for NumPy to compare them without letting go of the GIL
+PROBES = 211  # few enough for NumPy to compare them without letting go of the GIL
 
 
 class Scene:
@@ -21,7 +21,7 @@ class Scene:
 
     def __init__(self, shape: Shape) -> None:
         self.pixels = np.random.default_rng(0).integers(0, 4096, shape, "u2")
-        self._step = max(1, self.pixels.size // _PROBES)
+        self._step = max(1, self.pixels.size // PROBES)
         self._probes = self.pixels.reshape(-1)[1 : -1 : self._step].copy()
 
     def frame(self, number: int) -> Array:

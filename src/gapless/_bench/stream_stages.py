@@ -39,13 +39,16 @@ class Kernel:
         y = self.xp.empty_like(x) if y is None else y
         if self._kernel is None:
             y.flat = x.reshape(-1)[::step] + added
-        else:
+        else:  # pragma: needs a GPU
             numbers = np.int64(y.size), np.int64(step), np.int32(added)
             self._kernel((512,), (256,), (x, y, *numbers, np.uint64(self.seconds * 1e9)))
         return y
 
+    def to_host(self, x: Any) -> Any:
+        return x.get() if self.on_gpu else x
+
     def wait(self) -> None:
-        if self.on_gpu:
+        if self.on_gpu:  # pragma: needs a GPU
             self.xp.cuda.get_current_stream().synchronize()
 
     def alone(self, bench: Bench, launch: Callable[[], object], count: int) -> Figure:
@@ -56,13 +59,9 @@ class Kernel:
                 launch()
             self.wait()
 
-        return each(bench.time(launch_all), count)
+        return bench.time(launch_all).per(count)
 
 
 def hold_the_gil(until: float) -> None:
     while time.perf_counter() < until:
         pass
-
-
-def each(total: Figure, count: int) -> Figure:
-    return Figure([seconds / count for seconds in total.samples], total.unit)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import socket
 import threading
 import time
@@ -13,8 +14,8 @@ import numpy as np
 from gapless._api.stream import prefetch, stream
 from gapless._bench import stream_by_hand as by_hand
 from gapless._bench.harness import Bench, Figure, Measure
-from gapless._bench.stream_camera import Camera, camera, receive
-from gapless._bench.stream_stages import Kernel, each, hold_the_gil
+from gapless._bench.stream_camera import PROBES, Camera, camera, receive
+from gapless._bench.stream_stages import Kernel, hold_the_gil
 from gapless._core.current import current
 from gapless._core.dtypes import Array, Shape
 from gapless._core.markers import END, PENDING
@@ -26,6 +27,7 @@ from gapless._native import Bell
 
 _STAGE = 2e-3  # seconds that the kernel and the consumer each take
 _PERIOD = 1 / 100
+_DIFFERENT = 7  # batches, which take turns
 _PLAIN = "the plain CuPy loop"
 
 Results = Callable[[socket.socket, int], Iterable[Array]]
@@ -54,7 +56,7 @@ def _time_frames(
         return right == count
 
     bench.verify(run(_count(bench, 40), wholly=True))
-    return each(bench.time(lambda: run(count, wholly=False), bool, warm_up=False), count)
+    return bench.time(lambda: run(count, wholly=False), bool, warm_up=False).per(count)
 
 
 def _bare_socket(shape: Shape, connection: socket.socket, count: int) -> Iterator[Array]:
@@ -79,7 +81,7 @@ def _camera(bench: Bench) -> None:
         ours = _time_frames(bench, source, streamed, count, 1, _STAGE)
         slowest = max(wire.median, compute.median, _STAGE)
         measures = [Measure("× the slowest stage", ours.median / slowest, at_most=1.12)]
-        if kernel.on_gpu:
+        if kernel.on_gpu:  # pragma: needs a GPU
             plain = functools.partial(by_hand.plain_loop, kernel, shape)
             naive = _time_frames(bench, source, plain, count // 6, 1, _STAGE)
             best = _time_frames(
@@ -107,7 +109,7 @@ def _generator(bench: Bench) -> None:
 
     compute = kernel.alone(bench, lambda: kernel(resident), count // 4)
     bench.verify(run(_count(bench, 20), 1))
-    ours = each(bench.time(lambda: run(count, len(seed) // 211), bool, warm_up=False), count)
+    ours = bench.time(lambda: run(count, len(seed) // PROBES), bool, warm_up=False).per(count)
     ratio = ours.median / max(compute.median, _STAGE)
     bench.report("the kernel alone", compute.to("ms"))
     bench.report(
@@ -162,7 +164,7 @@ def _latency(bench: Bench) -> None:
         run(source, _count(bench, 30), wholly=True)
         ours = run(source, _count(bench, 100 * bench.repeats), wholly=False)
     measures = [Measure("ms at the 99th percentile", ours.percentile(99))]
-    if kernel.on_gpu:
+    if kernel.on_gpu:  # pragma: needs a GPU
         floor = by_hand.round_trip(kernel, shape, 50).to("ms")
         bench.report("upload + kernel + download", floor)
         measures.insert(0, Measure("ms more", ours.median - floor.median, at_most=0.2))
@@ -180,7 +182,7 @@ def _small(bench: Bench) -> None:
         "4 KiB items from a list": lambda: streamed(items),
         "4 KiB items from a generator": lambda: streamed(x for x in items),
     }
-    if bench.device.kind == "cuda":
+    if bench.device.kind == "cuda":  # pragma: needs a GPU
         cupy = bench.framework("cupy")
         ways[_PLAIN] = lambda: [(cupy.asarray(x) * 2).get() for x in items]
     # A shared host's cores change speed from second to second, so the ways take turns.
@@ -201,8 +203,8 @@ def _small(bench: Bench) -> None:
 
 def _prefetch(bench: Bench) -> None:
     rng, length = np.random.default_rng(0), bench.size(64 * MIB) // 2
-    different = [rng.integers(0, 4096, length, "u2") for _ in range(7)]
-    batches = [different[n % len(different)] for n in range(_count(bench, 100))]
+    different = [rng.integers(0, 4096, length, "u2") for _ in range(_DIFFERENT)]
+    batches = [different[n % _DIFFERENT] for n in range(_count(bench, 100))]
     _prefetch_from(bench, "list", lambda: batches)
     _prefetch_from(bench, "generator", lambda: (batch for batch in batches))
 
@@ -219,10 +221,14 @@ def _prefetch_from(bench: Bench, name: str, source: Callable[[], Iterable[Array]
 
     def timed() -> Figure:
         def right(_: None) -> bool:
-            return np.array_equal(seen.get() if kernel.on_gpu else seen, expected)
+            return np.array_equal(kernel.to_host(seen), expected)
 
-        return each(bench.time(train, right, prepare=lambda: seen.fill(0)), len(expected))
+        return bench.time(train, right, prepare=lambda: seen.fill(0)).per(len(expected))
 
+    # The timed runs look at a spread of each batch.
+    with iter(prefetch(source(), device=bench.device.name)) as arrived:
+        for sent, batch in zip(itertools.islice(source(), _DIFFERENT), arrived, strict=False):
+            bench.verify(np.array_equal(kernel.to_host(batch), sent))
     upload = timed()
     kernel.seconds = upload.median
     resident = kernel.xp.asarray(next(iter(source())))

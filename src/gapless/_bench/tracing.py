@@ -2,9 +2,8 @@
 
 import contextlib
 import json
-import subprocess
-import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 import gapless as gl
 from gapless._bench.arrays import pageable
 from gapless._bench.harness import Bench, Figure, Measure, Skipped, is_double, spoil
+from gapless._bench.processes import run_python
 from gapless._core.extras import installed
 
 _PRODUCT = Path("examples/mistakes/matrix_product.py")
@@ -43,32 +43,29 @@ def _cost_per_item(bench: Bench) -> None:
                 int(y[0]) for y in gl.stream(lambda x: x * 2, items, device=bench.device.name)
             )
 
+    # The timed runs look at one element of each item.
+    with gl.trace():
+        results = list(gl.stream(lambda x: x * 2, items, device=bench.device.name))
+    bench.verify(np.array_equal(results, np.multiply(items, 2)))
+    del results
     for name, traced in (("not traced", False), ("traced", True)):
-        seconds = bench.time(lambda t=traced: drain(t), lambda total: total == 2 * len(items))  # type: ignore[misc]
-        each = Figure([sample / len(items) for sample in seconds.samples], "s")
-        bench.report(f"an item of 1 KiB, {name}", each.to("µs"))
+        seconds = bench.time(partial(drain, traced), lambda total: total == 2 * len(items))
+        bench.report(f"an item of 1 KiB, {name}", seconds.per(len(items)).to("µs"))
 
 
-def _prediction(bench: Bench) -> None:
+def _prediction(bench: Bench) -> None:  # pragma: needs a GPU
     if bench.device.kind != "cuda" or not (installed("cupy") and installed("cupti")):
         raise Skipped("needs a GPU, CuPy and cupti-python")
     if not _PRODUCT.exists():
         raise Skipped(f"needs {_PRODUCT}: run it from a checkout")
-    report = json.loads(_python("-m", "gapless", "explain", "--json", _PRODUCT))
+    report = json.loads(run_python("-m", "gapless", "explain", "--json", _PRODUCT))
     bench.verify(report["findings"][0]["code"] == "pageable-copy")
     loop = (report["parts"] or [report])[-1]
-    twin = float(_python(_PRODUCT, "--gapless").split()[0]) / 1e3
+    twin = float(run_python(_PRODUCT, "--gapless").split()[0]) / 1e3
     bench.report("matrix product, four streams", Figure([loop["wall"]], "s").to("ms"))
     bench.report("matrix product, predicted best", Figure([loop["best"]], "s").to("ms"))
     error = Measure("error of the prediction", abs(loop["best"] - twin) / twin, at_most=0.2)
     bench.report("matrix product, gl.map", Figure([twin], "s").to("ms"), error)
-
-
-def _python(*arguments: str | Path) -> str:
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
-    if done.returncode:
-        raise gl.Error(f"{_PRODUCT} failed:\n{done.stderr}")
-    return done.stdout
 
 
 CASES = {"cost": _cost, "per-item": _cost_per_item, "prediction": _prediction}

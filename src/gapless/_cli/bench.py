@@ -27,6 +27,7 @@ _FEATURES = (
     "streams",
     "persistent",
     "files",
+    "interrupts",
     "tracing",
     "cluster",
 )
