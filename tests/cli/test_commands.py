@@ -12,6 +12,7 @@ from support import random_array
 
 import gapless as gl
 from gapless._bench import arrays
+from gapless._bench.harness import Measure
 from gapless._cli import demo, info
 from gapless._cli.main import main
 
@@ -209,6 +210,19 @@ def test_a_quick_bench_passes_no_verdict(output):
     text = output("bench", "arrays.existing", "--quick", "--device", "sim")
     assert "figures mean nothing" in text
     assert "of the duplex ceiling\n" in text
+
+
+def test_a_full_bench_says_which_targets_are_met(output, monkeypatch):
+    def case(run):
+        run.quick = False
+        half = np.float64(0.5)
+        run.report("a row", None, Measure("of it", half, at_least=0.9), Measure("s", 1, at_most=2))
+
+    monkeypatch.setitem(arrays.CASES, "existing", case)
+    command = "bench", "arrays.existing", "--device", "cpu"
+    assert "0.5 of it (≥ 0.9: MISSED); 1 s (≤ 2: met)" in output(*command)
+    ((row,),) = (each["rows"] for each in json.loads(output(*command, "--json"))["cases"])
+    assert [measure["met"] for measure in row["measures"]] == [False, True]
 
 
 def test_bench_prints_json_alone_on_stdout(output):
