@@ -33,9 +33,11 @@ def join(hands: Iterable[Hand], interrupted: bool) -> None:
         if not hand.is_alive() or hand is threading.current_thread():
             continue
         grace = _INTERRUPT_GRACE if interrupted else _READER_GRACE if hand.reading else _GRACE
-        left = max(start + grace - time.monotonic(), 0.001)
-        # The writer is never left behind: it would write into `out` after the call.
-        hand.join(None if hand.stage == "write" else left)
+        hand.join(max(start + grace - time.monotonic(), 0.001))
+        # The writer is never left behind: it would write into `out` after the call. It is awaited
+        # in steps because under a debugger, Python 3.11 stalls it while a signal is unhandled.
+        while hand.stage == "write" and hand.is_alive():
+            hand.join(_INTERRUPT_GRACE)
 
 
 def _note_fork() -> None:
