@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 _PROTOCOL = "persistent/test_protocol"
 # Many a mutant of the mailbox hangs, and then again as its test cleans up.
-_IMPATIENT = ("--timeout=20", "--timeout-method=thread")
+_IMPATIENT = ("--timeout=10", "--timeout-method=thread")
 
 
 class Point(NamedTuple):
@@ -32,6 +32,7 @@ def _tests(file: str, *options: str, never: str = "cuda"):
 
 card, waits = _tests("engine/test_streams_on_a_card"), _tests("engine/test_waits")
 stream, map_ = _tests("api/test_stream"), _tests("api/test_map")
+torch, numba, jax = (_tests(f"engine/test_{name}_on_a_card") for name in ("torch", "numba", "jax"))
 sim = _tests("devices/test_sim")
 schedules = _tests("proof/test_schedules")("any_schedule and not slow")
 stand_in, one_block, two_blocks = map(_tests(_PROTOCOL), ("tagged", "one_block", "two_blocks"))
@@ -73,10 +74,13 @@ POINTS = [
          "super().empty(shape, dtype)", card("legacy")),
         ("the side stream waits for whole arrays", "self._for_either_stream(super().put(value))",
          "super().put(value)", card("legacy")),
-        ("a borrowed result is copied", "            block = self._copy(block)\n", "",
+        ("a borrowed result is copied", "copy = self._copy(block)\n        self._hold(item, (",
+         "copy = block\n        self._hold(item, (",
          card("another_allocator")),
-        ("a borrowed result is held", "self._hold(item, leaf)\n        return block",
-         "return block", card("another_allocator")),
+        ("a borrowed result is held", "self._hold(item, (leaf, block))", "pass",
+         card("another_allocator")),
+        ("other threads wait for the caller's stream", "self._order(stream, LEGACY_STREAM)", "pass",
+         torch("other_threads_see")),
         ("a large result is copied", "block = self._copy(result)", "block = result",
          card("fn_may_refill")),
         ("a download waits for fn", "computed, address = self._context.record(self.stream)",
@@ -151,6 +155,22 @@ POINTS = [
         ("a copy on the reader's stream is waited for",
          'sys.modules["cupy"].cuda.get_current_stream().synchronize()', "pass",
          card("a_source_may_refill")),
+        ("a reader's copy of a tensor is waited for",
+         'sys.modules["torch"].cuda.current_stream(leaf.device).synchronize()', "pass",
+         torch("a_source_may_refill")),
+        ("a reader's copy of Numba's array is waited for", "cuda.default_stream().synchronize()",
+         "pass", numba("a_source_may_refill")),
+    ),
+    *_in(
+        "src/gapless/_frameworks/torch.py",
+        ("PyTorch waits for a foreign array", "self._context.record(theirs).block(ours)", "pass",
+         torch("result_of_cupys")),
+    ),
+    *_in(
+        "src/gapless/_frameworks/jax.py",
+        ("JAX gets a copy", "jax.numpy.copy(jax.dlpack", "(jax.dlpack", jax("not_reused")),
+        ("a block waits for JAX's copy", "cupy.from_dlpack(array)\n        return array",
+         "return array", jax("not_reused")),
     ),
     *_in(
         "src/gapless/_devices/gpu.py",
@@ -296,6 +316,7 @@ POINTS = [
          one_block),
         ("a request waits for a free slot",
          "if (posted_ - answered_ >= depth_) return std::nullopt;", "", requests("depth_are_open")),
+        ("one thread posts", "inputs) {\n  std::lock_guard lock(mutex_);", "inputs) {", stand_in),
         ("an unread answer is copied from its slot",
          "if (auto earlier = unread(posted_)) shelve(*earlier);", "", requests("more_tickets")),
         ("closing copies the unread answers", "sequence && *sequence < answered_", "false",
@@ -324,6 +345,7 @@ POINTS = [
     *_in(
         "src/gapless/_persistent/protocol.h",
         ("the resident steps aside", "team.now() >= deadline", "false", residence("published_as")),
+        ("one thread decides to leave", "team.rank() == 0 && may_leave", "may_leave", one_block),
         ("a visit looks before it leaves", "may_leave = sequence != visit.cursor",
          "may_leave = true", residence("published_as")),
         ("a request waits for all its words", "if (!whole(got, sequence)) return backlog = false;",

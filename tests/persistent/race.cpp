@@ -3,7 +3,6 @@
 // kernel in place of the stand-in, then a library from on_threads.py, its blocks and its threads.
 #include <dlfcn.h>
 
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -20,6 +19,7 @@ namespace {
 constexpr Word words = 8, bytes = words * sizeof(Word), slots = 4, depth = 3, stride = 256;
 constexpr Word inbox_offset = 256, count_offset = 512, senders = 3;
 constexpr Word first = (Word(1) << 30) - 100;  // so that the tags wrap
+constexpr double patience = 15;
 
 int step(char* inbox, char* outbox, char* memory, Word) {
   for (Word i = 0; i < words; ++i)
@@ -60,8 +60,8 @@ class Kernel : public Resident {
 };
 
 template <class Ready>
-void wait(Mailbox& mailbox, Ready ready) {
-  wait_on(mailbox, Backoff(1e-3), INFINITY, ready);
+void wait(Mailbox& mailbox, Ready ready, bool dismissing = false) {
+  if (!wait_on(mailbox, Backoff(1e-3), patience, ready, dismissing)) std::abort();
 }
 
 Word post(Mailbox& mailbox, Verb verb, char* const* inputs) {
@@ -102,7 +102,7 @@ Word send(Mailbox& mailbox, Word base, Word each) {
 
 void dismiss(Mailbox& mailbox) {
   bool asked = false;
-  wait_on(mailbox, Backoff(1e-3), INFINITY, [&] { return mailbox.dismiss(asked); }, true);
+  wait(mailbox, [&] { return mailbox.dismiss(asked); }, true);
 }
 
 }  // namespace
@@ -120,7 +120,7 @@ int main(int argc, char** argv) {
       argc > 3
           ? std::make_unique<Kernel>(argv + 3, protocol::Visit{shared, own, 0, 0, 5'000'000})
           : stand_in(step, requests, answers, {shared, own, 0, 0, 100'000}, inbox_offset, 1e-4);
-  Mailbox mailbox(shared, {requests, {{0, bytes}}}, {answers, {{0, bytes}}}, depth, first, 20,
+  Mailbox mailbox(shared, {requests, {{0, bytes}}}, {answers, {{0, bytes}}}, depth, first, patience,
                   std::move(resident));
 
   std::atomic<Word> wrong{0};
@@ -130,7 +130,9 @@ int main(int argc, char** argv) {
   protocol::Cell count{};
   auto read_count = [&] {
     const Word list[] = {1, Word(&count), Word(own + count_offset), sizeof count};
-    std::copy_n(list, 4, reinterpret_cast<Word*>(shared + protocol::copies_offset));
+    // One by one, since ThreadSanitizer does not see a memcpy that the compiler has inlined.
+    volatile Word* to = reinterpret_cast<Word*>(shared + protocol::copies_offset);
+    for (Word word : list) *to++ = word;
     take(mailbox, post(mailbox, Verb::copy, nullptr), nullptr);
   };
   for (int i = 0; i < 50; ++i) {
@@ -140,7 +142,8 @@ int main(int argc, char** argv) {
     mailbox.unbar();
   }
   for (auto& thread : threads) thread.join();
-  read_count();
+  // No launch and no other request orders most of these.
+  for (int i = 0; i < 50; ++i) read_count();
   dismiss(mailbox);
   std::printf("%llu steps, %llu wrong\n", count.low, wrong.load());
 }

@@ -336,7 +336,7 @@ def test_a_submitted_request_runs_though_nobody_waits_for_it(interpreted):
     ) as kernel:
         wait_until(lambda: kernel._residence.mailbox.absent)
         kernel.submit()
-        assert ran.wait(5)
+        assert ran.wait(PATIENCE)
 
 
 def test_submit_returns_while_the_step_runs_and_a_late_result_spoils_nothing(interpreted):

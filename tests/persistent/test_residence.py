@@ -134,7 +134,8 @@ def test_a_kernel_may_be_dropped_by_its_own_step(interpreted):
         go.wait(PATIENCE)
         kernels.clear()
 
-    kernels.append(gl.Persistent(step, inputs=(), outputs=(), timeout=None, device="cpu"))
+    limits = {"max_stay": None, "timeout": None}
+    kernels.append(gl.Persistent(step, inputs=(), outputs=(), **limits, device="cpu"))
     kernels[0].submit()
     home = kernels[0]._residence
     go.set()

@@ -209,6 +209,14 @@ def test_pinned_memory_is_freed_between_two_visits():
         assert pinned() == resident + 1
 
 
+def test_pinned_memory_is_not_freed_between_two_visits_if_another_kernel_stays():
+    with summing(max_stay=1e-9) as restless, summing(max_stay=None):
+        resident = pinned()
+        gl.pinned_empty(9, device="sim")
+        restless(ONES)
+        assert pinned() == resident + 1
+
+
 def test_a_kernel_may_be_collected_while_another_is_loaded(cuda, monkeypatch):
     load, dropped = cuda.cuModuleLoadData, [summing()]
 
@@ -222,7 +230,7 @@ def test_a_kernel_may_be_collected_while_another_is_loaded(cuda, monkeypatch):
 
 
 def test_no_kernel_is_loaded_beside_a_stuck_step_until_it_returns(gate):
-    stuck = summing(timeout=0.5)
+    stuck = summing(timeout=0.5, max_stay=None)
     stuck.submit(gate.request)
     with pytest.raises(gl.DeviceError, match="Another Persistent's step has not returned"):
         summing()
