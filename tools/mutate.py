@@ -1,10 +1,14 @@
-"""Disable each ordering point in turn, in a copy of the tree. The tests must catch every one."""
+"""Disable each wait and safeguard in turn, in a copy of the tree. Tests must catch every one."""
 
 import argparse
+import os
 import sys
 import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
-from ordering_points import POINTS, Point
+from points import POINTS
+from points.point import Point
 from replica import Replica
 
 FAILED = 1  # pytest's status when tests ran and some failed
@@ -12,6 +16,7 @@ FAILED = 1  # pytest's status when tests ran and some failed
 CRASHED = (-6, -7, -11)
 # Some races need the host's threads to fall a certain way, so a survivor gets more schedules.
 TRIES = 4
+MOST_REPLICAS = 4
 
 
 def main() -> int:
@@ -20,20 +25,42 @@ def main() -> int:
     words = parser.parse_args().words or [""]
     points = [p for p in POINTS if any(word in f"{p.name} {p.path}" for word in words)]
     if not points:
-        parser.error(f"no ordering point matches {words}")
+        parser.error(f"no point matches {words}")
 
-    replica = Replica("mutants")
-    replica.build()
-    replica.check_import()
-    for tests in dict.fromkeys(point.tests for point in points):
-        if (done := replica.pytest(*tests)).returncode:
-            sys.exit(f"These tests fail before anything is disabled:\n{done.stdout}")
+    count = min(len(os.sched_getaffinity(0)), len(points), MOST_REPLICAS)
+    replicas = [Replica(f"mutants-{number}") for number in range(count)]
+    for replica in replicas:
+        replica.build()
+        replica.check_import()
+    if not all(spread(replicas, passes, dict.fromkeys(point.tests for point in points))):
+        return 1
 
     # Those that need no build first: a native mutant stays in the extension until the next build.
     points.sort(key=lambda point: point.needs_build)
-    missed = [point for point in points if not is_caught(replica, point)]
-    print(f"{len(points) - len(missed)} of {len(points)} ordering points are guarded by a test.")
-    return bool(missed)
+    caught = sum(spread(replicas, is_caught, points))
+    print(f"{caught} of {len(points)} waits and safeguards are guarded by a test.")
+    return caught < len(points)
+
+
+def spread(replicas: list[Replica], check, cases) -> list[bool]:
+    """Check each case in whichever replica is free, in order."""
+    idle = deque(replicas)
+
+    def run(case) -> bool:
+        replica = idle.pop()
+        try:
+            return check(replica, case)
+        finally:
+            idle.append(replica)
+
+    with ThreadPoolExecutor(len(replicas)) as pool:
+        return list(pool.map(run, cases))
+
+
+def passes(replica: Replica, tests: tuple[str, ...]) -> bool:
+    if (done := replica.pytest(*tests)).returncode:
+        print(f"These tests fail before anything is disabled:\n{done.stdout}")
+    return not done.returncode
 
 
 def is_caught(replica: Replica, point: Point) -> bool:

@@ -1,12 +1,12 @@
 """The list that `make mutate` works through keeps up with the source."""
 
 import re
-import runpy
 
 import pytest
 from support import ROOT
 
-POINTS = runpy.run_path(str(ROOT / "tools/ordering_points.py"))["POINTS"]
+from tools.points import POINTS
+
 WAIT = re.compile(
     r"needs\.append|\.block\(|waiting\.(finish|settle|cancel)\(|self\._(hold|order)\("
 )
