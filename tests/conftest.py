@@ -1,12 +1,15 @@
 import functools
 import gc
 import os
+import shutil
 import signal
+import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import ROOT
 
 import gapless as gl
 from gapless._devices import choice
@@ -62,6 +65,29 @@ def data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("GAPLESS_DATA names no folder of real files")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Runs g++ from the checkout's root, and returns the path of what it made."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+
+    def build(name, *arguments):
+        made = tmp_path_factory.mktemp("built") / name
+        command = ["g++", "-std=c++17", "-pthread", "-Inative", "-Isrc", *arguments, "-o", made]
+        subprocess.run(command, cwd=ROOT, check=True)
+        return made
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def sim_as_libcuda(build):
+    sources = ["native/driver/driver.cpp", *ROOT.glob("native/sim/*.cpp")]
+    # As one unit, which reads the standard headers once.
+    included = [f"-include{source}" for source in sources]
+    return build("libcuda.so.1", "-shared", "-fPIC", *included, "tests/devices/libcuda.cpp")
 
 
 @pytest.fixture(autouse=True)

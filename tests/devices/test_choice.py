@@ -1,9 +1,6 @@
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
-from support import ROOT, run_quietly
+from support import run_quietly
 
 import gapless as gl
 from gapless._devices import choice, machine
@@ -16,22 +13,10 @@ def device_of(**options):
     return names[0]
 
 
-@pytest.fixture(scope="module")
-def stub(tmp_path_factory):
+@pytest.fixture
+def stub(sim_as_libcuda):
     """The environment of a process in which libcuda.so.1 is the simulator."""
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
-    folder = tmp_path_factory.mktemp("stub")
-    sources = [
-        ROOT / "tests/devices/libcuda.cpp",
-        ROOT / "native/driver/driver.cpp",
-        *ROOT.glob("native/sim/*.cpp"),
-    ]
-    whole = folder / "whole.cpp"
-    whole.write_text("".join(f'#include "{source}"\n' for source in sources))
-    command = ["g++", "-std=c++17", "-shared", "-fPIC", f"-I{ROOT / 'native'}", whole]
-    subprocess.run([*command, "-o", folder / "libcuda.so.1"], check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "GAPLESS_DEVICE": ""}
+    return {"LD_LIBRARY_PATH": str(sim_as_libcuda.parent), "GAPLESS_DEVICE": ""}
 
 
 def test_a_card_is_chosen_by_number_or_is_the_current_one():

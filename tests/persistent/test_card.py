@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 
@@ -7,10 +6,9 @@ from support import ROOT
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.usefixtures("build")
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_the_code_for_a_real_card_passes_on_an_emulated_one(marks):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
     folder = "tests/persistent/emulated"
     # The conftest files above it would look for the real driver.
     options = ["-q", "-p", "no:cacheprovider", "--confcutdir", folder, "-m", marks, folder]

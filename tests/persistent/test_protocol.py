@@ -1,14 +1,12 @@
 import os
-import shutil
 import subprocess
 
 import pytest
 from persistent import on_threads
-from support import ROOT
 
 from gapless._persistent.layout import Plan, Ring
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
+pytestmark = pytest.mark.slow
 
 FLAGS = ["-g1", "-fsanitize=thread"]
 # race.cpp's step, spread so that each thread reads what others wrote.
@@ -22,15 +20,13 @@ STEP = """
 
 
 @pytest.fixture(scope="module")
-def race(tmp_path_factory):
-    program = tmp_path_factory.mktemp("race") / "race"
+def race(build):
     sources = [
         "tests/persistent/race.cpp",
         "native/mailbox/mailbox.cpp",
         "native/mailbox/stand_in.cpp",
     ]
-    flags = [*FLAGS, "-std=c++17", "-O1", "-pthread", "-Inative", "-Isrc"]
-    subprocess.run(["g++", *flags, *sources, "-ldl", "-o", program], cwd=ROOT, check=True)
+    program = build("race", *FLAGS, "-O1", *sources, "-ldl")
 
     def run(tagged, each, *kernel):
         done = subprocess.run(

@@ -2,12 +2,9 @@
 
 import ctypes
 import gc
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
-from support import ROOT
 
 import gapless as gl
 from gapless._devices.choice import choose
@@ -34,18 +31,9 @@ def test_memory_levels_off_over_a_thousand_calls_whose_shapes_vary(device, no_le
 
 
 @pytest.mark.slow
-def test_the_simulator_rejects_a_wait_on_an_event_that_is_unrecorded_or_gone(tmp_path):
+def test_the_simulator_rejects_a_wait_on_an_event_that_is_unrecorded_or_gone(sim_as_libcuda):
     # gapless's own events are recorded as they are made, so only the bare driver can try this.
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
-    sources = [
-        "tests/devices/libcuda.cpp",
-        "native/driver/driver.cpp",
-        *ROOT.glob("native/sim/*.cpp"),
-    ]
-    flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-Inative"]
-    subprocess.run(["g++", *flags, *sources, "-o", tmp_path / "sim.so"], cwd=ROOT, check=True)
-    cuda, context, event = ctypes.CDLL(f"{tmp_path}/sim.so"), ctypes.c_void_p(), ctypes.c_void_p()
+    cuda, context, event = ctypes.CDLL(sim_as_libcuda), ctypes.c_void_p(), ctypes.c_void_p()
     cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
     cuda.cuCtxPushCurrent_v2(context)
     cuda.cuEventCreate(ctypes.byref(event), 0)
