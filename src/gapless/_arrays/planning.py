@@ -101,6 +101,11 @@ def chunk_bytes(inputs: Sequence[Shaped], cuts: Sequence[Cut], steps: Sequence[i
     return total
 
 
+def usual_chunk(nbytes: int) -> int:
+    """Return the bytes that "auto" aims at for an input of this size, where memory is ample."""
+    return max(SMALLEST_CHUNK, min(_LARGEST, nbytes // _WANTED_COUNT))
+
+
 def require_room(inputs: Sequence[Shaped], plan: Plan, memory: int, given: Any) -> None:
     needed = chunk_bytes(inputs, plan.cuts, [cut.step for cut in plan.cuts])
     if needed > memory:
@@ -204,7 +209,7 @@ def _choose_steps(
             units = aligned
 
     most = memory // _SHARES
-    target = min(most, max(SMALLEST_CHUNK, min(_LARGEST, size(whole) // _WANTED_COUNT)))
+    target = min(most, usual_chunk(size(whole)))
     steps = _largest(size, units, whole, target)
     # A chunk that is mostly halo wastes the link.
     wanted = [

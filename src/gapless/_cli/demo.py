@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import gapless as gl
-from gapless._arrays.planning import SMALLEST_CHUNK
+from gapless._arrays.planning import SMALLEST_CHUNK, usual_chunk
 from gapless._bench.harness import in_parts, randomize, spoil
 from gapless._core.dtypes import Array, native
 from gapless._core.extras import installed
@@ -133,9 +133,8 @@ def _rows(array: Any, nbytes: int) -> int:
 
 
 def _plain_loop(fn: Callable[[Any], Any], x: Array, out: Array, adapter: Adapter) -> None:
-    # The size that chunk="auto" takes. A larger one is slower on the CPU, and flatters gapless.
-    step = _rows(x, min(max(x.nbytes // 8, SMALLEST_CHUNK), _CHUNK))
-    xp, n = adapter.xp, len(x)
+    # A larger chunk than gapless's own is slower on the CPU, and would flatter it.
+    xp, step, n = adapter.xp, _rows(x, usual_chunk(x.nbytes)), len(x)
     for start in range(0, n, step):
         first, last = start - _HALO, min(start + step, n) + _HALO
         inside = first >= 0 and last <= n
