@@ -140,22 +140,14 @@ void bind_driver(nb::module_& module) {
            [](const Driver& d, int card) {
              return ask<std::size_t>(d, "cuDeviceTotalMem", d.device_memory, card);
            })
-      .def("current",
-           [](const Driver& d) {
-             // Asking for the card of no context is an error that profilers and sanitizers report.
-             Handle context = nullptr;
-             int card = 0;
-             bool known = d.context_current(&context) == cu::success && context &&
-                          d.context_device(&card) == cu::success;
-             return known ? std::optional(card) : std::nullopt;
-           })
-      .def("push",
-           [](const Driver& d, int card) {
-             d.check(
-                 d.context_push(ask<Handle>(d, "cuDevicePrimaryCtxRetain", d.context_retain, card)),
-                 "cuCtxPushCurrent");
-           })
-      .def("pop", [](const Driver& d) { ask<Handle>(d, "cuCtxPopCurrent", d.context_pop); });
+      .def("current", [](const Driver& d) {
+        // Asking for the card of no context is an error that profilers and sanitizers report.
+        Handle context = nullptr;
+        int card = 0;
+        bool known = d.context_current(&context) == cu::success && context &&
+                     d.context_device(&card) == cu::success;
+        return known ? std::optional(card) : std::nullopt;
+      });
 
   nb::class_<EventRef>(module, "Event")
       .def("done", [](EventRef& self) { return self.ptr->done(); })

@@ -5,6 +5,7 @@ from support import run_quietly
 import gapless as gl
 from gapless._devices import choice, machine
 from gapless._native import Driver
+from gapless._native.mailbox import Current
 
 
 def device_of(**options):
@@ -21,22 +22,16 @@ def stub(sim_as_libcuda):
 
 def test_a_card_is_chosen_by_number_or_is_the_current_one():
     assert [device_of(device=name) for name in ("cpu", "sim", "sim:1")] == ["cpu", "sim:0", "sim:1"]
-    Driver.sim().push(1)
-    try:
+    with Current(choice.choose("sim:1").context):
         assert [device_of(device=name) for name in ("sim", "sim:0")] == ["sim:1", "sim:0"]
         assert Driver.sim().current() == 1
-    finally:
-        Driver.sim().pop()
 
 
 def test_a_stream_keeps_its_card_when_the_caller_changes_to_another():
     results = gl.stream(lambda x: (x * 2, gl.current().device), [np.ones(10**5)] * 20, device="sim")
     first = next(results)
-    Driver.sim().push(1)
-    try:
+    with Current(choice.choose("sim:1").context):
         assert {(y.sum(), name) for y, name in [first, *results]} == {(2e5, "sim:0")}
-    finally:
-        Driver.sim().pop()
 
 
 def test_auto_follows_the_environment_and_an_argument_overrides_it(monkeypatch):
