@@ -54,11 +54,10 @@ def is_numba(leaf: Any) -> bool:
 def current_streams(ordinal: int) -> set[int]:
     """Return the streams on which this thread's CuPy and PyTorch would write a card's arrays."""
     cupy: Any = sys.modules.get("cupy")
-    torch: Any = sys.modules.get("torch")
     streams = set()
     if hasattr(cupy, "ndarray") and hasattr(cupy, "cuda"):
         streams.add(cupy.cuda.get_current_stream(ordinal).ptr)
-    if hasattr(torch, "compile") and torch.cuda.is_initialized():
+    if (torch := tensors.imported()) is not None and torch.cuda.is_initialized():
         streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
     return streams
 

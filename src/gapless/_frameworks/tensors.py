@@ -24,11 +24,16 @@ def is_module(value: object) -> bool:
     return nn is not None and isinstance(value, getattr(nn, "Module", ()))
 
 
+def imported() -> Any:
+    """Return PyTorch if the program has imported it, else None."""
+    torch = sys.modules.get("torch")
+    # Another thread may be halfway through importing it, and this name is among the last.
+    return torch if hasattr(torch, "compile") else None
+
+
 def modes() -> contextlib.AbstractContextManager[Any]:
     """Return a context that gives another thread the settings that PyTorch keeps for this one."""
-    torch: Any = sys.modules.get("torch")
-    # Another thread may be halfway through importing it, and this name is among the last.
-    if not hasattr(torch, "compile"):
+    if (torch := imported()) is None:
         return contextlib.nullcontext()
     settings = [torch.inference_mode] if torch.is_inference_mode_enabled() else []
     if not torch.is_grad_enabled():
