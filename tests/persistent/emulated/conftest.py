@@ -103,8 +103,9 @@ def libcuda(folder):
     flags = ["-std=c++17", "-shared", "-fPIC", "-pthread", "-Isrc", "-Wl,-soname,libcuda.so.1"]
     code = "tests/persistent/emulated/libcuda.cpp"
     subprocess.run(["g++", *flags, code, "-o", folder / "libcuda.so"], cwd=ROOT, check=True)
-    # From now on this is what the name libcuda.so.1 opens.
-    return ctypes.CDLL(folder / "libcuda.so")
+    library = ctypes.CDLL(folder / "libcuda.so")
+    assert ctypes.CDLL("libcuda.so.1")._handle == library._handle, "the real driver came first"
+    return library
 
 
 @pytest.fixture(scope="session")
