@@ -59,8 +59,10 @@ def test_importing_starts_no_thread_and_loads_no_driver_or_framework():
         run_quietly("""
         import os, sys, numpy
         threads = len(os.listdir("/proc/self/task"))
+        theirs = list(sys.modules)
         import gapless
         heavy = {"cupy", "torch", "numba", "jax", "rich", "cuda", "h5py", "zarr", "dask"}
+        heavy |= {"logging", "hashlib", "json"} - set(theirs)
         print(len(os.listdir("/proc/self/task")) - threads, sorted(heavy & set(sys.modules)),
               "libcuda" in open("/proc/self/maps").read())
     """)

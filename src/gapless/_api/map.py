@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gapless._api import at_once
 from gapless._api.chunked import ChunkedCall, cluster_call, refuse_skip
 from gapless._api.options import Callback, Length, Using, Workers, line_settings
-from gapless._arrays import resuming, targets
+from gapless._arrays import targets
 from gapless._arrays.geometry import Plan
 from gapless._arrays.outlets import Outlet
 from gapless._arrays.sink import OutAxes
@@ -176,6 +176,8 @@ def _run(call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, pro
 def _run_journalled(
     call: ChunkedCall, plan: Plan, outlets: Outlets, out_axes: OutAxes, progress: Any
 ) -> Any:
+    from gapless._arrays import resuming  # slow to import, for its hashes and JSON
+
     axes = out_axes.of(list(outlets)) if outlets else {}
     journal = resuming.open_journal(outlets, axes, plan, call.inputs, call.constants, call.label)
     sink = call.sink(outlets, out_axes, positional=True, written=journal.record)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import fcntl
 import gc
-import hashlib
 import io
 import os
 import shutil
@@ -245,6 +244,8 @@ def _folder_for(target: Location) -> Path:
     path, name = target
     stem = os.fsencode(path.name)
     if name is not None or len(stem) > _LONGEST_STEM:
+        import hashlib  # slow to import, for its OpenSSL
+
         digest = hashlib.sha256(stem + os.fsencode(f"::{name}")).hexdigest()[:8]
         stem = stem[:_LONGEST_STEM].decode(errors="ignore").encode() + f".{digest}".encode()
     return path.with_name(os.fsdecode(stem) + _MARK)

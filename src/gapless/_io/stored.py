@@ -6,7 +6,6 @@ import math
 import operator
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -134,6 +133,8 @@ def decode_each(decode: Callable[[T], None], parts: Sequence[T], nbytes: int) ->
     if workers <= 1:
         decode_share(0)
         return
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, for its logging
+
     with ThreadPoolExecutor(workers, "gapless-decode") as pool:
         list(pool.map(decode_share, range(workers)))
 

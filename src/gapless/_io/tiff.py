@@ -1,7 +1,6 @@
 """TIFF stacks, BigTIFF, and folders of one TIFF for each slice, through tifffile."""
 
 import contextlib
-import logging
 import math
 import re
 import struct
@@ -82,6 +81,8 @@ def create(path: Path, layout: Layout) -> int:
 @contextlib.contextmanager
 def _opened(path: Path, **flags: bool) -> Iterator[Any]:
     """tifffile logs damage and goes on with the pages that it has, which would lose the rest."""
+    import logging  # slow to import
+
     damage, thread, logger = [], threading.get_ident(), logging.getLogger("tifffile")
 
     def divert(record: logging.LogRecord) -> bool:
