@@ -39,6 +39,9 @@ def enlarge(x):
 
 def difference(x):
     return x[1:] - x[:-1]
+
+def complain(x):
+    raise ValueError("axis=1 is mine")
 """
 
 
@@ -148,11 +151,18 @@ def test_trace_saves_a_timeline_and_prints_the_report(command, tmp_path):
         ("steps.py:negate absent.npy", "No such file"),
         ("steps.py:negate steps.py", "pass --dtype"),
         ("steps.py:negate x.npy --dtype f4", "none is raw"),
-        ("steps.py:negate x.npy --axis 2", "axis=2 is not an axis"),
+        ("steps.py:negate x.npy --axis 2", "--axis 2 is not an axis"),
+        ("steps.py:negate x.npy --axis 2", "or that array as --whole."),
+        ("steps.py:negate x.npy --halo 1 --tail pad", "Pass --boundary constant for zeros"),
+        ("steps.py:negate x.npy --axis 0,1 --chunk 1,2,3", "--chunk 1,2,3 has 3 entries"),
+        ("steps.py:negate x.npy --out-axis 7", "the axis to join along as --out-axis."),
+        ("steps.py:difference x.npy --halo 1 --chunk 4", "Pass --no-crop if"),
+        ("steps.py:difference x.npy --halo 1 --chunk 4", "or --scale if it resamples"),
+        ("steps.py:complain x.npy", "ValueError: axis=1 is mine"),
         ("steps.py:negate x.npy --chunk many", "'many' is not a length"),
         ("steps.py:negate x.npy --scale 1/0", "'1/0' is not a ratio"),
         ("steps.py:negate x.npy --memory lots", "is not a size"),
-        ("steps.py:negate x.npy --device tpu", "'tpu'"),
+        ("steps.py:negate x.npy --device tpu", "--device tpu is not a device"),
         ("steps.py:negate x.npy --trace t.txt", "End it in .html"),
         ("steps.py:negate x.npy --trace absent/t.html", "cannot be written"),
         ("steps.py:negate x.npy -o z.png", "no known format"),

@@ -17,6 +17,7 @@ from typing import Any
 
 import gapless
 from gapless._arrays.geometry import BOUNDARIES
+from gapless._cli.spelling import as_flags
 from gapless._cluster import local, outputs
 from gapless._core.extras import require
 from gapless._frameworks import tensors
@@ -28,8 +29,9 @@ _PASSED_ON = (
     "axis", "chunk", "multiple_of", "halo", "boundary", "tail", "crop", "scale", "out_axis",
     "memory", "progress", "resume", "workers", "depth", "using", "device",
 )  # fmt: skip
+_OURS = str(Path(gapless.__file__).parent)
 # Where the files that are not the user's own lie.
-_FOREIGN = (str(Path(gapless.__file__).parent), sys.prefix, sys.base_prefix, "<")
+_FOREIGN = (_OURS, sys.prefix, sys.base_prefix, "<")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -280,6 +282,8 @@ def _in_one_message(error: BaseException) -> gapless.Error:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_FOREIGN)]
     text = str(error)
+    if not own and frames and frames[-1].filename.startswith(_OURS):
+        text = as_flags(text, _PASSED_ON)
     if own or not isinstance(error, gapless.Error | OSError | ValueError | TypeError):
         text = f"{type(error).__name__}: {text}"
     if own:
