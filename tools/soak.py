@@ -5,6 +5,7 @@ It fails on any wrong byte, error or hang, and if anything that it counts grows.
 
 import argparse
 import collections
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -47,10 +48,13 @@ def main() -> int:
     start, length = time.monotonic(), options.seconds / options.rounds
     rigs = [rig_for(options.device, using) for using in options.frameworks]
     seeds, tally, counts = itertools.count(), collections.Counter(), []
-    with ThreadPoolExecutor(len(rigs)) as threads:
+    with contextlib.ExitStack() as stack:
+        # Each rig keeps its thread: PyTorch starts an OpenMP team for every thread that it meets.
+        threads = {rig: stack.enter_context(ThreadPoolExecutor(1)) for rig in rigs}
         for number in range(1, options.rounds + 1):
             faulthandler.dump_traceback_later(length + HANG, exit=True)
-            turns = [threads.submit(play_until, start + number * length, r, seeds) for r in rigs]
+            deadline = start + number * length
+            turns = [threads[rig].submit(play_until, deadline, rig, seeds) for rig in rigs]
             for turn in turns:
                 tally += turn.result()
             pooled = choice.choose(options.device).pool.held // MIB
