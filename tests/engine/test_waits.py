@@ -76,18 +76,24 @@ def test_an_item_keeps_its_credit_until_its_upload_has_ended():
         assert list(results) == [None]
 
 
-def test_nothing_writes_to_out_once_an_error_has_come_out():
+def test_nothing_writes_to_out_once_an_error_has_come_out(monkeypatch):
     gpu, out = choose("sim"), gl.pinned_empty(6 * LARGE, device="sim")
+    hold_downloads = functools.partial(Sim.hold, gpu.context, gpu._streams[Route.DOWN].handle)
+    # They stay queued until the host waits for them.
+    monkeypatch.setattr(waiting, "wait", lambda bell: hold_downloads(False))
 
     def fn(x):
         if gl.current().index == 3:
             raise KeyboardInterrupt
         return x
 
-    for _ in range(10):
+    hold_downloads(True)
+    try:
         with pytest.raises(KeyboardInterrupt):
             gl.map(fn, out, chunk=LARGE, out=out, device="sim")
         gpu.declare_read(out)
+    finally:
+        hold_downloads(False)
 
 
 def test_the_writer_has_ended_when_map_raises():
