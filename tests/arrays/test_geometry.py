@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gapless._arrays.geometry import BOUNDARIES, Cut, Plan, fold
-from gapless._arrays.source import strips
+from gapless._arrays.readers import strips
 
 
 @st.composite

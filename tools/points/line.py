@@ -131,7 +131,7 @@ POINTS = [
          waits("nothing_writes")),
     ),
     *within(
-        "src/gapless/_arrays/source.py",
+        "src/gapless/_arrays/readers.py",
         ("a sliceable's chunk is copied", "if private or not self.operand.stable else",
          "if private else", map_("sliceable_may_refill")),
         ("before's chunk is copied", "if private or not self.operand.stable else",

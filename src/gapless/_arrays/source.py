@@ -1,147 +1,20 @@
-"""The source of `map` and `reduce`: the chunks of the inputs, with their halos and padding."""
+"""The source of `map` and `reduce`: the chunks of the inputs, and the threads that read them."""
 
-import itertools
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gapless._arrays import rows
-from gapless._arrays.geometry import Chunk, Cut, Extent, Plan, fold, index_along, resized
+from gapless._arrays.geometry import Chunk, Plan, resized
 from gapless._arrays.operands import Operand
-from gapless._core.dtypes import Array, native
+from gapless._arrays.readers import Reader, SavingReader
 from gapless._core.markers import END
-from gapless._devices.blocks import FileSpan, Host
+from gapless._devices.blocks import FileSpan
 from gapless._devices.device import Device
 from gapless._engine.item import Source
 from gapless._frameworks import tensors
 from gapless._native import Bell
-
-
-class Strip(NamedTuple):
-    """A part of a chunk along one axis, and where it comes from."""
-
-    target: slice
-    origin: slice | None  # None for zeros
-    picks: Array | None = None  # the elements of `origin` to take, if not all in order
-
-
-def strips(extent: Extent, length: int, boundary: str | None) -> list[Strip]:
-    """Split an extent into the parts before the array, in it and after it."""
-    first, last = extent.first, extent.first + extent.length
-    found = []
-    for start, stop in itertools.pairwise((first, max(first, 0), min(last, length), last)):
-        target = slice(start - first, stop - first)
-        if start == stop:
-            continue
-        if 0 <= start < length:
-            found.append(Strip(target, slice(start, stop)))
-        elif boundary in (None, "constant"):
-            found.append(Strip(target, None))
-        else:
-            picks = fold(start, stop, length, boundary)
-            lowest = int(picks.min())
-            found.append(Strip(target, slice(lowest, int(picks.max()) + 1), picks - lowest))
-    return found
-
-
-class Reader:
-    """Reads the chunks of one input."""
-
-    def __init__(self, operand: Operand, plan: Plan, device: Device) -> None:
-        self.operand, self._plan, self._device = operand, plan, device
-
-    def read(self, chunk: Chunk, private: bool) -> Host:
-        """With `private`, return a C-contiguous copy in native byte order."""
-        pairs = list(zip(chunk.extents, self._plan.cuts, strict=True))
-        if any(e.first < 0 or e.first + e.length > cut.length for e, cut in pairs):
-            return self._assemble(
-                chunk, [strips(e, c.length, self._plan.boundary) for e, c in pairs]
-            )
-        index = self._index([slice(e.first, e.first + e.length) for e, _ in pairs])
-        part = self.operand.read(index, self._device)
-        return self._device.stage(part) if private or not self.operand.stable else part
-
-    def _index(self, parts: Sequence[slice | None]) -> tuple[slice, ...]:
-        return index_along(len(self.operand.shape), self._plan.axes, parts)
-
-    def _assemble(self, chunk: Chunk, along_each_axis: Sequence[Sequence[Strip]]) -> Array:
-        operand, axes = self.operand, self._plan.axes
-        shape = resized(operand.shape, axes, [extent.length for extent in chunk.extents])
-        whole = self._device.take(shape, native(operand.dtype))
-        for corner in itertools.product(*along_each_axis):
-            target = whole[self._index([strip.target for strip in corner])]
-            if any(strip.origin is None for strip in corner):
-                target[...] = np.zeros((), target.dtype)
-                continue
-            part = self._fetch(corner)
-            for axis, strip in zip(axes, corner, strict=True):
-                if strip.picks is not None:
-                    part = part if isinstance(part, np.ndarray) else self._device.stage(part)
-                    part = part.take(strip.picks, axis)
-            self._device.copy(target, part)
-        return whole
-
-    def _fetch(self, corner: Sequence[Strip]) -> Host:
-        return self.operand.read(self._index([strip.origin for strip in corner]), self._device)
-
-
-class SavingReader(Reader):
-    """Reads an input that results are overwriting, by saving what later halos will need.
-
-    Chunks must be read in order. The rows from a chunk's own start on are still whole then.
-    """
-
-    def __init__(self, operand: Operand, plan: Plan, device: Device) -> None:
-        super().__init__(operand, plan, device)
-        self._cut: Cut = plan.cuts[0]
-        self._edges: list[tuple[int, Array]] = []  # what the boundary repeats, and its first row
-        self._behind: tuple[int, Array] | None = None  # the next chunk's low halo
-        self._start = 0  # of the chunk that is being read
-
-    def read(self, chunk: Chunk, private: bool) -> Array:
-        (extent,), cut = chunk.extents, self._cut
-        if extent.start == 0:
-            self._save_edges()
-        along = strips(extent, cut.length, self._plan.boundary)
-        parts = [part for strip in along for part in _split_at_core(strip, extent)]
-        self._start = extent.start
-        whole = self._assemble(chunk, [parts])
-        first = max(0, extent.stop - cut.low)
-        halo = slice(first - extent.first, extent.stop - extent.first)
-        self._behind = first, whole[self._index([halo])].copy()
-        return whole
-
-    def _save_edges(self) -> None:
-        cut = self._cut
-        for number in {0, cut.count - 1}:
-            for strip in strips(cut.extent(number), cut.length, self._plan.boundary):
-                if strip.origin is not None and strip.picks is not None:
-                    saved = self._device.stage(super()._fetch([strip]))
-                    self._edges.append((strip.origin.start, saved))
-
-    def _fetch(self, corner: Sequence[Strip]) -> Host:
-        (strip,), axis = corner, self._cut.axis
-        assert strip.origin is not None
-        start, stop = strip.origin.start, strip.origin.stop
-        if strip.picks is None and start >= self._start:
-            return super()._fetch(corner)
-        kept = [self._behind] if strip.picks is None and self._behind else self._edges
-        first, saved = next(
-            (at, part) for at, part in kept if at <= start and stop <= at + part.shape[axis]
-        )
-        return saved[self._index([slice(start - first, stop - first)])]
-
-
-def _split_at_core(strip: Strip, extent: Extent) -> list[Strip]:
-    """Part the low halo, which was saved, from the rows that are still in the input."""
-    target, origin, picks = strip
-    if origin is None or picks is not None or origin.start >= extent.start:
-        return [strip]
-    return [
-        Strip(slice(target.start, extent.low), slice(origin.start, extent.start)),
-        Strip(slice(extent.low, target.stop), slice(extent.start, origin.stop)),
-    ]
 
 
 def _is_picked(operand: Operand, plan: Plan) -> bool:
