@@ -11,7 +11,7 @@ from gapless._arrays.geometry import BOUNDARIES, Cut, Plan
 from gapless._core import checks
 from gapless._core.checks import show
 from gapless._core.dtypes import DType, Shape
-from gapless._core.sizes import MIB, format_size
+from gapless._core.sizes import MIB, format_size, round_up
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def make_plan(
         axes, _lengths(inputs, axes), each("halo", halo, _halo), each("scale", scale, _scale),
         strict=True,
     ):  # fmt: skip
-        low, high = _round_up(low, ratio.denominator), _round_up(high, ratio.denominator)
+        low, high = round_up(low, ratio.denominator), round_up(high, ratio.denominator)
         cuts.append(Cut(one, length, 1, low, high, ratio, boundary is not None, tail == "pad"))
     if tail == "pad" and boundary is None and any(cut.low or cut.high for cut in cuts):
         raise ValueError(
@@ -179,7 +179,7 @@ def _with_step(cut: Cut, step: int) -> Cut:
     if step % unit and step < cut.length:
         raise ValueError(
             f"chunk={step} gives no whole number of elements at scale={cut.scale}. "
-            f'Pass a multiple of {unit}, such as {_round_up(step, unit)}, or "auto".'
+            f'Pass a multiple of {unit}, such as {round_up(step, unit)}, or "auto".'
         )
     return replace(cut, step=step)
 
@@ -196,7 +196,7 @@ def _choose_steps(
     if not free:
         return given
     units = [math.lcm(unit, cut.scale.denominator) for unit, cut in zip(units, cuts, strict=True)]
-    whole = [_round_up(max(1, cut.length), unit) for cut, unit in zip(cuts, units, strict=True)]
+    whole = [round_up(max(1, cut.length), unit) for cut, unit in zip(cuts, units, strict=True)]
 
     def size(steps: list[int]) -> int:
         return chunk_bytes(inputs, cuts, [a or b for a, b in zip(given, steps, strict=True)])
@@ -213,7 +213,7 @@ def _choose_steps(
     steps = _largest(size, units, whole, target)
     # A chunk that is mostly halo wastes the link.
     wanted = [
-        max(step, min(limit, _round_up(_HALOS_PER_CHUNK * (cut.low + cut.high), unit)))
+        max(step, min(limit, round_up(_HALOS_PER_CHUNK * (cut.low + cut.high), unit)))
         for step, cut, unit, limit in zip(steps, cuts, units, whole, strict=True)
     ]
     if wanted != steps:
@@ -237,7 +237,3 @@ def _largest(
         middle = (low + high + 1) // 2
         low, high = (middle, high) if size(steps(middle)) <= target else (low, middle - 1)
     return steps(low)
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit

@@ -1,4 +1,4 @@
-"""Sizes in bytes, from text and to text."""
+"""Sizes: rounded, read from text and written as text."""
 
 import re
 
@@ -7,6 +7,10 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _SIZE = re.compile(
     r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE
 )
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
 
 
 def parse_size(text: str) -> int | None:

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from gapless._core.dtypes import Array, DType, Shape
-from gapless._core.sizes import KIB
+from gapless._core.sizes import KIB, round_up
 from gapless._core.spec import Spec
 
 CELL = 16  # the kernel copies in units of this many bytes
@@ -85,10 +85,6 @@ class Plan:
     def places(self) -> dict[Place, int]:
         """Where each place starts, when all are in the device's memory."""
         return {"inbox": INBOX_OFFSET, "outbox": INBOX_OFFSET + self.requests.nbytes, "memory": 0}
-
-
-def round_up(n: int, unit: int) -> int:
-    return -(-n // unit) * unit
 
 
 def lay_out(

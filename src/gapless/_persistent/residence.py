@@ -16,9 +16,9 @@ import numpy as np
 
 from gapless._core.dtypes import Array
 from gapless._core.errors import DeviceError, Error, Timeout
-from gapless._core.sizes import MIB
+from gapless._core.sizes import MIB, round_up
 from gapless._native.mailbox import Bars, Mailbox
-from gapless._persistent.layout import CELL, COPIES_OFFSET, Field, Plan, round_up
+from gapless._persistent.layout import CELL, COPIES_OFFSET, Field, Plan
 from gapless._persistent.refusals import refusal
 from gapless._persistent.seat import Seat
 
