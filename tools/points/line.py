@@ -140,6 +140,11 @@ POINTS = [
          "whole[self._index([halo])]", schedules),
     ),
     *within(
+        "src/gapless/_arrays/sharing.py",
+        ("a slab that is being decoded is waited for", "with slab.reading:", "if True:",
+         among("arrays/test_sharing")("two_threads")),
+    ),
+    *within(
         "src/gapless/_arrays/fold.py",
         ("a part of a total is copied", "self._link.private(", "(", schedules),
     ),

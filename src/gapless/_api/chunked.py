@@ -228,7 +228,7 @@ class ChunkedCall:
 
     def _advise(self) -> str:
         plan = self._plan
-        steps = [min(cut.step, cut.length) for cut in plan.cuts]
+        steps = plan.sides
         if max(steps) <= 1:
             return "gapless: the chunk is already 1. Cut a longer axis, or tiles, or pass depth=1."
         units = [cut.scale.denominator for cut in plan.cuts]

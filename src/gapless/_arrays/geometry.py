@@ -130,6 +130,11 @@ class Plan:
         return math.prod(cut.length for cut in self.cuts)
 
     @property
+    def sides(self) -> list[int]:
+        """The lengths of the first chunk's core."""
+        return [min(cut.step, cut.length) for cut in self.cuts]
+
+    @property
     def has_halo(self) -> bool:
         return any(cut.low or cut.high for cut in self.cuts)
 

@@ -1,7 +1,7 @@
 """Reads one chunk of one input, with its halo and padding."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,9 +50,7 @@ class Reader:
         """With `private`, return a C-contiguous copy in native byte order."""
         pairs = list(zip(chunk.extents, self._plan.cuts, strict=True))
         if any(e.first < 0 or e.first + e.length > cut.length for e, cut in pairs):
-            return self._assemble(
-                chunk, [strips(e, c.length, self._plan.boundary) for e, c in pairs]
-            )
+            return self._assemble(chunk, self._strips(chunk), self._fetch)
         index = self._index([slice(e.first, e.first + e.length) for e, _ in pairs])
         part = self.operand.read(index, self._device)
         return self._device.stage(part) if private or not self.operand.stable else part
@@ -60,7 +58,16 @@ class Reader:
     def _index(self, parts: Sequence[slice | None]) -> tuple[slice, ...]:
         return index_along(len(self.operand.shape), self._plan.axes, parts)
 
-    def _assemble(self, chunk: Chunk, along_each_axis: Sequence[Sequence[Strip]]) -> Array:
+    def _strips(self, chunk: Chunk) -> list[list[Strip]]:
+        pairs = zip(chunk.extents, self._plan.cuts, strict=True)
+        return [strips(extent, cut.length, self._plan.boundary) for extent, cut in pairs]
+
+    def _assemble(
+        self,
+        chunk: Chunk,
+        along_each_axis: Sequence[Sequence[Strip]],
+        fetch: Callable[[Sequence[Strip]], Host],
+    ) -> Array:
         operand, axes = self.operand, self._plan.axes
         shape = resized(operand.shape, axes, [extent.length for extent in chunk.extents])
         whole = self._device.take(shape, native(operand.dtype))
@@ -69,7 +76,7 @@ class Reader:
             if any(strip.origin is None for strip in corner):
                 target[...] = np.zeros((), target.dtype)
                 continue
-            part = self._fetch(corner)
+            part = fetch(corner)
             for axis, strip in zip(axes, corner, strict=True):
                 if strip.picks is not None:
                     part = part if isinstance(part, np.ndarray) else self._device.stage(part)
@@ -98,10 +105,10 @@ class SavingReader(Reader):
         (extent,), cut = chunk.extents, self._cut
         if extent.start == 0:
             self._save_edges()
-        along = strips(extent, cut.length, self._plan.boundary)
+        (along,) = self._strips(chunk)
         parts = [part for strip in along for part in _split_at_core(strip, extent)]
         self._start = extent.start
-        whole = self._assemble(chunk, [parts])
+        whole = self._assemble(chunk, [parts], self._fetch)
         first = max(0, extent.stop - cut.low)
         halo = slice(first - extent.first, extent.stop - extent.first)
         self._behind = first, whole[self._index([halo])].copy()

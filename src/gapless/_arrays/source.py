@@ -9,6 +9,7 @@ from gapless._arrays import rows
 from gapless._arrays.geometry import Chunk, Plan, resized
 from gapless._arrays.operands import Operand
 from gapless._arrays.readers import Reader, SavingReader
+from gapless._arrays.sharing import SharingReader, shared_cut
 from gapless._core.markers import END
 from gapless._devices.blocks import FileSpan
 from gapless._devices.device import Device
@@ -20,8 +21,16 @@ from gapless._native import Bell
 def _is_picked(operand: Operand, plan: Plan) -> bool:
     if not isinstance(operand.host, FileSpan):
         return False
-    first = resized(operand.shape, plan.axes, [min(cut.step, cut.length) for cut in plan.cuts])
+    first = resized(operand.shape, plan.axes, plan.sides)
     return rows.splits_short_rows(operand.host, tuple(slice(0, length) for length in first))
+
+
+def _reader(operand: Operand, plan: Plan, device: Device, saved: bool) -> Reader:
+    if saved:
+        return SavingReader(operand, plan, device)
+    if (number := shared_cut(operand, plan)) is not None:
+        return SharingReader(operand, plan, device, number)
+    return Reader(operand, plan, device)
 
 
 class ChunkSource(Source):
@@ -44,10 +53,10 @@ class ChunkSource(Source):
         self.first, self._chunks = indexes.start, map(plan.chunk, indexes)
         self._for_callback = for_callback
         saved = overwritten if plan.looks_around else ()
-        self._readers = [
-            (SavingReader if operand in saved else Reader)(operand, plan, device)
-            for operand in inputs
-        ]
+        self._readers = [_reader(operand, plan, device, operand in saved) for operand in inputs]
+        for reader in self._readers:
+            if isinstance(reader, SharingReader):
+                self._chunks = map(reader.announce, self._chunks)
         copies = for_callback or bool(saved) or (plan.looks_around and plan.tiled)
         decodes = any(operand.host is None for operand in inputs)
         picks = any(_is_picked(operand, plan) for operand in inputs)
