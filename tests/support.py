@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,14 @@ def assert_same(actual, expected):
 
 def notes(error):
     return "\n".join(getattr(error, "__notes__", ()))
+
+
+def wait_until(condition, pause=0):
+    """For news that wakes nobody, such as a kernel's leaving or another process's file."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
 
 
 def run_python(code, *arguments, timeout=90, **environment):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_same, notes, random_array
+from support import PATIENCE, assert_same, notes, random_array, wait_until
 
 import gapless as gl
 
@@ -18,13 +18,6 @@ X = random_array((60, 5))
 @pytest.fixture(autouse=True)
 def _source(client):
     np.save("x.npy", X)
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def first_at(index):
@@ -100,7 +93,7 @@ def test_a_worker_that_was_given_up_writes_nothing_into_the_result(client, clust
         pass
 
     def give_up():
-        until(address.exists)
+        wait_until(address.exists, 0.01)
         lost = address.read_text().split()[0]
         client.sync(cluster.scheduler.remove_worker, lost, stimulus_id="test", close=False)
 
@@ -118,7 +111,7 @@ def test_a_worker_that_was_given_up_writes_nothing_into_the_result(client, clust
             async with client.rpc(lost) as worker:
                 return bool(await worker.call_stack())
 
-        until(lambda: not client.sync(is_busy))
+        wait_until(lambda: not client.sync(is_busy), 0.01)
         assert_same(gl.open(out)[...], X + X)
         assert not list(Path().glob("*partial"))
     finally:
@@ -157,7 +150,7 @@ def test_an_exception_comes_back_as_itself_and_cancels_the_rest(client, device):
     with pytest.raises(BadGain, match="7 dB") as caught:
         gl.map(fn, "x.npy", out="y.npy", chunk=1, cluster=client, device=device)
     Path("raised").touch()
-    until(lambda: idle(client))
+    wait_until(lambda: idle(client), 0.01)
     with pytest.raises(BadGain) as locally:
         gl.map(fn, "x.npy", chunk=1, device=device)
     assert caught.value.gain == 7

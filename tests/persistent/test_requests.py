@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from persistent.waiting import wait_until
-from support import PATIENCE, assert_same, notes, random_array
+from support import PATIENCE, assert_same, notes, random_array, wait_until
 
 import gapless as gl
 from gapless._persistent import residence

@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from persistent.waiting import wait_until
-from support import PATIENCE, assert_same, run_quietly
+from support import PATIENCE, assert_same, run_quietly, wait_until
 
 import gapless as gl
 from gapless._persistent import card, layout, residence

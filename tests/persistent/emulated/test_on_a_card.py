@@ -4,12 +4,11 @@ import threading
 
 import numpy as np
 import pytest
-from persistent.waiting import wait_until
 from proof import errands
 from proof.errands import holdings, untouched
 from proof.fuses import DriverFuse, fail_each, interrupt_each
 from proof.scenes import sums
-from support import PATIENCE, assert_same
+from support import PATIENCE, assert_same, wait_until
 
 import gapless as gl
 from gapless._devices.choice import choose
