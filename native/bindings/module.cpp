@@ -1,5 +1,6 @@
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "bindings/python.h"
 
@@ -26,6 +27,13 @@ void translate(const std::exception_ptr& thrown, void*) {
 
 NB_MODULE(_native, module) {
   using namespace gapless;
+  // nanobind ends the process when a type is bound twice.
+  static bool bound = false;
+  if (std::exchange(bound, true)) {
+    throw nb::import_error(
+        "gapless was removed from sys.modules, and cannot be loaded twice in one process. Import "
+        "it before whatever restores sys.modules, or give coverage a path, not a module's name.");
+  }
   // Memory that a device may still use is leaked on purpose.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate);

@@ -6,6 +6,7 @@ import inspect
 
 import numpy as np
 import pytest
+from support import run_quietly
 
 import gapless as gl
 
@@ -85,3 +86,18 @@ def test_the_objects_that_calls_return_keep_their_members():
     assert public(trace) == {"report", "save"}
     assert spelled(trace.save) == "(path)"
     assert set(trace.report().to_dict()) >= {"stages", "wall", "bottleneck", "findings"}
+
+
+def test_loading_it_twice_is_an_error_and_the_first_copy_goes_on():
+    printed = run_quietly("""
+        import sys, numpy as np, gapless as gl
+        ours = {name: sys.modules.pop(name) for name in [*sys.modules] if "gapless" in name}
+        try:
+            import gapless
+        except ImportError as error:
+            print(error)
+        sys.modules.update(ours)
+        print(gl.map(lambda x: x * 2, np.ones(4), chunk=2, device="sim").sum())
+    """)
+    assert "cannot be loaded twice" in printed
+    assert printed.endswith("8.0")
