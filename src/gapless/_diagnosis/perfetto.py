@@ -70,7 +70,7 @@ def read(mark: Event, events: Sequence[Event]) -> tuple[list[RunLog], int]:
     if (version := int(mark["args"]["version"])) != VERSION:
         raise ValueError(
             f"it is a gapless trace of version {version}, and this gapless reads "
-            f"version {VERSION}. Run: pip install --upgrade gapless"
+            f"version {VERSION}. To read it, upgrade to the release that saved it"
         )
     logs = {e["pid"]: _log(e) for e in events if e.get("cat") == "gapless.run"}
     for event in events:
