@@ -7,7 +7,7 @@ import textwrap
 import tracemalloc
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, run_python, run_quietly
 
 from gapless._cli.main import main
 from gapless._diagnosis.readers import files, nsight
@@ -255,3 +255,9 @@ def test_a_program_s_mistake_is_found_under_cupti(fixed):
     assert done.returncode == 0, done.stderr
     found = codes(json.loads(done.stdout))
     assert "host-sync" not in found if fixed else found[0] == "host-sync"
+
+
+def test_a_report_prints_where_the_locale_lacks_its_symbols():
+    command = "import sys; from gapless._cli.main import main; sys.exit(main())"
+    printed = run_quietly(command, "explain", FIXTURES / "trace-v1.json", PYTHONIOENCODING="ascii")
+    assert "the serial sum" in printed

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has µ and ≤
     parser = argparse.ArgumentParser(prog="gapless", description=gapless.__doc__)
     parser.add_argument("--version", action="version", version=f"gapless {gapless.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
