@@ -46,7 +46,7 @@ BASES = {
     "Error": (Exception,),
     "DeviceError": (gl.Error,),
     "FrameError": (gl.Error,),
-    "OutOfMemory": (gl.Error, MemoryError),
+    "OutOfMemory": (MemoryError, gl.Error),
     "Timeout": (gl.Error, TimeoutError),
 }
 

@@ -31,7 +31,8 @@ class FrameError(Error):
     """A source of frames ended in mid-frame, or sent something that is no frame."""
 
 
-class OutOfMemory(Error, MemoryError):
+# In the other order `__new__` cannot be called, which is how Dask unpickles an exception.
+class OutOfMemory(MemoryError, Error):
     """gapless could not get the device memory or pinned memory that it needs."""
 
 
