@@ -63,10 +63,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _rebuilt(recipe: Any, history: dict[str, Any]) -> Any:
-    make, arguments, state = (*recipe, None)[:3]
+    make, arguments, *state = recipe
     error = make(*arguments)
-    if state is not None:
-        error.__setstate__(state)
+    if state:
+        error.__setstate__(state[0])
     for name, value in history.items():
         setattr(error, name, value)
     return error
