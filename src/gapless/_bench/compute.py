@@ -110,6 +110,8 @@ def _with_cupy(bench: Bench) -> Callable[..., Any]:  # pragma: needs a GPU
 
 def _with_torch(bench: Bench) -> Callable[..., Any]:
     torch = bench.package("torch")
+    # On the CPU, MKL's first logarithm can lose half its digits if several threads ask at once.
+    torch.log(torch.ones(1))
     return lambda data, dark, white: -torch.log((data - dark) / (white - dark))
 
 
