@@ -20,6 +20,16 @@ class Strip(NamedTuple):
     origin: slice | None  # None for zeros
     picks: Array | None = None  # the elements of `origin` to take, if not all in order
 
+    def split(self, places: Sequence[int]) -> list["Strip"]:
+        """Cut it at these places in the input. A boundary stays whole."""
+        target, origin, picks = self
+        if origin is None or picks is not None:
+            return [self]
+        inside = (at for at in places if origin.start < at < origin.stop)
+        ends = itertools.pairwise([origin.start, *inside, origin.stop])
+        shift = target.start - origin.start
+        return [Strip(slice(a + shift, b + shift), slice(a, b)) for a, b in ends]
+
 
 def strips(extent: Extent, length: int, boundary: str | None) -> list[Strip]:
     """Split an extent into the parts before the array, in it and after it."""
@@ -106,7 +116,8 @@ class SavingReader(Reader):
         if extent.start == 0:
             self._save_edges()
         (along,) = self._strips(chunk)
-        parts = [part for strip in along for part in _split_at_core(strip, extent)]
+        # The low halo was saved, and the rows after it are still in the input.
+        parts = [part for strip in along for part in strip.split([extent.start])]
         self._start = extent.start
         whole = self._assemble(chunk, [parts], self._fetch)
         first = max(0, extent.stop - cut.low)
@@ -133,14 +144,3 @@ class SavingReader(Reader):
             (at, part) for at, part in kept if at <= start and stop <= at + part.shape[axis]
         )
         return saved[self._index([slice(start - first, stop - first)])]
-
-
-def _split_at_core(strip: Strip, extent: Extent) -> list[Strip]:
-    """Part the low halo, which was saved, from the rows that are still in the input."""
-    target, origin, picks = strip
-    if origin is None or picks is not None or origin.start >= extent.start:
-        return [strip]
-    return [
-        Strip(slice(target.start, extent.low), slice(origin.start, extent.start)),
-        Strip(slice(extent.low, target.stop), slice(extent.start, origin.stop)),
-    ]

@@ -92,7 +92,7 @@ class SharingReader(Reader):
     def read(self, chunk: Chunk, private: bool) -> Array:
         slabs, along = self._announced.pop(chunk), self._strips(chunk)
         starts = [slab.ranges[self._number].start for slab in slabs]
-        parts = [part for strip in along[self._number] for part in _split(strip, starts)]
+        parts = [part for strip in along[self._number] for part in strip.split(starts)]
         # The newest slabs come first: another thread may still be decoding the older ones.
         along[self._number] = parts[::-1]
         return self._assemble(chunk, along, functools.partial(self._fetch_from, slabs, starts))
@@ -114,13 +114,3 @@ class SharingReader(Reader):
                 index = self._index([slice(own.start, own.stop) for own in slab.ranges])
                 slab.values = self.operand.read(index, self._device)
         return slab.values[self._index(place)]
-
-
-def _split(strip: Strip, places: Sequence[int]) -> list[Strip]:
-    """Cut the strip that lies in the array at these places in the input."""
-    target, origin, picks = strip
-    if origin is None or picks is not None:
-        return [strip]
-    ends = [origin.start, *(at for at in places if origin.start < at < origin.stop), origin.stop]
-    shift = target.start - origin.start
-    return [Strip(slice(a + shift, b + shift), slice(a, b)) for a, b in itertools.pairwise(ends)]
