@@ -90,6 +90,13 @@ def sim_as_libcuda(build):
     return build("libcuda.so.1", "-shared", "-fPIC", *included, "tests/devices/libcuda.cpp")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _collections_look_at_what_is_new():
+    """With the frameworks imported, a full one takes 0.25 s, and the tests make thousands."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _sim_sees_no_race():
     yield

@@ -62,44 +62,33 @@ class DriverFuse:
         return type(error) is self._kind
 
 
-@contextlib.contextmanager
-def frozen():
-    """Inside, each collection looks only at what is new."""
-    gc.collect()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def fail_each(run, fuse, touch=untouched, held=holdings):
     """Call `run(touch)` with the fuse set to 1, 2, ... until it no longer blows.
 
     Returns, for each n, whether an error came out.
     """
     run(untouched)
-    with frozen():
-        before, outcomes = held(), []
-        for nth in itertools.count(1):
-            fuse.arm(nth)
-            raised = False
-            try:
-                run(touch)
-            except Exception as error:
-                raised = True
-                if not fuse.explains(error):
-                    error.add_note(f"with call {nth} set to fail")
-                    raise
-            finally:
-                blown = fuse.disarm()
-            if not blown:
-                break
-            outcomes.append(raised)
-            run(untouched)
-            held()
-            gc.collect()
-            assert held() == before, nth
+    gc.collect()
+    before, outcomes = held(), []
+    for nth in itertools.count(1):
+        fuse.arm(nth)
+        raised = False
+        try:
+            run(touch)
+        except Exception as error:
+            raised = True
+            if not fuse.explains(error):
+                error.add_note(f"with call {nth} set to fail")
+                raise
+        finally:
+            blown = fuse.disarm()
+        if not blown:
+            break
+        outcomes.append(raised)
+        run(untouched)
+        held()
+        gc.collect()
+        assert held() == before, nth
     return outcomes
 
 
@@ -136,25 +125,25 @@ def interrupt_each(run, stride=1, held=holdings):
     """Call `run()` with Ctrl-C at one call after another. Returns about how many there are."""
     run()
     tracer = sys.gettrace()
-    with frozen():
-        before = held()
-        for nth in itertools.count(1, stride):
-            signaller, kept = Signaller(nth), None
-            # The collector may run others' finalizers at any time, which swallow a signal.
-            gc.disable()
-            try:
-                sys.settrace(signaller)
-                run()
-            except KeyboardInterrupt as interrupt:
-                kept = interrupt  # as a prompt does, and with it every frame that it came through
-            finally:
-                sys.settrace(tracer)
-                gc.enable()
-            if signaller.left > 0:
-                break
-            assert kept, nth
+    gc.collect()
+    before = held()
+    for nth in itertools.count(1, stride):
+        signaller, kept = Signaller(nth), None
+        # The collector may run others' finalizers at any time, which swallow a signal.
+        gc.disable()
+        try:
+            sys.settrace(signaller)
             run()
-            del kept
-            gc.collect()
-            assert held() == before, nth
+        except KeyboardInterrupt as interrupt:
+            kept = interrupt  # as a prompt does, and with it every frame that it came through
+        finally:
+            sys.settrace(tracer)
+            gc.enable()
+        if signaller.left > 0:
+            break
+        assert kept, nth
+        run()
+        del kept
+        gc.collect()
+        assert held() == before, nth
     return nth

@@ -114,29 +114,24 @@ def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(errand, stride, t
         return holdings() | {"descriptors": None}
 
     errand("sim", tmp_path, untouched)
-    gc.collect()
-    gc.freeze()
     before = held()
-    try:
-        for nth in itertools.count(1, stride):
-            interrupter, lost = Interrupter(nth), False
-            try:
-                sys.setprofile(interrupter)
-                errand("sim", tmp_path, untouched)
-                lost = True
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.setprofile(None)
-            if interrupter.left > 0:
-                break
-            assert not lost, nth
+    for nth in itertools.count(1, stride):
+        interrupter, lost = Interrupter(nth), False
+        try:
+            sys.setprofile(interrupter)
             errand("sim", tmp_path, untouched)
-            if nth % 40 == 0:  # a leak stays, and looking for one costs more than the errand
-                assert held() == before, nth
-        assert held() == before
-    finally:
-        gc.unfreeze()
+            lost = True
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if interrupter.left > 0:
+            break
+        assert not lost, nth
+        errand("sim", tmp_path, untouched)
+        if nth % 40 == 0:  # a leak stays, and looking for one costs more than the errand
+            assert held() == before, nth
+    assert held() == before
     assert nth > 20
 
 
