@@ -6,6 +6,7 @@ map_, errors = among("api/test_map"), among("api/test_map_errors")
 paths, resume = among("api/test_paths"), among("api/test_resume")
 endings = among("api/test_stream_endings", *IMPATIENT, never="cuda or sim")
 frames, choice = among("io/test_frames", *IMPATIENT), among("devices/test_choice")
+disk = among("io/test_disk")
 plain_loop = among("api/test_map_properties")("plain_loop and sim")
 refused = errors("wrong_argument or cannot_be_joined")
 
@@ -110,7 +111,7 @@ POINTS = [
     ),
     *within(
         "src/gapless/_engine/closing.py",
-        ("a stuck reader is left behind", 'hand.stage == "write" and ', "",
+        ("a stuck reader is left behind", "hand.writing and ", "",
          endings("stuck_source")),
         ("open lines are closed at the exit", "@atexit.register\n", "",
          among("proof/test_interrupts")("cuts_short")),
@@ -190,6 +191,18 @@ POINTS = [
         "src/gapless/_io/drafts.py",
         ("an output is written under another name", "self.claim()\n        self.lasting = False",
          "self.place.is_file() and self.place.unlink(); self.claim()", paths("holds_the_old")),
+    ),
+    *within(
+        "src/gapless/_io/disk.py",
+        ("a file that has a name is not emptied", " and os.fstat(file.fileno()).st_nlink == 0", "",
+         disk("hard_link")),
+        ("a replaced result is not emptied", '"r+" if own else "r"', '"r+"', disk("still_reads")),
+        ("a result is flushed before it is named", "waiting.settle([done])\n    hand.join()",
+         "pass", disk("cannot_be_flushed")),
+    ),
+    *within(
+        "src/gapless/_engine/stage.py",
+        ("a write after a flush is awaited", "hand.writing = True", "pass", disk("later_write")),
     ),
     *within(
         "src/gapless/_io/journal.py",

@@ -15,6 +15,7 @@ from gapless._devices.blocks import Host
 from gapless._devices.device import SMALL
 from gapless._engine.item import Item, Sink
 from gapless._engine.link import Link
+from gapless._engine.stage import after_writing
 from gapless._frameworks.leaves import host_array
 
 LayoutOf = Callable[[Any], Layout | None]
@@ -153,10 +154,10 @@ class JoiningSink(Sink):
                 if values is None:
                     raise TypeError("after returned an array on the GPU. Return a host array.")
                 out.write(index, values, self._link.device)
-            out.written(index)
         item.value = item.targets = None
         if self._written is not None:
             self._written(range(item.index, item.index + 1))
+        after_writing(_send_to_disk, regions)
 
     def finish(self) -> Any:
         """Join and publish the results. Return them in `fn`'s form, or with `out`, by key."""
@@ -273,3 +274,8 @@ def _form(keys: Sequence[Any]) -> str:
     if list(keys) == list(range(len(keys))):
         return f"a tuple of {len(keys)}"
     return f"a dict with keys {show.repr(list(keys))}"
+
+
+def _send_to_disk(regions: Sequence[Region]) -> None:
+    for out, index in regions:
+        out.written(index)

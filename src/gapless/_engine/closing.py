@@ -34,9 +34,9 @@ def join(hands: Iterable[Hand], interrupted: bool) -> None:
             continue
         grace = _INTERRUPT_GRACE if interrupted else _READER_GRACE if hand.reading else _GRACE
         hand.join(max(start + grace - time.monotonic(), 0.001))
-        # The writer is never left behind: it would write into `out` after the call. It is awaited
+        # A write is never left behind: it would change `out` after the call. It is awaited
         # in steps because under a debugger, Python 3.11 stalls it while a signal is unhandled.
-        while hand.stage == "write" and hand.is_alive():
+        while hand.writing and hand.is_alive():
             hand.join(_INTERRUPT_GRACE)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gapless._core.dtypes import Layout, Shape, opaque_name
-from gapless._io import files, hdf5, hdf5_output, locations, npy, raw, tiff, zarr
+from gapless._io import disk, files, hdf5, hdf5_output, locations, npy, raw, tiff, zarr
 from gapless._io.locations import HDF5, NPY, RAW, TIFF, ZARR, Location
 from gapless._io.plain import FileArray, libc, lock, sync_path
 from gapless._io.stored import StoredArray
@@ -67,6 +67,7 @@ class Draft:
         # A file, not a descriptor: should Ctrl-C come between, dropping it frees the path.
         self._lock: io.FileIO | None = None
         self._claimed = False
+        self._remains = disk.Remains()
 
     @property
     def place(self) -> Path:
@@ -116,6 +117,7 @@ class Draft:
         self.claim()
         self.lasting = False
         self._clear()
+        self._remains.free()
 
     def adopt(self, address: Address) -> DraftArray:
         """Take on an array that is in the folder."""
@@ -137,7 +139,7 @@ class Draft:
 
     def publish(self, array: DraftArray) -> StoredArray:
         """Give `array` the path. The folder stays until `close`."""
-        array.sync()
+        disk.aside(array.sync)
         with _locked(self.target.path.parent):
             if isinstance(array, ZarrDraft):
                 self._publish_folder(array.location.path)
@@ -162,6 +164,7 @@ class Draft:
         finally:
             if self._lock is not None:
                 self._lock.close()
+            self._remains.free()
         # This fails, as it should, if the folder lasts or another run has claimed it.
         with contextlib.suppress(OSError):
             self.folder.rmdir()
@@ -172,6 +175,8 @@ class Draft:
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             elif path.name != "lock" and not path.name.startswith(".nfs"):
+                if path.suffix == ".partial":
+                    self._remains.hold(path, own=True)
                 path.unlink()
 
     def _check_target(self) -> bool:
@@ -206,6 +211,7 @@ class Draft:
         if whole is not None:
             with contextlib.suppress(OSError):
                 shutil.copymode(self.place, whole)
+            self._remains.hold(self.place, own=False)
             whole.replace(self.place)
 
     def _publish_folder(self, whole: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gapless._core.dtypes import Layout
+from gapless._io.disk import aside
 from gapless._io.hdf5 import library, open_file
 from gapless._io.locations import HDF5, Location, content_format
 from gapless._io.plain import FileArray, copy_bytes, sync_path
@@ -69,7 +70,7 @@ def merge(result: FileArray, target: Location, spare: Path) -> Path | None:
         span = result.span
         copy_bytes(span.file.fileno(), span.offset, copy.fileno(), offset, span.nbytes)
     shutil.copymode(path, spare)
-    sync_path(spare)
+    aside(lambda: sync_path(spare))
     return spare
 
 

@@ -1,0 +1,82 @@
+"""Long waits for the disk. No signal ends them, so a thread makes them and Ctrl-C leaves it."""
+
+import contextlib
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from gapless._devices import waiting
+from gapless._engine.stage import Hand
+from gapless._native import Transfer
+
+_INTERRUPT_GRACE = 0.02  # seconds; enough for small files, so that those leave no thread behind
+
+
+def aside(work: Callable[[], object]) -> None:
+    """Do `work`, which must be harmless if it goes on after the call has been interrupted."""
+    done, failures = Transfer.latch(), []
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            failures.append(error)
+        finally:
+            done.open()
+
+    if (hand := _hire(run)) is None:
+        work()
+        return
+    waiting.settle([done])
+    hand.join()
+    if failures:
+        raise failures.pop()
+
+
+class Remains:
+    """Files that lose their names. Freeing a GiB takes 0.2 s or more, and falls to whoever lets
+    go of it last. So this holds them open, and lets go aside.
+    """
+
+    def __init__(self) -> None:
+        self._files: list[io.FileIO] = []
+
+    def hold(self, path: Path, own: bool) -> None:
+        """A file of gapless's `own` is freed even if a traceback still has it open."""
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                self._files.append(io.FileIO(path, "r+" if own else "r"))
+
+    def free(self) -> None:
+        files, self._files = self._files, []
+        if not files:
+            return
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            aside(lambda: _free(files))
+        elif hand := _hire(lambda: _free(files)):
+            hand.join(_INTERRUPT_GRACE)
+        else:
+            _free(files)
+
+
+def _hire(work: Callable[[], None]) -> Hand | None:
+    """Return a thread that does `work`, unless this one takes no signals or none can start."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    hand = Hand("disk", work)
+    try:
+        hand.start()
+    except RuntimeError:
+        return None
+    return hand
+
+
+def _free(files: list[io.FileIO]) -> None:
+    for file in files:
+        with contextlib.suppress(OSError), file:
+            # Under another name, such as a backup's hard link, it is no longer ours.
+            if file.writable() and os.fstat(file.fileno()).st_nlink == 0:
+                file.truncate(0)
