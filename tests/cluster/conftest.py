@@ -16,11 +16,15 @@ def cluster():
     """
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-    # Otherwise a worker is given up if it happens to be restarting 15 s after an earlier death.
-    patient = {"distributed.deploy.lost-worker-timeout": "1h"}
+    timeouts = {
+        # Otherwise a worker is given up if it happens to be restarting 15 s after an earlier death.
+        "distributed.deploy.lost-worker-timeout": "1h",
+        # A fetch from a worker that has just been killed takes this long to fail.
+        "distributed.comm.timeouts.connect": "10s",
+    }
     with (
         mock.patch.dict(os.environ),  # Dask sets variables for its workers in this process
-        pytest.importorskip("dask").config.set(patient),
+        pytest.importorskip("dask").config.set(timeouts),
         distributed.LocalCluster(
             n_workers=WORKERS, threads_per_worker=1, silence_logs=logging.CRITICAL, **options
         ) as cluster,
