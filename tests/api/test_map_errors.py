@@ -19,6 +19,12 @@ def read_only(array):
     return array
 
 
+class Nullable:
+    """Like a pandas column, whose dtype NumPy cannot interpret."""
+
+    shape, dtype, __getitem__ = (8,), "Int64", None
+
+
 @pytest.mark.parametrize(
     ("arrays", "options", "error", "message"),
     [
@@ -27,6 +33,7 @@ def read_only(array):
         ([[1, 2]], {}, TypeError, "numpy.asarray"),
         ([np.array(["a"])], {}, TypeError, "string array"),
         ([np.array([None])], {}, TypeError, "object array"),
+        ([Nullable()], {}, TypeError, "array 0 has dtype Int64.*to_numpy"),
         ([np.ma.array([1.0])], {}, TypeError, "masked array"),
         ([X, gl.whole(np.ma.array([1.0]))], {}, TypeError, "masked array"),
         ([np.zeros(2, "M8[s]")], {}, TypeError, "astype"),

@@ -220,7 +220,13 @@ def _shape(array: Any, name: str) -> Shape:
 
 def _dtype(array: Any, name: str) -> DType:
     dtype = array.dtype
-    dtype = tensors.numpy_dtype(dtype) if _package(dtype) == "torch" else np.dtype(dtype)
+    try:
+        dtype = tensors.numpy_dtype(dtype) if _package(dtype) == "torch" else np.dtype(dtype)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} has dtype {dtype}, which is not one of NumPy's. Convert it to a NumPy array; "
+            "for a pandas column, with to_numpy(dtype, na_value=...)."
+        ) from error
     if not travels(dtype):
         kind = {"O": "an object", "U": "a string", "S": "a string", "T": "a string"}.get(
             dtype.kind, "an"
