@@ -169,3 +169,21 @@ def test_without_a_thread_the_caller_waits_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert_same(gl.map(np.negative, X, out=out, depth=1, device="cpu")[...], -X)
     assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_write_is_awaited_while_a_map_inside_it_flushes(tmp_path, monkeypatch):
+    class Out:
+        shape, dtype, __getitem__ = X.shape, X.dtype, None
+
+        def __setitem__(self, index, values):
+            gl.map(np.negative, values, out=tmp_path / "row.npy", depth=1, device="cpu")
+
+    def flush(*_):
+        ctrl_c()
+        late.append(raised.wait(0.5))  # set only after the call, so this is how long it takes
+
+    late, raised = [], threading.Event()
+    monkeypatch.setattr(plain, "start_writeback", flush)
+    with pytest.raises(KeyboardInterrupt):
+        write(Out())
+    assert late == [False]

@@ -111,7 +111,7 @@ POINTS = [
     ),
     *within(
         "src/gapless/_engine/closing.py",
-        ("a stuck reader is left behind", "hand.writing and ", "",
+        ("a stuck reader is left behind", 'hand.stage == "write" and ', "",
          endings("stuck_source")),
         ("open lines are closed at the exit", "@atexit.register\n", "",
          among("proof/test_interrupts")("cuts_short")),
@@ -201,8 +201,8 @@ POINTS = [
          "pass", disk("cannot_be_flushed")),
     ),
     *within(
-        "src/gapless/_engine/stage.py",
-        ("a write after a flush is awaited", "hand.writing = True", "pass", disk("later_write")),
+        "src/gapless/_arrays/sink.py",
+        ("a write after a flush is awaited", "self.flushing = False", "pass", disk("later_write")),
     ),
     *within(
         "src/gapless/_io/journal.py",

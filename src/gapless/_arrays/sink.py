@@ -15,7 +15,6 @@ from gapless._devices.blocks import Host
 from gapless._devices.device import SMALL
 from gapless._engine.item import Item, Sink
 from gapless._engine.link import Link
-from gapless._engine.stage import after_writing
 from gapless._frameworks.leaves import host_array
 
 LayoutOf = Callable[[Any], Layout | None]
@@ -157,7 +156,12 @@ class JoiningSink(Sink):
         item.value = item.targets = None
         if self._written is not None:
             self._written(range(item.index, item.index + 1))
-        after_writing(_send_to_disk, regions)
+        self.flushing = True
+        try:
+            for out, index in regions:
+                out.written(index)
+        finally:
+            self.flushing = False
 
     def finish(self) -> Any:
         """Join and publish the results. Return them in `fn`'s form, or with `out`, by key."""
@@ -274,8 +278,3 @@ def _form(keys: Sequence[Any]) -> str:
     if list(keys) == list(range(len(keys))):
         return f"a tuple of {len(keys)}"
     return f"a dict with keys {show.repr(list(keys))}"
-
-
-def _send_to_disk(regions: Sequence[Region]) -> None:
-    for out, index in regions:
-        out.written(index)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Protocol
 
+from gapless._engine.item import Sink
 from gapless._engine.stage import Hand
 
 # Seconds that closing waits for a thread in the user's code before leaving it behind.
@@ -27,7 +28,7 @@ pid = os.getpid()
 open_lines: weakref.WeakSet[Closable] = weakref.WeakSet()
 
 
-def join(hands: Iterable[Hand], interrupted: bool) -> None:
+def join(hands: Iterable[Hand], sink: Sink, interrupted: bool) -> None:
     start = time.monotonic()
     for hand in hands:
         if not hand.is_alive() or hand is threading.current_thread():
@@ -36,7 +37,7 @@ def join(hands: Iterable[Hand], interrupted: bool) -> None:
         hand.join(max(start + grace - time.monotonic(), 0.001))
         # A write is never left behind: it would change `out` after the call. It is awaited
         # in steps because under a debugger, Python 3.11 stalls it while a signal is unhandled.
-        while hand.writing and hand.is_alive():
+        while hand.stage == "write" and not sink.flushing and hand.is_alive():
             hand.join(_INTERRUPT_GRACE)
 
 

@@ -76,6 +76,8 @@ class Sink:
 
     writes = False
     """`commit` may take long, so it gets a thread of its own. `place` may turn this on."""
+    flushing = False
+    """`commit` has written its item and only waits for the disk, so closing need not wait."""
 
     def trim(self, item: Item, result: Any, layout_of: Callable[[Any], Layout | None]) -> Any:
         """Return the part of `fn`'s result that goes on. Its arrays are still on the device."""

@@ -293,7 +293,7 @@ class Line:
             self.intake.discard()
         finally:
             hands = [hand for stage in self._stages for hand in stage.hands]
-            closing.join([*hands, *self.intake.hands], interrupted)
+            closing.join([*hands, *self.intake.hands], self._sink, interrupted)
             for queue in queues:
                 queue.clear()
             for item in items:

@@ -103,7 +103,6 @@ class Hand(threading.Thread):
         getattr(threading, "_dangling", set()).discard(self)
         self.stage = stage
         self.reading = False  # whether it is in the source, which may block for good
-        self.writing = stage == "write"  # whether it may yet change `out`
 
     def run(self) -> None:
         work, self._work = self._work, None
@@ -120,19 +119,6 @@ class Hand(threading.Thread):
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None
             raise
-
-
-def after_writing(work: Callable[..., object], *arguments: Any) -> None:
-    """Do the last of a commit, which changes nothing, so that Ctrl-C need not wait for it."""
-    hand = threading.current_thread()
-    if not isinstance(hand, Hand) or not hand.writing:
-        work(*arguments)
-        return
-    hand.writing = False
-    try:
-        work(*arguments)
-    finally:
-        hand.writing = True
 
 
 class Stage:
