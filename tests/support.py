@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+import gapless as gl
+
 ROOT = Path(__file__).parent.parent
 PATIENCE = 30  # seconds after which a gate that has not opened counts as a hang
 LARGE = 100_000  # float64 elements: enough for a chunk to take the mover's path, not the small one
@@ -33,6 +35,12 @@ def assert_same(actual, expected):
     assert actual.dtype == expected.dtype
     assert actual.shape == expected.shape
     assert np.array_equal(actual, expected)
+
+
+def fail_late(x):
+    if gl.current().index == 3:
+        raise KeyError("late")
+    return x
 
 
 def notes(error):

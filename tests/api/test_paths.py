@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 from formats import SUFFIXES, load, save
-from support import LARGE, PATIENCE, assert_same, random_array, run_quietly
+from support import LARGE, PATIENCE, assert_same, fail_late, random_array, run_quietly
 
 import gapless as gl
 
@@ -15,12 +15,6 @@ each_format = pytest.mark.parametrize("suffix", SUFFIXES)
 
 def double(x):
     return x + x
-
-
-def fail_late(x):
-    if gl.current().index == 3:
-        raise KeyError("late")
-    return x
 
 
 @each_format

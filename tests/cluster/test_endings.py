@@ -1,9 +1,9 @@
 """Errors, lost workers, Ctrl-C and resuming. Files are the gates between the processes."""
 
+import functools
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -34,16 +34,7 @@ def first_at(index):
 
 
 def gate(name):
-    path = Path(name).absolute()
-
-    def wait():
-        for _ in range(PATIENCE * 100):
-            if path.exists():
-                return
-            time.sleep(0.01)
-        raise TimeoutError(name)
-
-    return wait
+    return functools.partial(wait_until, Path(name).absolute().exists, 0.01)
 
 
 def idle(client):

@@ -96,25 +96,28 @@ def test_nothing_writes_to_out_once_an_error_has_come_out(monkeypatch):
         hold_downloads(False)
 
 
-def test_the_writer_has_ended_when_map_raises():
+@pytest.mark.parametrize("slow", [0, 1], ids=["first_write", "later_write"])
+def test_the_writer_has_ended_when_map_raises(slow):
     writing, failed, written = threading.Event(), threading.Event(), []
 
     class Slow:
-        shape, dtype, __getitem__ = (4,), np.dtype("f8"), None
+        shape, dtype, __getitem__ = (6,), np.dtype("f8"), None
 
         def __setitem__(self, index, value):
+            if gl.current().index != slow:
+                return
             writing.set()
             failed.wait(0.2)  # set only after the call, so this is how long the write takes
             written.append(failed.is_set())
 
     def fn(x):
-        if gl.current().index == 1:
+        if gl.current().index == slow + 1:
             assert writing.wait(PATIENCE)
             raise KeyboardInterrupt
         return x
 
     with pytest.raises(KeyboardInterrupt):
-        gl.map(fn, np.ones(4), chunk=2, out=Slow(), device="cpu")
+        gl.map(fn, np.ones(6), chunk=2, out=Slow(), device="cpu")
     failed.set()
     assert written == [False]
 

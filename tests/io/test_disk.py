@@ -4,11 +4,12 @@ import errno
 import os
 import signal
 import threading
+import types
 
 import numpy as np
 import pytest
 from formats import save
-from support import PATIENCE, assert_same, random_array
+from support import PATIENCE, assert_same, fail_late, random_array
 
 import gapless as gl
 from gapless._io import disk, hdf5_output, plain
@@ -18,10 +19,6 @@ X = random_array((4, 1 << 17))  # a row is large enough to be sent to the disk a
 
 def write(out, fn=np.negative):
     return gl.map(fn, X, chunk=1, out=out, device="cpu")
-
-
-def fail_at_the_end(x):
-    return x[{3: "missing"}.get(gl.current().index, ...)]
 
 
 def ctrl_c():
@@ -103,28 +100,17 @@ def test_ctrl_c_does_not_wait_for_the_replaced_file_to_be_freed(tmp_path, monkey
     assert_same(np.load(out), -X)
 
 
-def test_a_later_write_is_still_awaited():
-    class Out:
-        shape, dtype, __getitem__ = X.shape, X.dtype, None
-
-        def __setitem__(self, index, values):
-            if index[0].start == 1:
-                ctrl_c()
-                # Were it left behind, the call would raise within this time.
-                written.append(raised.wait(0.5))
-
-    written, raised = [], threading.Event()
-    with pytest.raises(KeyboardInterrupt):
-        write(Out())
-    assert written == [False]
-    raised.set()
-
-
 def test_a_result_that_cannot_be_flushed_gets_no_name(tmp_path, monkeypatch):
     def fail(array):
-        threading.Event().wait(0.05)  # a caller that did not wait would be gone by now
+        assert awaited.wait(PATIENCE)
         raise OSError(errno.EIO, "Input/output error")
 
+    def settle(transfers, settle=disk.waiting.settle):
+        awaited.set()
+        settle(transfers)
+
+    awaited = threading.Event()
+    monkeypatch.setattr(disk, "waiting", types.SimpleNamespace(settle=settle))
     monkeypatch.setattr(plain.FileArray, "sync", fail)
     with pytest.raises(OSError, match="Input/output"):
         write(tmp_path / "y.npy")
@@ -135,10 +121,10 @@ def test_a_failed_run_gives_its_space_back_though_the_file_is_open(tmp_path):
     def fn(x):
         if gl.current().index == 3:
             opened.append((tmp_path / "y.npy.gapless-partial/0.partial").open("rb"))
-        return fail_at_the_end(x)
+        return fail_late(x)
 
     opened = []
-    with pytest.raises(IndexError):
+    with pytest.raises(KeyError):
         write(tmp_path / "y.npy", fn)
     with opened[0] as file:
         assert file.read() == b""
@@ -148,9 +134,9 @@ def test_a_hard_link_to_an_unfinished_file_keeps_its_bytes(tmp_path):
     def fn(x):
         if gl.current().index == 3:
             (tmp_path / "kept.npy").hardlink_to(tmp_path / "y.npy.gapless-partial/0.partial")
-        return fail_at_the_end(x)
+        return fail_late(x)
 
-    with pytest.raises(IndexError):
+    with pytest.raises(KeyError):
         write(tmp_path / "y.npy", fn)
     assert_same(np.load(tmp_path / "kept.npy")[:3], X[:3])
 

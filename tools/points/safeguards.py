@@ -202,7 +202,8 @@ POINTS = [
     ),
     *within(
         "src/gapless/_arrays/sink.py",
-        ("a write after a flush is awaited", "self.flushing = False", "pass", disk("later_write")),
+        ("a write after a flush is awaited", "self.flushing = False", "pass",
+         among("engine/test_waits")("later_write")),
     ),
     *within(
         "src/gapless/_io/journal.py",
