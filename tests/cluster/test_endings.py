@@ -1,8 +1,10 @@
 """Errors, lost workers, Ctrl-C and resuming. Files are the gates between the processes."""
 
 import functools
+import gc
 import os
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -205,6 +207,24 @@ def test_ctrl_c_cancels_and_resume_does_only_the_rest(client, suffix, goes_on):
     assert set(run[...]) == {1, 2}
     assert run[50] == 2
     assert not list(Path().glob("*partial"))
+
+
+@pytest.mark.parametrize("options", [{"out": "y.npy"}, {}], ids=["map", "reduce"])
+def test_no_future_dies_where_its_finalizer_could_swallow_ctrl_c(client, cluster, options):
+    def note(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == "__del__":
+            finalized.append(frame.f_code.co_qualname)
+
+    finalized, verb = [], gl.map if options else gl.reduce
+    gc.disable()
+    try:
+        sys.setprofile(note)
+        verb(np.negative, "x.npy", chunk=1, cluster=client, device="cpu", **options)
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    assert finalized == []
+    wait_until(lambda: not cluster.scheduler.tasks, 0.01)
 
 
 def test_a_run_that_failed_on_one_machine_goes_on_on_the_cluster(client):

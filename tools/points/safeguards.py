@@ -193,6 +193,11 @@ POINTS = [
          "self.place.is_file() and self.place.unlink(); self.claim()", paths("holds_the_old")),
     ),
     *within(
+        "src/gapless/_cluster/session.py",
+        ("no future dies on the caller's thread", "self._completed.loop.add_callback(spent.clear)",
+         "pass", among("cluster/test_endings")("no_future")),
+    ),
+    *within(
         "src/gapless/_io/disk.py",
         ("a file that has a name is not emptied", " and os.fstat(file.fileno()).st_nlink == 0", "",
          disk("hard_link")),

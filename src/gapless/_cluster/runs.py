@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gapless._cluster.pacing import Pace
-from gapless._cluster.session import Session
+from gapless._cluster.session import Key, Session
 from gapless._cluster.worker import Step
 from gapless._core.sizes import MIB
 
@@ -24,10 +24,10 @@ def spread(session: Session, step: Step, missing: Iterable[range]) -> Iterator[t
             session.submit(step, pace.take(session.workers))
 
     top_up()
-    for future, run in session.completed():
+    for key, run in session.completed():
         pace.finished(run, time.monotonic(), session.workers)
         top_up()
-        yield run, session.result(future, run)
+        yield run, session.result(key, run)
 
 
 class Relay:
@@ -41,19 +41,19 @@ class Relay:
     def __init__(self, session: Session, make_parts: Step, fold: Step, count: int) -> None:
         self._session, self._make_parts, self._fold, self._count = session, make_parts, fold, count
         self._pace = Pace([range(count)], time.monotonic())
-        self._waiting: dict[int, tuple[range, Any]] = {}  # finished runs, by their first chunk
+        self._waiting: dict[int, tuple[range, Key]] = {}  # finished runs, by their first chunk
         self._total: Any = None
-        self._folding: Any = None
+        self._folding: Key | None = None
         self._folded = 0  # chunks that the total holds, or will when `_folding` has ended
         self._checkpoint = time.monotonic()
 
     def run(self, advance: Callable[[range], None]) -> Any:
         self._top_up()
-        for future, run in self._session.completed():
-            if future is self._folding:
-                self._take_total(future, run)
+        for key, run in self._session.completed():
+            if key == self._folding:
+                self._take_total(key, run)
             else:
-                self._take_parts(future, run)
+                self._take_parts(key, run)
                 advance(run)
             self._fold_on()
             self._top_up()
@@ -68,26 +68,26 @@ class Relay:
         ):
             session.submit(self._make_parts, pace.take(session.workers))
 
-    def _take_parts(self, future: Any, run: range) -> None:
-        self._waiting[run.start] = run, future
+    def _take_parts(self, key: Key, run: range) -> None:
+        self._waiting[run.start] = run, key
         self._pace.finished(run, time.monotonic(), self._session.workers)
-        if self._pace.most is None and (nbytes := self._session.nbytes(future)):
+        if self._pace.most is None and (nbytes := self._session.nbytes(key)):
             self._pace.most = max(1, _PARTS_OF_A_RUN * len(run) // nbytes)
 
-    def _take_total(self, future: Any, run: range) -> None:
-        self._total, self._folding = future, None
-        # Dask remembers all that led to a future, and does it all again if its worker is lost.
+    def _take_total(self, key: Key, run: range) -> None:
+        self._total, self._folding = key, None
+        # Dask remembers all that led to a task, and does it all again if its worker is lost.
         if run.stop == self._count or time.monotonic() - self._checkpoint > _CHECKPOINT:
-            self._total, self._checkpoint = self._session.result(future, run), time.monotonic()
+            self._total, self._checkpoint = self._session.result(key, run), time.monotonic()
 
     def _fold_on(self) -> None:
         if self._folding is not None:
             return
         start, parts = self._folded, []
         while self._folded in self._waiting:
-            run, future = self._waiting.pop(self._folded)
+            run, key = self._waiting.pop(self._folded)
             self._folded = run.stop
-            parts.append(future)
+            parts.append(key)
         if parts:
             run = range(start, self._folded)
             self._folding = self._session.submit(self._fold, run, self._total, *parts, urgent=True)

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import operator
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -20,6 +21,8 @@ from gapless._core.errors import Error, Timeout
 _ARRIVAL, _FAREWELL, _RECOUNT = 10.0, 2.0, 1.0
 _ATTEMPTS = 3
 
+Key = tuple[str, int]
+
 
 def require_client(cluster: Any) -> None:
     if not isinstance(cluster, distributed.Client):
@@ -33,10 +36,13 @@ def require_client(cluster: Any) -> None:
 
 
 class Session:
+    """Callers get keys. A future's finalizer would swallow Ctrl-C, so each dies on Dask's loop."""
+
     def __init__(self, client: Any, verb: str, recipe: Callable[..., Any]) -> None:
         self._client, self._verb, self._recipe = client, verb, _pickled(recipe)
         self._name = f"gapless-{verb}-{uuid.uuid4().hex}"
-        self._pending: dict[Any, range] = {}
+        self._futures: dict[Key, Any] = {}
+        self._pending: dict[Key, range] = {}
         self._completed = distributed.as_completed(loop=client.loop)
         self._workers, self._counted = 1, float("-inf")
         self._registered = False
@@ -71,26 +77,29 @@ class Session:
                 raise answer.original()
         return answers
 
-    def submit(self, step: worker.Step, run: range, *needs: Any, urgent: bool = False) -> Any:
-        """Start a task on a run of chunks. Futures among `needs` reach it as their results."""
+    def submit(self, step: worker.Step, run: range, *needs: Any, urgent: bool = False) -> Key:
+        """Start a task on a run of chunks. Keys among `needs` are spent, and become results."""
         task = functools.partial(worker.perform, self._name, step, run)
         key = (f"urgent-{self._name}" if urgent else self._name, run.start)
-        future = self._client.submit(task, *needs, key=key, priority=int(urgent))
-        self._pending[future] = run
-        self._completed.add(future)
-        return future
+        given = (self._futures.get(need, need) for need in needs)
+        self._futures[key] = self._client.submit(task, *given, key=key, priority=int(urgent))
+        self._pending[key] = run
+        self._completed.add(self._futures[key])
+        self._drop(needs)
+        return key
 
-    def completed(self) -> Iterator[tuple[Any, range]]:
+    def completed(self) -> Iterator[tuple[Key, range]]:
         """Yield each task as it ends, also those submitted meanwhile. Raise the first failure."""
-        for future in self._completed:
-            run = self._pending.pop(future)
-            if future.status in ("error", "cancelled"):
-                self.result(future, run)
-            yield future, run
+        for key in map(operator.attrgetter("key"), self._completed):
+            run = self._pending.pop(key)
+            if self._futures[key].status in ("error", "cancelled"):
+                self.result(key, run)
+            yield key, run
 
-    def result(self, future: Any, run: range) -> Any:
+    def result(self, key: Key, run: range) -> Any:
+        """Fetch a task's result, which spends its key."""
         try:
-            return future.result()
+            return self._futures[key].result()
         except Failure as failure:
             error = failure.original()
         except distributed.KilledWorker as killed:
@@ -104,15 +113,17 @@ class Session:
                 f"The cluster dropped the tasks of gapless.{self._verb} ({cancelled}). "
                 "Check that its scheduler is running, and call again."
             )
+        finally:
+            self._drop([key])
         raise error
 
-    def nbytes(self, future: Any) -> int:
+    def nbytes(self, key: Key) -> int:
         """Return the size of a result that stays on its worker, or 0 if it has been lost."""
-        return max(0, sum(self._client.nbytes([future.key], summary=False).values()))
+        return max(0, sum(self._client.nbytes([key], summary=False).values()))
 
     def close(self) -> None:
         """Cancel what has not started. What is running stops before its next chunk."""
-        client, futures = self._client, list(self._pending)
+        client, futures = self._client, [self._futures[key] for key in self._pending]
 
         async def leave() -> None:
             await client.cancel(futures)
@@ -125,6 +136,12 @@ class Session:
         if registered and client.status == "running":
             with contextlib.suppress(Exception):
                 client.sync(leave, callback_timeout=_FAREWELL)
+        self._completed.loop.add_callback(futures.clear)
+        self._drop(list(self._futures))
+
+    def _drop(self, keys: Iterable[Any]) -> None:
+        spent = [self._futures.pop(key, None) for key in keys]
+        self._completed.loop.add_callback(spent.clear)
 
     def _start(self) -> None:
         try:
