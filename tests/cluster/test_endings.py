@@ -1,5 +1,6 @@
 """Errors, lost workers, Ctrl-C and resuming. Files are the gates between the processes."""
 
+import asyncio
 import functools
 import gc
 import os
@@ -225,6 +226,22 @@ def test_no_future_dies_where_its_finalizer_could_swallow_ctrl_c(client, cluster
         gc.enable()
     assert finalized == []
     wait_until(lambda: not cluster.scheduler.tasks, 0.01)
+
+
+def test_ctrl_c_while_a_result_is_fetched_leaves_the_client_working(client, monkeypatch):
+    async def gather(*arguments, gather=client._gather_remote):
+        if not raised.is_set():
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.to_thread(raised.wait, PATIENCE)
+        return await gather(*arguments)
+
+    raised = threading.Event()
+    monkeypatch.setattr(client, "_gather_remote", gather)
+    call = functools.partial(gl.map, np.negative, "x.npy", cluster=client, device="cpu")
+    with pytest.raises(KeyboardInterrupt):
+        call(out="y.npy")
+    raised.set()
+    assert_same(call(out="y.npy")[...], -X)
 
 
 def test_a_run_that_failed_on_one_machine_goes_on_on_the_cluster(client):

@@ -196,6 +196,8 @@ POINTS = [
         "src/gapless/_cluster/session.py",
         ("no future dies on the caller's thread", "self._completed.loop.add_callback(spent.clear)",
          "pass", among("cluster/test_endings")("no_future")),
+        ("Ctrl-C cancels no fetch", "asyncio.shield(future.result())", "future.result()",
+         among("cluster/test_endings")("is_fetched")),
     ),
     *within(
         "src/gapless/_io/disk.py",

@@ -1,5 +1,6 @@
 """One call's use of a Dask client: its job on every worker, and its tasks."""
 
+import asyncio
 import contextlib
 import functools
 import operator
@@ -99,7 +100,7 @@ class Session:
     def result(self, key: Key, run: range) -> Any:
         """Fetch a task's result, which spends its key."""
         try:
-            return self._futures[key].result()
+            return self._client.sync(_fetch, self._futures[key])
         except Failure as failure:
             error = failure.original()
         except distributed.KilledWorker as killed:
@@ -174,6 +175,11 @@ class Session:
         if not answers:
             raise Error("No worker of the cluster answers. Check their logs, and call again.")
         return answers
+
+
+async def _fetch(future: Any) -> Any:
+    """Dask's fetches share one task. Cancelled by Ctrl-C, it could fail all later ones."""
+    return await asyncio.shield(future.result())
 
 
 def _pickled(recipe: Callable[..., Any]) -> bytes:
