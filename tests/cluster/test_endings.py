@@ -244,6 +244,19 @@ def test_ctrl_c_while_a_result_is_fetched_leaves_the_client_working(client, monk
     assert_same(call(out="y.npy")[...], -X)
 
 
+@pytest.mark.parametrize("method", ["wait_for_workers", "submit"])
+def test_ctrl_c_that_a_wait_of_dasks_botches_is_still_ctrl_c(client, monkeypatch, method):
+    def wait(*_, **__):
+        with (lock := threading.Lock()):
+            lock.release()  # as Condition.wait has, when Ctrl-C keeps it from taking the lock again
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(client, method, wait)
+    with pytest.raises(KeyboardInterrupt):
+        gl.map(np.negative, "x.npy", out="y.npy", cluster=client, device="cpu")
+    assert os.listdir() == ["x.npy"]
+
+
 def test_a_run_that_failed_on_one_machine_goes_on_on_the_cluster(client):
     options = {"out": "y.npy", "chunk": 1, "resume": True, "device": "cpu"}
     with pytest.raises(ZeroDivisionError):

@@ -51,13 +51,17 @@ class Session:
     def __enter__(self) -> "Session":
         try:
             self._start()
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
+        # Ctrl-C in one of Dask's waits can make that wait fail to release its lock.
+        first = error.__context__ if isinstance(error, RuntimeError) else None
+        if isinstance(first, KeyboardInterrupt) and "lock" in str(error):
+            raise first from None
 
     @property
     def workers(self) -> int:
