@@ -1,11 +1,8 @@
 """Errors, lost workers, Ctrl-C and resuming. Files are the gates between the processes."""
 
-import asyncio
 import functools
-import gc
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -208,53 +205,6 @@ def test_ctrl_c_cancels_and_resume_does_only_the_rest(client, suffix, goes_on):
     assert set(run[...]) == {1, 2}
     assert run[50] == 2
     assert not list(Path().glob("*partial"))
-
-
-@pytest.mark.parametrize("options", [{"out": "y.npy"}, {}], ids=["map", "reduce"])
-def test_no_future_dies_where_its_finalizer_could_swallow_ctrl_c(client, cluster, options):
-    def note(frame, event, argument):
-        if event == "call" and frame.f_code.co_name == "__del__":
-            finalized.append(frame.f_code.co_qualname)
-
-    finalized, verb = [], gl.map if options else gl.reduce
-    gc.disable()
-    try:
-        sys.setprofile(note)
-        verb(np.negative, "x.npy", chunk=1, cluster=client, device="cpu", **options)
-    finally:
-        sys.setprofile(None)
-        gc.enable()
-    assert finalized == []
-    wait_until(lambda: not cluster.scheduler.tasks, 0.01)
-
-
-def test_ctrl_c_while_a_result_is_fetched_leaves_the_client_working(client, monkeypatch):
-    async def gather(*arguments, gather=client._gather_remote):
-        if not raised.is_set():
-            os.kill(os.getpid(), signal.SIGINT)
-            await asyncio.to_thread(raised.wait, PATIENCE)
-        return await gather(*arguments)
-
-    raised = threading.Event()
-    monkeypatch.setattr(client, "_gather_remote", gather)
-    call = functools.partial(gl.map, np.negative, "x.npy", cluster=client, device="cpu")
-    with pytest.raises(KeyboardInterrupt):
-        call(out="y.npy")
-    raised.set()
-    assert_same(call(out="y.npy")[...], -X)
-
-
-@pytest.mark.parametrize("method", ["wait_for_workers", "submit"])
-def test_ctrl_c_that_a_wait_of_dasks_botches_is_still_ctrl_c(client, monkeypatch, method):
-    def wait(*_, **__):
-        with (lock := threading.Lock()):
-            lock.release()  # as Condition.wait has, when Ctrl-C keeps it from taking the lock again
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(client, method, wait)
-    with pytest.raises(KeyboardInterrupt):
-        gl.map(np.negative, "x.npy", out="y.npy", cluster=client, device="cpu")
-    assert os.listdir() == ["x.npy"]
 
 
 def test_a_run_that_failed_on_one_machine_goes_on_on_the_cluster(client):

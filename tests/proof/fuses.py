@@ -5,15 +5,20 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
 import itertools
+import os
 import signal
 import sys
 import weakref
 
 from proof.errands import holdings, untouched
 
+import gapless
 from gapless._native import Sim
 from gapless._persistent import card, host, kernel, residence, seat
+
+PACKAGE = os.path.dirname(gapless.__file__)
 
 
 class Fuse:
@@ -90,6 +95,47 @@ def fail_each(run, fuse, touch=untouched, held=holdings):
         gc.collect()
         assert held() == before, nth
     return outcomes
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at the nth of the places in gapless where a signal can."""
+
+    def __init__(self, nth):
+        self.left = nth
+
+    def __call__(self, frame, event, argument):
+        code = frame.f_code
+        if not code.co_filename.startswith(PACKAGE):
+            return
+        # Closing a generator counts as a call, but takes no signal.
+        if event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR):
+            self.left -= 1
+            if self.left == 0:
+                raise KeyboardInterrupt
+
+
+def raise_at_each(run, stride, held):
+    """Call `run()` with an Interrupter at one place after another. Returns about how many."""
+    run()
+    before = held()
+    for nth in itertools.count(1, stride):
+        interrupter, lost = Interrupter(nth), False
+        try:
+            sys.setprofile(interrupter)
+            run()
+            lost = True
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if interrupter.left > 0:
+            break
+        assert not lost, nth
+        run()
+        if nth % 40 == 0:  # a leak stays, and looking for one costs more than a run
+            assert held() == before, nth
+    assert held() == before
+    return nth
 
 
 class Signaller:

@@ -1,8 +1,6 @@
 """Ctrl-C at any moment, and the interpreter's exit in any state: no hang, no abort, no noise."""
 
 import gc
-import inspect
-import itertools
 import os
 import random
 import signal
@@ -13,12 +11,8 @@ import time
 
 import pytest
 from proof.errands import ERRANDS, holdings, persistent, untouched
-from proof.fuses import interrupt_each
+from proof.fuses import interrupt_each, raise_at_each
 from support import PATIENCE, ROOT, run_quietly
-
-import gapless
-
-PACKAGE = os.path.dirname(gapless.__file__)
 
 # It goes through the verbs until it is interrupted, and then shows that they all still work.
 VICTIM = """
@@ -85,23 +79,6 @@ def _expect(victim, word):
         pytest.fail(f"expected {word}, and got:\n{line}{victim.stdout.read()}")
 
 
-class Interrupter:
-    """Raises KeyboardInterrupt at the nth of the places in gapless where a signal can."""
-
-    def __init__(self, nth):
-        self.left = nth
-
-    def __call__(self, frame, event, argument):
-        code = frame.f_code
-        if not code.co_filename.startswith(PACKAGE):
-            return
-        # Closing a generator counts as a call, but takes no signal.
-        if event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR):
-            self.left -= 1
-            if self.left == 0:
-                raise KeyboardInterrupt
-
-
 @pytest.mark.timeout(600)
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("errand", ERRANDS)
@@ -113,26 +90,7 @@ def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(errand, stride, t
         # Python cannot open a descriptor and guard it in one step.
         return holdings() | {"descriptors": None}
 
-    errand("sim", tmp_path, untouched)
-    before = held()
-    for nth in itertools.count(1, stride):
-        interrupter, lost = Interrupter(nth), False
-        try:
-            sys.setprofile(interrupter)
-            errand("sim", tmp_path, untouched)
-            lost = True
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
-        if interrupter.left > 0:
-            break
-        assert not lost, nth
-        errand("sim", tmp_path, untouched)
-        if nth % 40 == 0:  # a leak stays, and looking for one costs more than the errand
-            assert held() == before, nth
-    assert held() == before
-    assert nth > 20
+    assert raise_at_each(lambda: errand("sim", tmp_path, untouched), stride, held) > 20
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])

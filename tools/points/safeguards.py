@@ -6,7 +6,7 @@ map_, errors = among("api/test_map"), among("api/test_map_errors")
 paths, resume = among("api/test_paths"), among("api/test_resume")
 endings = among("api/test_stream_endings", *IMPATIENT, never="cuda or sim")
 frames, choice = among("io/test_frames", *IMPATIENT), among("devices/test_choice")
-disk = among("io/test_disk")
+disk, client = among("io/test_disk"), among("cluster/test_client_faults")
 plain_loop = among("api/test_map_properties")("plain_loop and sim")
 refused = errors("wrong_argument or cannot_be_joined")
 
@@ -194,10 +194,25 @@ POINTS = [
     ),
     *within(
         "src/gapless/_cluster/session.py",
-        ("no future dies on the caller's thread", "self._completed.loop.add_callback(spent.clear)",
-         "pass", among("cluster/test_endings")("no_future")),
-        ("Ctrl-C cancels no fetch", "asyncio.shield(future.result())", "future.result()",
-         among("cluster/test_endings")("is_fetched")),
+        ("a job is taken back only once it is there",
+         "async with self._registering:\n                if", "if True:\n                if",
+         client("on_its_way")),
+        ("a call's end lets go of its futures", "list(self._futures.values()), {}",
+         "list(self._futures.values()), self._futures", client("cancellation or finalizers")),
+    ),
+    *within(
+        "src/gapless/_api/clustered.py",
+        ("a cluster's reduce is closed twice",
+         "but not both.\n                contextlib.closing(session),", "", client("just_as")),
+    ),
+    *within(
+        "src/gapless/_cluster/bridge.py",
+        ("a closed client ends the wait", 'if self._client.status == "closed":', "if False:",
+         client("has_stopped")),
+        ("a closed client is named", 'if self._client.status != "running":', "if False:",
+         client("is_closed")),
+        ("no future dies on the caller's thread", "traceback.clear_frames(error.__traceback__)",
+         "pass", client("finalizers")),
     ),
     *within(
         "src/gapless/_io/disk.py",

@@ -53,7 +53,9 @@ class ClusterCall:
         with contextlib.ExitStack() as closing:
             for outlet in outlets.values():
                 closing.callback(outlet.close)
-            session = closing.enter_context(Session(self._client, "map", self._share))
+            session = Session(self._client, "map", self._share)
+            closing.callback(session.close)
+            session.open()
             plan = self._plan(session, cutting)
             out_axes = OutAxes(out_axis, plan)
             axes, journal = out_axes.of(list(outlets)), None
@@ -70,12 +72,17 @@ class ClusterCall:
 
     def reduce(self, cutting: Mapping[str, Any], combine: Any, progress: Any) -> Item:
         call, recipe = self.local, functools.partial(self._share, combine=combine)
-        with Session(self._client, "reduce", recipe) as session:
+        with contextlib.closing(Session(self._client, "reduce", recipe)) as session:
+            session.open()
             plan = self._plan(session, cutting)
             make_parts = functools.partial(Share.parts, plan=plan)
             fold = functools.partial(Share.fold, plan=plan)
             relay = runs.Relay(session, make_parts, fold, plan.count)
-            with contextlib.closing(call.progress(progress, [range(plan.count)])) as bar:
+            with (
+                contextlib.closing(call.progress(progress, [range(plan.count)])) as bar,
+                # Ctrl-C can stop one close before it begins, but not both.
+                contextlib.closing(session),
+            ):
                 return Item(plan.count - 1, relay.run(lambda run: bar.advance(call.bytes_in(run))))
 
     def _fill(

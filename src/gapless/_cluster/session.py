@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import operator
 import pickle
 import time
 import uuid
@@ -14,12 +13,14 @@ import cloudpickle  # type: ignore[import-untyped]
 import distributed
 
 from gapless._cluster import worker
+from gapless._cluster.bridge import Bridge, Replies
 from gapless._cluster.failures import Failure
 from gapless._core.checks import show
 from gapless._core.errors import Error, Timeout
 
 # Seconds: for a first worker, for workers to hear of the end, and between two counts of them.
 _ARRIVAL, _FAREWELL, _RECOUNT = 10.0, 2.0, 1.0
+_RETRY = 0.1  # seconds between two looks for a first worker
 _ATTEMPTS = 3
 
 Key = tuple[str, int]
@@ -37,37 +38,38 @@ def require_client(cluster: Any) -> None:
 
 
 class Session:
-    """Callers get keys. A future's finalizer would swallow Ctrl-C, so each dies on Dask's loop."""
+    """Callers get keys. Only the coroutines, which run on Dask's loop, touch Dask or a future."""
 
     def __init__(self, client: Any, verb: str, recipe: Callable[..., Any]) -> None:
         self._client, self._verb, self._recipe = client, verb, _pickled(recipe)
         self._name = f"gapless-{verb}-{uuid.uuid4().hex}"
+        self._bridge, self._ended = Bridge(client), Replies()
         self._futures: dict[Key, Any] = {}
         self._pending: dict[Key, range] = {}
-        self._completed = distributed.as_completed(loop=client.loop)
         self._workers, self._counted = 1, float("-inf")
-        self._registered = False
+        self._registering = asyncio.Lock()
+        self._registered = self._closed = False
 
-    def __enter__(self) -> "Session":
-        try:
-            self._start()
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close()
-        # Ctrl-C in one of Dask's waits can make that wait fail to release its lock.
-        first = error.__context__ if isinstance(error, RuntimeError) else None
-        if isinstance(first, KeyboardInterrupt) and "lock" in str(error):
-            raise first from None
+    def open(self) -> None:
+        """Give the job to every worker. Whatever comes of it, `close` must follow."""
+        deadline = time.monotonic() + _ARRIVAL
+        while not self._bridge.call(self._client.nthreads):
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"The cluster has had no worker for {_ARRIVAL:g} s. Start one, or if they are "
+                    "on their way, call client.wait_for_workers(1) first."
+                )
+            time.sleep(_RETRY)
+        seats = [pickle.loads(seat) for seat in self._everywhere(worker.report_seat)]
+        self._workers, self._counted = len(seats), time.monotonic()
+        self._bridge.call(self._register, worker.Job(self._recipe, seats))
 
     @property
     def workers(self) -> int:
         """How many there are, and 1 while there are none."""
         if time.monotonic() - self._counted > _RECOUNT:
-            self._workers, self._counted = max(1, len(self._client.nthreads())), time.monotonic()
+            count = len(self._bridge.call(self._client.nthreads))
+            self._workers, self._counted = max(1, count), time.monotonic()
         return self._workers
 
     @property
@@ -86,25 +88,23 @@ class Session:
         """Start a task on a run of chunks. Keys among `needs` are spent, and become results."""
         task = functools.partial(worker.perform, self._name, step, run)
         key = (f"urgent-{self._name}" if urgent else self._name, run.start)
-        given = (self._futures.get(need, need) for need in needs)
-        self._futures[key] = self._client.submit(task, *given, key=key, priority=int(urgent))
         self._pending[key] = run
-        self._completed.add(self._futures[key])
-        self._drop(needs)
+        self._bridge.start(self._ended, self._follow, key, task, needs, urgent)
         return key
 
     def completed(self) -> Iterator[tuple[Key, range]]:
         """Yield each task as it ends, also those submitted meanwhile. Raise the first failure."""
-        for key in map(operator.attrgetter("key"), self._completed):
+        while self._pending:
+            key, failed = self._bridge.take(self._ended)
             run = self._pending.pop(key)
-            if self._futures[key].status in ("error", "cancelled"):
+            if failed:
                 self.result(key, run)
             yield key, run
 
     def result(self, key: Key, run: range) -> Any:
         """Fetch a task's result, which spends its key."""
         try:
-            return self._client.sync(_fetch, self._futures[key])
+            return self._bridge.call(self._fetch, key)
         except Failure as failure:
             error = failure.original()
         except distributed.KilledWorker as killed:
@@ -118,56 +118,26 @@ class Session:
                 f"The cluster dropped the tasks of gapless.{self._verb} ({cancelled}). "
                 "Check that its scheduler is running, and call again."
             )
-        finally:
-            self._drop([key])
         raise error
 
     def nbytes(self, key: Key) -> int:
         """Return the size of a result that stays on its worker, or 0 if it has been lost."""
-        return max(0, sum(self._client.nbytes([key], summary=False).values()))
+        sizes = self._bridge.call(functools.partial(self._client.nbytes, [key], summary=False))
+        return max(0, sum(sizes.values()))
 
     def close(self) -> None:
         """Cancel what has not started. What is running stops before its next chunk."""
-        client, futures = self._client, [self._futures[key] for key in self._pending]
-
-        async def leave() -> None:
-            await client.cancel(futures)
-            await client.unregister_worker_plugin(self._name)
-
-        self._pending.clear()
-        self._completed.clear()
-        registered, self._registered = self._registered, False
+        if self._closed:
+            return
+        self._bridge.start(left := Replies(), self._leave)
+        self._closed = True
         # A worker that does not answer must neither hide the call's outcome nor hold it up.
-        if registered and client.status == "running":
-            with contextlib.suppress(Exception):
-                client.sync(leave, callback_timeout=_FAREWELL)
-        self._completed.loop.add_callback(futures.clear)
-        self._drop(list(self._futures))
-
-    def _drop(self, keys: Iterable[Any]) -> None:
-        spent = [self._futures.pop(key, None) for key in keys]
-        self._completed.loop.add_callback(spent.clear)
-
-    def _start(self) -> None:
-        try:
-            self._client.wait_for_workers(1, timeout=_ARRIVAL)
-        except TimeoutError:
-            raise Timeout(
-                f"The cluster has had no worker for {_ARRIVAL:g} s. Start one, or if they are on "
-                "their way, call client.wait_for_workers(1) first."
-            ) from None
-        seats = [pickle.loads(seat) for seat in self._everywhere(worker.report_seat)]
-        self._workers, self._counted = len(seats), time.monotonic()
-        job, self._registered = worker.Job(self._recipe, seats), True
-        # This fails if a worker is lost just then.
-        for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(OSError):
-                self._client.register_plugin(job, name=self._name)
-                return
-        self._client.register_plugin(job, name=self._name)
+        with contextlib.suppress(Exception):
+            self._bridge.take(left, _FAREWELL)
 
     def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        replies = self._client.run(function, *arguments, on_error="return")
+        run = functools.partial(self._client.run, on_error="return")
+        replies = self._bridge.call(run, function, *arguments)
         for address, reply in replies.items():
             if isinstance(reply, Exception) and not isinstance(reply, OSError):
                 raise Error(
@@ -180,10 +150,42 @@ class Session:
             raise Error("No worker of the cluster answers. Check their logs, and call again.")
         return answers
 
+    async def _register(self, job: worker.Job) -> None:
+        async with self._registering:
+            self._registered = True
+            # This fails if a worker is lost just then.
+            for _ in range(_ATTEMPTS - 1):
+                with contextlib.suppress(OSError):
+                    await self._client.register_plugin(job, name=self._name)
+                    return
+            await self._client.register_plugin(job, name=self._name)
 
-async def _fetch(future: Any) -> Any:
-    """Dask's fetches share one task. Cancelled by Ctrl-C, it could fail all later ones."""
-    return await asyncio.shield(future.result())
+    async def _follow(
+        self, key: Key, task: Callable[..., Any], needs: Iterable[Any], urgent: bool
+    ) -> tuple[Key, bool]:
+        """Submit a task, wait for its end, and return whether it has failed."""
+        given = (self._futures.pop(need, need) for need in needs)
+        future = self._client.submit(task, *given, key=key, priority=int(urgent))
+        self._futures[key] = future
+        await future.exception()
+        return key, future.status in ("error", "cancelled")
+
+    async def _fetch(self, key: Key) -> Any:
+        try:
+            return await self._futures[key]
+        finally:
+            self._futures.pop(key, None)
+
+    async def _leave(self) -> None:
+        futures, self._futures = list(self._futures.values()), {}
+        try:
+            await self._client.cancel(futures)
+        finally:
+            # Ctrl-C may have left the registration under way.
+            async with self._registering:
+                if self._registered:
+                    self._registered = False
+                    await self._client.unregister_worker_plugin(self._name)
 
 
 def _pickled(recipe: Callable[..., Any]) -> bytes:
