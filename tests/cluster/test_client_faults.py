@@ -171,6 +171,36 @@ def test_a_cancellation_that_fails_costs_neither_the_result_nor_the_workers_memo
 
 
 @VERBS
+def test_tasks_that_outlive_their_job_give_an_error_but_do_not_fail(
+    client, cluster, call, monkeypatch, verb
+):
+    async def lose_job():
+        if not lost:
+            lost.extend(name for name in cluster.scheduler.worker_plugins if "gapless" in name)
+            await client.unregister_worker_plugin(lost[0])
+
+    def submit(*arguments, submit=session.Session.submit, **options):
+        client.sync(lose_job)
+        return submit(*arguments, **options)
+
+    lost = []
+    monkeypatch.setattr(session.Session, "submit", submit)
+    with pytest.raises(gl.Error, match="plugin has been removed"):
+        call(verb)
+    assert os.listdir() == ["x.npy"]
+    # A worker logs each task that fails.
+    states = {step.finish for step in cluster.scheduler.transition_log if lost[0] in step.key[0]}
+    assert "memory" in states
+    assert "erred" not in states
+
+
+def test_a_failure_that_a_task_returned_is_no_part_of_a_total(client):
+    failure = session.Failure("an earlier task's")
+    task = client.submit(session.worker.perform, "a job", sum, range(1), None, [1], failure)
+    assert task.result(PATIENCE).args == failure.args
+
+
+@VERBS
 @pytest.mark.parametrize("loop", ["goes on", "stops"])
 def test_a_client_that_is_closed_in_mid_call_is_named(client, cluster, call, verb, loop):
     def submit(*arguments, **options):

@@ -199,6 +199,14 @@ POINTS = [
          client("on_its_way")),
         ("a call's end lets go of its futures", "list(self._futures.values()), {}",
          "list(self._futures.values()), self._futures", client("cancellation or finalizers")),
+        ("a returned failure is no result", "key), Failure):", "key), ()):", client("outlive")),
+    ),
+    *within(
+        "src/gapless/_cluster/worker.py",
+        ("a task that outlives its job is not logged", "if name not in worker.plugins:",
+         "if False:", client("outlive")),
+        ("a returned failure is no part", "isinstance(argument, failures.Failure)", "False",
+         client("is_no_part")),
     ),
     *within(
         "src/gapless/_api/clustered.py",

@@ -104,7 +104,9 @@ class Session:
     def result(self, key: Key, run: range) -> Any:
         """Fetch a task's result, which spends its key."""
         try:
-            return self._bridge.call(self._fetch, key)
+            if not isinstance(value := self._bridge.call(self._fetch, key), Failure):
+                return value
+            error = value.original()
         except Failure as failure:
             error = failure.original()
         except distributed.KilledWorker as killed:

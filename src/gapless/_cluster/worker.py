@@ -17,6 +17,8 @@ from gapless._devices import machine
 Step = Callable[..., Any]
 """Takes the worker's share of the call, and then a task's own arguments."""
 
+_ENDED = "The call's plugin has been removed from this worker. Call again."
+
 
 class Seat(NamedTuple):
     """Where a worker's process runs."""
@@ -71,23 +73,36 @@ class Job(distributed.WorkerPlugin):  # type: ignore[misc]
 
     def _require_wanted(self) -> None:
         if self._ended:
-            raise Revoked("The call has ended.")
+            raise Revoked(_ENDED)
 
 
-def perform(name: str, step: Step, *arguments: Any, worker: Any = None) -> Any:
-    worker = worker or distributed.get_worker()
-
-    def work() -> Any:
+def perform(name: str, step: Step, *arguments: Any) -> Any:
+    """Run a task. Once its job is gone, a Failure is its result, which Dask does not log."""
+    worker = distributed.get_worker()
+    for argument in arguments:
+        if isinstance(argument, failures.Failure):
+            return argument
+    try:
+        return _attempt(worker, name, step, *arguments)
+    except failures.Failure as failure:
+        # The job's removal overtakes the tasks' cancellation.
         if name not in worker.plugins:
-            raise Revoked("The call has ended.")
-        return worker.plugins[name].perform(step, *arguments)
-
-    return failures.attempt(work, worker.address)
+            return failure.with_traceback(None)
+        raise
 
 
 async def answer(name: str, step: Step, dask_worker: Any) -> bytes:
     # Starting CUDA on the event loop would hold up the worker's heartbeat.
     try:
-        return pickle.dumps(await asyncio.to_thread(perform, name, step, worker=dask_worker))
+        return pickle.dumps(await asyncio.to_thread(_attempt, dask_worker, name, step))
     except failures.Failure as failure:
         return pickle.dumps(failure)
+
+
+def _attempt(worker: Any, name: str, step: Step, *arguments: Any) -> Any:
+    def work() -> Any:
+        if (job := worker.plugins.get(name)) is None:
+            raise Revoked(_ENDED)
+        return job.perform(step, *arguments)
+
+    return failures.attempt(work, worker.address)
