@@ -18,6 +18,7 @@ from support import PATIENCE, assert_same, wait_until
 
 import gapless as gl
 
+distributed = pytest.importorskip("distributed")
 session = pytest.importorskip("gapless._cluster.session")
 
 X = np.arange(6.0)
@@ -39,15 +40,25 @@ def call(client):
 
 
 @pytest.fixture
-def left(client, cluster):
+def plugins(client, cluster):
+    """Returns the names of gapless's plugins on the scheduler and the workers."""
+
+    def plugins():
+        workers = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
+        places = (cluster.scheduler.plugins, cluster.scheduler.worker_plugins, *workers)
+        return [name for place in places for name in list(place) if "gapless" in name]
+
+    return plugins
+
+
+@pytest.fixture
+def left(cluster, plugins):
     """Waits for the scheduler to forget all tasks, and returns what else calls have left."""
 
     def left():
         wait_until(lambda: not cluster.scheduler.tasks, 0.01)
-        plugins = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
-        names = [name for held in (cluster.scheduler.worker_plugins, *plugins) for name in held]
         files = set(os.listdir()) - {"x.npy", "y.npy"}
-        return [name for name in names if "gapless" in name] + sorted(files)
+        return plugins() + sorted(files)
 
     return left
 
@@ -115,28 +126,81 @@ def test_ctrl_c_while_a_result_is_fetched_leaves_the_client_working(client, call
 
 
 def test_ctrl_c_while_the_job_is_on_its_way_takes_it_back(client, call, left, monkeypatch):
-    async def register(*arguments, register=client.register_plugin, **options):
-        os.kill(os.getpid(), signal.SIGINT)
-        await cancelled.wait()
-        await register(*arguments, **options)
-        steps.append("registered")
+    async def request(function, *arguments, request=client.run_on_scheduler):
+        if function is session.custody.hand_out:
+            os.kill(os.getpid(), signal.SIGINT)
+            await cancelled.wait()
+        steps.append(f"begin {function.__name__}")
+        await request(function, *arguments)
+        steps.append(f"end {function.__name__}")
 
     async def cancel(futures):
         cancelled.set()
 
-    async def unregister(name, unregister=client.unregister_worker_plugin):
-        steps.append("taken back")
-        await unregister(name)
-        done.set()
-
-    cancelled, done, steps = asyncio.Event(), threading.Event(), []
-    monkeypatch.setattr(client, "register_plugin", register)
+    cancelled, steps = asyncio.Event(), []
+    monkeypatch.setattr(client, "run_on_scheduler", request)
     monkeypatch.setattr(client, "cancel", cancel)
-    monkeypatch.setattr(client, "unregister_worker_plugin", unregister)
     with pytest.raises(KeyboardInterrupt):
         call()
-    assert steps[0] == "registered"
-    assert done.wait(PATIENCE)
+    wait_until(lambda: len(steps) == 4, 0.01)
+    assert steps == ["begin hand_out", "end hand_out", "begin take_back", "end take_back"]
+    assert left() == []
+
+
+def test_a_job_that_outlasts_ctrl_c_and_its_client_on_the_way_is_taken_back(
+    cluster, call, left, monkeypatch
+):
+    async def broadcast(*, msg, broadcast=cluster.scheduler.broadcast, **options):
+        if msg["op"] == "plugin-add":
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.to_thread(gone.wait, PATIENCE)
+        replies = await broadcast(msg=msg, **options)
+        done.append(msg["op"])
+        return replies
+
+    gone, done = threading.Event(), []
+    monkeypatch.setattr(session, "_FAREWELL", 0)
+    monkeypatch.setattr(cluster.scheduler, "broadcast", broadcast)
+    with (
+        distributed.Client(cluster.scheduler_address, set_as_default=False) as other,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        call(cluster=other)
+    wait_until(lambda: other.id not in cluster.scheduler.clients, 0.01)
+    gone.set()
+    wait_until(lambda: {"plugin-add", "plugin-remove"} <= set(done), 0.01)
+    assert done[-2:] == ["plugin-add", "plugin-remove"]
+    assert left() == []
+
+
+def test_a_job_that_arrives_after_its_client_has_gone_is_not_handed_out(client, left):
+    late = session.custody.Custodian("gapless-late", "gone", session.worker.Job(b"", []))
+    client.run_on_scheduler(session.custody.hand_out, late)
+    assert left() == []
+
+
+def test_a_call_goes_on_when_another_client_leaves(cluster, call, monkeypatch):
+    def submit(*arguments, submit=session.Session.submit, **options):
+        distributed.Client(cluster, set_as_default=False).close()
+        return submit(*arguments, **options)
+
+    monkeypatch.setattr(session.Session, "submit", submit)
+    call()
+
+
+@pytest.mark.parametrize("op", ["plugin-add", "plugin-remove"])
+def test_a_worker_may_be_lost_as_the_job_comes_or_goes(cluster, call, left, monkeypatch, op):
+    async def broadcast(*, msg, broadcast=cluster.scheduler.broadcast, **options):
+        replies = await broadcast(msg=msg, **options)
+        if msg["op"] == op and not lost:
+            lost.append(op)
+            raise OSError("a worker is lost")
+        return replies
+
+    lost = []
+    monkeypatch.setattr(cluster.scheduler, "broadcast", broadcast)
+    call()
+    assert lost == [op]
     assert left() == []
 
 
@@ -152,13 +216,27 @@ def test_ctrl_c_just_as_the_call_ends_takes_the_job_back(call, left, monkeypatch
 
 @VERBS
 def test_any_request_to_dask_may_fail(client, call, left, monkeypatch, verb):
-    fuse = Fuse(lambda: RuntimeError("a request failed"))
-    for name in ("nthreads", "run", "register_plugin", "submit", "nbytes", "_gather"):
+    fuse = Fuse(lambda: ConnectionError("a request failed"))
+    for name in ("nthreads", "run", "run_on_scheduler", "submit", "nbytes", "_gather", "cancel"):
         monkeypatch.setattr(client, name, fuse.guard(getattr(client, name)))
     outcomes = fail_each(lambda _: call(verb), fuse, held=left)
-    assert len(outcomes) > 8
-    assert all(outcomes)
+    assert len(outcomes) > 10
+    # The last two end a call that has its result.
+    assert outcomes == [True] * (len(outcomes) - 2) + [False] * 2
     assert left() == []
+
+
+def test_a_result_that_is_dropped_before_it_is_measured_is_named(
+    client, cluster, call, monkeypatch
+):
+    async def nbytes(keys, nbytes=client.nbytes, **options):
+        await client.cancel([distributed.Future(keys[0], client)])
+        await asyncio.to_thread(wait_until, lambda: keys[0] not in cluster.scheduler.tasks, 0.01)
+        return await nbytes(keys, **options)
+
+    monkeypatch.setattr(client, "nbytes", nbytes)
+    with pytest.raises(gl.Error, match="dropped the tasks"):
+        call("reduce")
 
 
 def test_a_cancellation_that_fails_costs_neither_the_result_nor_the_workers_memory(
@@ -202,7 +280,7 @@ def test_a_failure_that_a_task_returned_is_no_part_of_a_total(client):
 
 @VERBS
 @pytest.mark.parametrize("loop", ["goes on", "stops"])
-def test_a_client_that_is_closed_in_mid_call_is_named(client, cluster, call, verb, loop):
+def test_a_client_that_is_closed_in_mid_call_is_named(cluster, call, plugins, verb, loop):
     def submit(*arguments, **options):
         if closer.ident is None:
             closer.start()
@@ -215,7 +293,7 @@ def test_a_client_that_is_closed_in_mid_call_is_named(client, cluster, call, ver
     ended = Path("ended").absolute()
     # A client that is given an address runs a loop of its own.
     where = cluster if loop == "goes on" else cluster.scheduler_address
-    other = type(client)(where, set_as_default=False)
+    other = distributed.Client(where, set_as_default=False)
     closer = threading.Thread(target=other.close)
     original, other.submit = other.submit, submit
     try:
@@ -225,8 +303,7 @@ def test_a_client_that_is_closed_in_mid_call_is_named(client, cluster, call, ver
     finally:
         ended.touch()
         closer.join()
-    for name in [name for name in cluster.scheduler.worker_plugins if "gapless" in name]:
-        client.unregister_worker_plugin(name)
+    wait_until(lambda: not plugins(), 0.01)
 
 
 def test_a_wait_on_a_loop_that_has_stopped_ends():

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import distributed
 
-from gapless._cluster import worker
+from gapless._cluster import custody, worker
 from gapless._cluster.bridge import Bridge, Replies
 from gapless._cluster.failures import Failure
 from gapless._core.checks import show
@@ -21,7 +21,6 @@ from gapless._core.errors import Error, Timeout
 # Seconds: for a first worker, for workers to hear of the end, and between two counts of them.
 _ARRIVAL, _FAREWELL, _RECOUNT = 10.0, 2.0, 1.0
 _RETRY = 0.1  # seconds between two looks for a first worker
-_ATTEMPTS = 3
 
 Key = tuple[str, int]
 
@@ -47,8 +46,8 @@ class Session:
         self._futures: dict[Key, Any] = {}
         self._pending: dict[Key, range] = {}
         self._workers, self._counted = 1, float("-inf")
-        self._registering = asyncio.Lock()
-        self._registered = self._closed = False
+        self._handing_out = asyncio.Lock()
+        self._closed = False
 
     def open(self) -> None:
         """Give the job to every worker. Whatever comes of it, `close` must follow."""
@@ -62,7 +61,8 @@ class Session:
             time.sleep(_RETRY)
         seats = [pickle.loads(seat) for seat in self._everywhere(worker.report_seat)]
         self._workers, self._counted = len(seats), time.monotonic()
-        self._bridge.call(self._register, worker.Job(self._recipe, seats))
+        custodian = custody.Custodian(self._name, self._client.id, worker.Job(self._recipe, seats))
+        self._bridge.call(self._hand_out, custodian)
 
     @property
     def workers(self) -> int:
@@ -124,7 +124,10 @@ class Session:
 
     def nbytes(self, key: Key) -> int:
         """Return the size of a result that stays on its worker, or 0 if it has been lost."""
-        sizes = self._bridge.call(functools.partial(self._client.nbytes, [key], summary=False))
+        try:
+            sizes = self._bridge.call(functools.partial(self._client.nbytes, [key], summary=False))
+        except KeyError:
+            return 0
         return max(0, sum(sizes.values()))
 
     def close(self) -> None:
@@ -152,15 +155,9 @@ class Session:
             raise Error("No worker of the cluster answers. Check their logs, and call again.")
         return answers
 
-    async def _register(self, job: worker.Job) -> None:
-        async with self._registering:
-            self._registered = True
-            # This fails if a worker is lost just then.
-            for _ in range(_ATTEMPTS - 1):
-                with contextlib.suppress(OSError):
-                    await self._client.register_plugin(job, name=self._name)
-                    return
-            await self._client.register_plugin(job, name=self._name)
+    async def _hand_out(self, custodian: custody.Custodian) -> None:
+        async with self._handing_out:
+            await self._client.run_on_scheduler(custody.hand_out, custodian)
 
     async def _follow(
         self, key: Key, task: Callable[..., Any], needs: Iterable[Any], urgent: bool
@@ -183,11 +180,11 @@ class Session:
         try:
             await self._client.cancel(futures)
         finally:
-            # Ctrl-C may have left the registration under way.
-            async with self._registering:
-                if self._registered:
-                    self._registered = False
-                    await self._client.unregister_worker_plugin(self._name)
+            # After Ctrl-C, the job may still be on its way to the scheduler.
+            async with self._handing_out:
+                await custody.insist(
+                    lambda: self._client.run_on_scheduler(custody.take_back, self._name)
+                )
 
 
 def _pickled(recipe: Callable[..., Any]) -> bytes:
