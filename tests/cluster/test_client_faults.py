@@ -216,13 +216,17 @@ def test_ctrl_c_just_as_the_call_ends_takes_the_job_back(call, left, monkeypatch
 
 @VERBS
 def test_any_request_to_dask_may_fail(client, call, left, monkeypatch, verb):
-    fuse = Fuse(lambda: ConnectionError("a request failed"))
-    for name in ("nthreads", "run", "run_on_scheduler", "submit", "nbytes", "_gather", "cancel"):
-        monkeypatch.setattr(client, name, fuse.guard(getattr(client, name)))
-    outcomes = fail_each(lambda _: call(verb), fuse, held=left)
-    assert len(outcomes) > 10
-    # The last two end a call that has its result.
-    assert outcomes == [True] * (len(outcomes) - 2) + [False] * 2
+    def raises(request):
+        fuse = Fuse(lambda: ConnectionError("a request failed"))
+        monkeypatch.setattr(client, request, fuse.guard(getattr(client, request)))
+        return fail_each(lambda _: call(verb), fuse, held=left)
+
+    # How many of these a call makes depends on the order in which its tasks end.
+    for request in ["nthreads", "run", "submit", "_gather"] + ["nbytes"] * (verb == "reduce"):
+        assert set(raises(request)) == {True}, request
+    # The requests that end a call cannot take its result from it.
+    assert raises("cancel") == [False]
+    assert raises("run_on_scheduler") == [True, False]
     assert left() == []
 
 
