@@ -37,6 +37,15 @@ def test_a_result_of_another_shape_is_wrong(shape):
     assert not harness.is_double(np.full(shape, 2), np.ones(6, int))
 
 
+def test_ways_take_turns_in_either_order_and_each_run_is_checked(bench):
+    checked = []
+    figures = bench.in_turns([lambda: "a", lambda: "b"], lambda way: not checked.append(way))
+    assert "".join(checked) == "abbaab"
+    assert [len(figure.samples) for figure in figures] == [2, 2]
+    with pytest.raises(WrongResult):
+        bench.in_turns([lambda: True, lambda: False], bool)
+
+
 def test_every_run_is_prepared_and_checked_but_the_warm_up_is_not_counted(bench):
     steps = []
     figure = bench.time(

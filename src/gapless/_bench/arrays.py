@@ -102,9 +102,9 @@ def _cut_check(bench: Bench) -> None:
     step = len(x) // 16
     memory = None if x.nbytes == GIB else x.nbytes
     work = functools.partial(gl.map, double, x, out=y, memory=memory, device=bench.device.name)
-    own, auto = (
-        rate_into(bench, functools.partial(work, chunk=chunk), x, y) for chunk in (step, "auto")
-    )
+    ways = [functools.partial(work, chunk=chunk) for chunk in (step, "auto")]
+    seconds = bench.in_turns(ways, lambda _: is_double(y, x), prepare=lambda: spoil(y), times=8)
+    own, auto = (figure.rate(x.nbytes) for figure in seconds)
     cost = Measure(
         "% more time than with the same chunk given",
         100 * (own.median / auto.median - 1),

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -141,6 +141,25 @@ class Bench:
                 self.verify(check(result))
             del result
         return Figure(samples[warm_up:], "s")
+
+    def in_turns(
+        self,
+        ways: Sequence[Callable[[], T]],
+        check: Callable[[T], bool],
+        *,
+        prepare: Callable[[], object] | None = None,
+        times: int = 1,
+    ) -> list[Figure]:
+        """Time several ways, each `times` as often as usual, forwards and backwards in turn.
+
+        A shared host changes speed from second to second, by more than many a difference.
+        """
+        once = replace(self, repeats=1)
+        samples: list[list[float]] = [[] for _ in ways]
+        for turn in range(times * self.repeats + 1):
+            for way, taken in list(zip(ways, samples, strict=True))[:: (-1) ** turn]:
+                taken += once.time(way, check, prepare=prepare, warm_up=False).samples
+        return [Figure(taken[1:], "s") for taken in samples]
 
     def verify(self, right: object) -> None:
         if not right:

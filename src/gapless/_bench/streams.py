@@ -177,16 +177,9 @@ def _small(bench: Bench) -> None:
     if bench.device.kind == "cuda":  # pragma: needs a GPU
         cupy = bench.framework("cupy")
         ways[_PLAIN] = lambda: [(cupy.asarray(x) * 2).get() for x in items]
-    # A shared host's cores change speed from second to second, so the ways take turns.
-    rates: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(bench.repeats + 1):
-        for name, way in ways.items():
-            start = time.perf_counter()
-            results = way()
-            rates[name].append(len(items) / (time.perf_counter() - start) / 1e3)
-            bench.verify(np.array_equal(results, expected))
-            del results
-    figures = {name: Figure(samples[1:], "k/s") for name, samples in rates.items()}
+    seconds = bench.in_turns(list(ways.values()), lambda ys: np.array_equal(ys, expected))
+    rates = (figure.per_second(len(items) / 1e3, "k/s") for figure in seconds)
+    figures = dict(zip(ways, rates, strict=True))
     for name, figure in figures.items():
         plain = None if name == _PLAIN else figures.get(_PLAIN)
         ratios = [] if plain is None else [figure.median / plain.median]

@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,16 +19,17 @@ _PRODUCT = Path("examples/mistakes/matrix_product.py")
 
 def _cost(bench: Bench) -> None:
     x, y = pageable(bench)
-    samples: dict[bool, list[float]] = {False: [], True: []}
-    # The machine drifts by more than the difference, so the two take turns, in either order.
-    for traced in [True, *[False, True, True, False] * bench.repeats]:
-        spoil(y)
-        start = time.perf_counter()
+
+    def double(traced: bool) -> Any:
         with gl.trace() if traced else contextlib.nullcontext() as trace:
             gl.map(lambda x: x * 2, x, out=y, device=bench.device.name, progress=False)
-        samples[traced].append(time.perf_counter() - start)
-        bench.verify(is_double(y, x) and (trace is None or trace.report().stages["compute"]))
-    off, on = Figure(samples[False], "s"), Figure(samples[True][1:], "s")
+        return trace
+
+    def is_right(trace: Any) -> bool:
+        return is_double(y, x) and bool(trace is None or trace.report().stages["compute"])
+
+    ways = [partial(double, traced) for traced in (False, True)]
+    off, on = bench.in_turns(ways, is_right, prepare=lambda: spoil(y), times=2)
     bench.report("map, not traced", off.rate(x.nbytes))
     cost = Measure("time over not traced", on.median / off.median, at_most=1.03)
     bench.report("map, traced", on.rate(x.nbytes), cost)
@@ -48,10 +49,9 @@ def _cost_per_item(bench: Bench) -> None:
         results = list(gl.stream(lambda x: x * 2, items, device=bench.device.name))
     bench.verify(np.array_equal(results, np.multiply(items, 2)))
     del results
-    off, on = (
-        bench.time(partial(drain, traced), lambda total: total == 2 * len(items)).per(len(items))
-        for traced in (False, True)
-    )
+    ways = [partial(drain, traced) for traced in (False, True)]
+    seconds = bench.in_turns(ways, lambda total: total == 2 * len(items))
+    off, on = (figure.per(len(items)) for figure in seconds)
     bench.report("an item of 1 KiB, not traced", off.to("µs"))
     cost = Measure("time over not traced", on.median / off.median, at_most=1.3)
     bench.report("an item of 1 KiB, traced", on.to("µs"), cost)
