@@ -5,13 +5,13 @@ import os as _os
 import typing as _typing
 
 from gapless import _native  # noqa: F401  (a broken build should fail here)
+from gapless._api.map import map
 from gapless._core.current import current, empty, empty_like
 from gapless._core.errors import CutError, DeviceError, Error, FrameError, OutOfMemory, Timeout
 from gapless._core.markers import SKIP
 
 if _typing.TYPE_CHECKING:
     from gapless._api.chunked import whole
-    from gapless._api.map import map
     from gapless._api.memory import pinned_empty, release
     from gapless._api.output import output
     from gapless._api.reduce import reduce
@@ -34,7 +34,6 @@ else:
         "Stream": "_api.results",
         "barrier": "_persistent.steps",
         "frames": "_frames.frames",
-        "map": "_api.map",
         "open": "_formats.files",
         "output": "_api.output",
         "pinned_empty": "_api.memory",

@@ -70,6 +70,17 @@ def test_importing_starts_no_thread_and_loads_no_driver_or_framework():
     )
 
 
+def test_a_map_of_one_chunk_imports_nothing_that_cuts_or_opens_arrays():
+    assert (
+        run_quietly("""
+        import sys, numpy, gapless
+        gapless.map(numpy.negative, numpy.ones(2 << 20), device="cpu")
+        print(sorted({"gapless._arrays.call", "gapless._formats"} & sys.modules.keys()))
+    """)
+        == "[]"
+    )
+
+
 def test_the_loader_fills_the_table_from_libcuda(stub):
     assert run_quietly(
         """

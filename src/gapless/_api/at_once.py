@@ -1,6 +1,5 @@
 """`map` of arrays that make a single chunk. Nothing could overlap, so no line is built."""
 
-import gc
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,12 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gapless._api.options import Callback
-from gapless._arrays.call import ChunkedCall
-from gapless._arrays.options import DEFAULTS, MapOptions
-from gapless._arrays.planning import SMALLEST_CHUNK
-from gapless._arrays.run import run_map
-from gapless._arrays.runner import LocalRunner
-from gapless._arrays.supervision import affordable, is_unchanged
+from gapless._arrays.options import DEFAULTS, SMALLEST_CHUNK
 from gapless._core import spans
 from gapless._core.errors import annotate, is_out_of_memory
 from gapless._core.sizes import MIB
@@ -21,7 +15,7 @@ from gapless._engine import options
 from gapless._engine.item import Item
 from gapless._engine.link import is_plain
 from gapless._engine.stage import RunState
-from gapless._frameworks.state import Snapshot
+from gapless._frameworks.state import Snapshot, affordable
 
 # From this size on, a look at `fn`'s state takes little of the call's time.
 _WORTH_A_SNAPSHOT = 4 * MIB
@@ -43,6 +37,9 @@ class Unusual(NamedTuple):
     def replay(self, *_: Any) -> Any:
         return self.result
 
+
+NO_ROOM = object()
+"""Stands for the result where `fn` ran out of memory, and may be tried on smaller chunks."""
 
 # The short way knows three options. Any other must be left as it is.
 _others = operator.itemgetter(*(DEFAULTS.keys() - {"out", "using", "device"}))
@@ -82,7 +79,7 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
             if is_out_of_memory(error):
                 annotate(error, options.advise_chunk(length, max(1, length // 2)))
                 # guard: one-chunk-shrinks-only-without-state
-                shrinks = is_unchanged(state) if state else Snapshot(fn, shared=False).inert
+                shrinks = state.is_unchanged() if state else Snapshot(fn, shared=False).inert
             raise
         array = link.carry_down(result, out)
         if array is None:
@@ -96,16 +93,8 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
         RunState(link, None).run("compute", item, work)
     if shrinks and length > 1:
         item.error = None
-        return _in_halves(fn, arrays, MapOptions(out=out, using=using, device=device))
+        return NO_ROOM
     if item.error is not None:
         link.diagnose(item.error)
         raise item.error
     return item.value
-
-
-def _in_halves(fn: Callback, arrays: tuple[Any, ...], given: MapOptions) -> Any:
-    # The error's frames hold what `fn` had allocated.
-    gc.collect()
-    call = ChunkedCall(fn, arrays, given, options.line_settings("map", None, None, 1, None))
-    call.starts_halved = True
-    return run_map(LocalRunner(call, None))

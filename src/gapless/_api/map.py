@@ -5,22 +5,12 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from gapless._api import at_once
-from gapless._api.chunked import runner_for
 from gapless._api.options import Callback, Length, Using, Workers
-from gapless._arrays import targets
-from gapless._arrays.call import refuse_skip
 from gapless._arrays.options import MapOptions
-from gapless._arrays.run import run_map
-from gapless._core import checks
-from gapless._engine.options import line_settings
-from gapless._engine.settings import Settings
 from gapless._frameworks import tensors
 
 Halo = int | tuple[int, int]
 Boundary = Literal["constant", "edge", "reflect", "symmetric", "wrap"] | None
-
-# The disk is far slower than the link, so further chunks would only wait for it in host memory.
-_DEPTH_TO_FILES = 4
 
 
 def map(
@@ -148,26 +138,15 @@ def map(
     >>> gl.map(lambda x: x[2:] - x[:-2], x, chunk=4, halo=1, boundary="edge", crop=False).tolist()
     [1.0, 2.0, 2.0, 2.0, 2.0, 1.0]
     """
+    halved = False
     if at_once.suits(fn, arrays, out, locals()):
         result = at_once.map_at_once(fn, arrays, out, using, device)
-        if type(result) is not at_once.Unusual:
+        if type(result) is at_once.Unusual:
+            chunk = len(arrays[0])
+            fn, using = result.replay, using or ("torch" if tensors.is_module(fn) else None)
+        elif not (halved := result is at_once.NO_ROOM):
             return result
-        chunk = len(arrays[0])
-        fn, using = result.replay, using or ("torch" if tensors.is_module(fn) else None)
-    options = MapOptions.among(locals())
-    return run_map(runner_for(fn, arrays, options, _settings(options)))
+    # It takes longer to import than many calls of one chunk take to run.
+    from gapless._api.chunked import map_in_chunks
 
-
-def _settings(options: MapOptions) -> Settings:
-    before, after = options.before, options.after
-    settings = line_settings("map", before, after, options.workers, options.depth)
-    if after is not None:
-        settings.after = lambda result: refuse_skip("after", after(result))
-    checks.choice("resume", options.resume, (True, False, "unchecked"))
-    checks.choice("overwrite", options.overwrite, (True, False))
-    checks.choice("progress", options.progress, ("auto", True, False))
-    if settings.elastic and targets.has_path(options.out):
-        callbacks = zip(settings.workers, (before, after), strict=True)
-        settings.depth = _DEPTH_TO_FILES + sum(n for n, given in callbacks if given is not None)
-        settings.elastic = False
-    return settings
+    return map_in_chunks(fn, arrays, MapOptions.among(locals()), halved)

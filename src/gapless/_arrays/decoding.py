@@ -12,6 +12,7 @@ from gapless._arrays.bands import BandReader
 from gapless._arrays.coded_reader import CodedReader
 from gapless._arrays.geometry import Plan
 from gapless._arrays.operands import Operand
+from gapless._arrays.options import LARGEST_CHUNK
 from gapless._arrays.readers import ChunkReader
 from gapless._arrays.repeats import Repeats, repeats
 from gapless._arrays.sharing import SharingReader, shared_cut
@@ -85,7 +86,7 @@ class Decoding:
         repeated = facts.get("storage_chunks", ())
         facts["storage_chunks"] = [one for one in repeated if one not in self._decoded_once]
         depth = settings.depth
-        if settings.elastic and self._heaviest > planning.LARGEST_CHUNK and settings.before is None:
+        if settings.elastic and self._heaviest > LARGEST_CHUNK and settings.before is None:
             depth = min(depth, max(_LEAST_DEPTH, _HOST_BYTES_IN_FLIGHT // self._heaviest))
         # guard: decoders-scratch-is-within-memory
         memory = settings.memory and settings.memory - self._scratch

@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from gapless._core.sizes import MIB
+
+# Of "auto". Large chunks spread the cost of Python; many shorten the line's filling and draining.
+SMALLEST_CHUNK, LARGEST_CHUNK = 16 * MIB, 64 * MIB
+
 
 @dataclass(frozen=True, eq=False)
 class MapOptions:

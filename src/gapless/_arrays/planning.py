@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gapless._arrays.geometry import BOUNDARIES, Cut, Plan
+from gapless._arrays.options import LARGEST_CHUNK, SMALLEST_CHUNK
 from gapless._core import checks
 from gapless._core.checks import show
 from gapless._core.dtypes import DType, Shape
@@ -16,8 +17,7 @@ from gapless._core.spelling import option
 
 T = TypeVar("T")
 
-# Large chunks spread the cost of Python; many chunks shorten the line's filling and draining.
-SMALLEST_CHUNK, LARGEST_CHUNK, _WANTED_COUNT = 16 * MIB, 64 * MIB, 8
+_WANTED_COUNT = 8
 # A chunk's share of `memory`: seven in flight, each with a result, and room for `fn`'s own.
 _SHARES = 16
 _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved

@@ -18,7 +18,7 @@ from gapless._core.errors import is_out_of_memory
 from gapless._engine.item import Item
 from gapless._engine.sinks import Sink
 from gapless._frameworks import agreement
-from gapless._frameworks.state import MOST_BYTES, Change, Snapshot
+from gapless._frameworks.state import MOST_BYTES, Snapshot, affordable
 
 Compute = Callable[[Any], Any]
 
@@ -74,7 +74,7 @@ class Supervisor:
         lack, self._lack = self._lack, None
         smaller = planning.halved(self._call.tiles) if error is lack else None
         # guard: chunk-shrinks-only-without-state
-        if smaller is None or (self._prepared is not None and not is_unchanged(self._prepared)):
+        if smaller is None or (self._prepared is not None and not self._prepared.is_unchanged()):
             return False
         self._call.cut_into(smaller)
         self._started = False
@@ -92,7 +92,7 @@ class Supervisor:
         if (self._may_shrink or regroups) and call.settings.before is not None:
             self._prepared = Snapshot(call.settings.before)
             if regroups:
-                call.grouping.restart_only_if(functools.partial(is_unchanged, self._prepared))
+                call.grouping.restart_only_if(self._prepared.is_unchanged)
         hidden = combine is not None and combine.is_default
         cuts = [
             number
@@ -138,7 +138,7 @@ class Supervisor:
         try:
             return compute(chunks)
         except Exception as error:
-            if is_out_of_memory(error) and is_unchanged(state):
+            if is_out_of_memory(error) and state.is_unchanged():
                 self._lack = error
             raise
 
@@ -162,16 +162,6 @@ class _Followed:
     def receive(self, item: Item, result: Any) -> None:
         self._sink.receive(item, result)
         self._then()
-
-
-def affordable(nbytes: int) -> int:
-    """Return how many bytes of a function's state are worth a look, for an input of this size."""
-    return min(MOST_BYTES, max(nbytes // 8, 1 << 16))
-
-
-def is_unchanged(state: Snapshot) -> bool:
-    later = state.again()
-    return not (state.unknown or later.unknown) and state.change_to(later) is Change.NONE
 
 
 def _first_varied(call: ChunkedCall) -> tuple[int, Chunk, Any] | None:

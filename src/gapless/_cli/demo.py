@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import gapless as gl
-from gapless._arrays.planning import SMALLEST_CHUNK, usual_chunk
+from gapless._arrays.options import SMALLEST_CHUNK
+from gapless._arrays.planning import usual_chunk
 from gapless._bench.harness import in_parts, randomize, spoil
 from gapless._core.dtypes import Array, native
 from gapless._core.extras import installed

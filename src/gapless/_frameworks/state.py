@@ -116,6 +116,11 @@ class Snapshot:
             *self._roots, shared=self._shared, most_bytes=self._most_bytes, muted=self._muted
         )
 
+    def is_unchanged(self) -> bool:
+        """Tell whether it is certain that nothing has changed since."""
+        later = self.again()
+        return not (self.unknown or later.unknown) and self.change_to(later) is Change.NONE
+
     def change_to(self, later: "Snapshot") -> Change:
         moved = {key for key in self._contents if self._has_moved(key, later)}
         changes = {self._change_in(key, later) for key in self._entries} - {Change.NONE}
@@ -428,6 +433,11 @@ class Snapshot:
         left: Callable[[], Any] = getattr(iterator, "__length_hint__", iterator.__repr__)
         marks = {None: left()} if frame is None else {None: frame.f_lasti, **frame.f_locals}
         self._note(None, marks.items(), key=iterator)
+
+
+def affordable(nbytes: int) -> int:
+    """Return how many bytes of a function's state are worth a look, for an input of this size."""
+    return min(MOST_BYTES, max(nbytes // 8, 1 << 16))
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gapless._arrays.geometry import Cut, Plan
-from gapless._arrays.planning import SMALLEST_CHUNK
+from gapless._arrays.options import SMALLEST_CHUNK
 from gapless._arrays.tiles.groups import GroupPlan, neighbours, span
 from gapless._core.sizes import round_up
 
