@@ -1,5 +1,6 @@
 """Slices of compressed arrays come from their coded parts, and equal their libraries' own."""
 
+import bz2
 import io
 import os
 import pickle
@@ -178,6 +179,8 @@ PLUGINS = {
     "lz4": hdf5plugin.LZ4(),
     "blosc": hdf5plugin.Blosc("lz4"),
     "zstd": hdf5plugin.Zstd(),
+    "bzip2": hdf5plugin.BZip2(),
+    "scale-offset, bzip2": {"scaleoffset": 0, **hdf5plugin.BZip2()},
     "scale-offset, lz4": {"scaleoffset": 0, **hdf5plugin.LZ4()},
     "scale-offset, blosc": {"scaleoffset": 0, **hdf5plugin.Blosc("lz4")},
 }
@@ -217,6 +220,18 @@ def test_the_last_plugin_is_tried_though_an_unknown_filter_lies_before_it(no_lib
         gl.open(path)[...]
 
 
+@pytest.mark.parametrize(
+    "stored", [b"not what bzip2 makes", bz2.compress(bytes(1 << 20))], ids=["other", "long"]
+)
+def test_a_bzip2_stream_that_cannot_be_the_chunk_is_damaged(stored, no_library):
+    with h5py.File(hdf5("a.h5", **hdf5plugin.BZip2()), "r+") as file:
+        file["x"].id.write_direct_chunk((2, 8, 0), stored)
+    assert np.array_equal(gl.open("a.h5")[:2], COUNTS[:2])
+    no_library()
+    with pytest.raises(gl.Error, match=r"a\.h5::x that starts at \(2, 8, 0\) is damaged.*bzip2"):
+        gl.open("a.h5")[...]
+
+
 def test_bitshuffle_without_a_codec_has_no_header_to_doubt():
     path = hdf5("a.h5", COUNTS // 99, scaleoffset=8, **hdf5plugin.Bitshuffle(cname="none"))
     assert_reads(gl.open(path), COUNTS // 99)
@@ -224,7 +239,7 @@ def test_bitshuffle_without_a_codec_has_no_header_to_doubt():
 
 @pytest.mark.parametrize("behind", [False, True])
 def test_damage_that_only_hdf5_finds_is_named(behind):
-    with h5py.File(hdf5("a.h5", **hdf5plugin.BZip2()), "r+") as file:
+    with h5py.File(hdf5("a.h5", fletcher32=True, **hdf5plugin.BZip2()), "r+") as file:
         file["x"].id.write_direct_chunk((2, 8, 0), b"not what bzip2 makes")
     path = virtual("x.h5", (..., "a.h5", ...)) if behind else "a.h5"
     with pytest.raises(gl.Error, match=r"a\.h5::x that starts at \(2, 8, 0\) cannot .* filter 307"):

@@ -42,6 +42,17 @@ class UnsupportedChunk(Error, ValueError):
     """A storage chunk may be sound, but this decoder cannot take it."""
 
 
+def describe_chunk(name: str, corner: Shape) -> str:
+    return f"The chunk of {name} that starts at {corner}"
+
+
+def damaged_chunk(chunk: str, reason: str, remark: str = "") -> DamagedChunk:
+    return DamagedChunk(
+        f"{chunk} is damaged, and cannot be decoded: {reason}.{remark} "
+        "Copy it again from its source, or leave that part of the array out."
+    )
+
+
 def obstacle(coding: steps.Coding) -> str | None:
     """Return why native code cannot take chunks that are coded so."""
     dtype = coding.dtype
@@ -162,17 +173,13 @@ class ChunkNames:
 
     def describe(self, index: int) -> str:
         name, file = self._find(index)[0].name, self.file(index)
-        where = "" if file == name else f", in {file},"
-        return f"The chunk of {name} that starts at {self.corner(index)}{where}"
+        return describe_chunk(name, self.corner(index)) + ("" if file == name else f", in {file},")
 
     def damaged(self, index: int, reason: str) -> DamagedChunk:
         used = self._find(index)[0].coding.steps
         names = [type(step).__name__ for step in used if not isinstance(step, steps.Custom)]
         coded = f" It is coded with {' and '.join(names)}." if names else ""
-        return DamagedChunk(
-            f"{self.describe(index)} is damaged, and cannot be decoded: {reason}.{coded} "
-            "Copy it again from its source, or leave that part of the array out."
-        )
+        return damaged_chunk(self.describe(index), reason, coded)
 
     def _find(self, index: int) -> tuple[Chunks, list[int]]:
         for chunks, rows in self._parts:

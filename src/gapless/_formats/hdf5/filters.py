@@ -15,6 +15,7 @@ from gapless._native.codecs import list_hdf5_chunks
 
 _BLOSC_CODECS = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 _BLOSC_DEFAULTS = (0, 0, 0, 0, 5, 1, 0)
+_BZIP2 = 307
 
 
 def coding_of(dataset: Any) -> Coding | None:
@@ -45,10 +46,19 @@ def plugin_to_try(dataset: Any) -> int | None:
     if dataset.dtype.hasobject:  # its chunks have another size in the file
         return None
     found = filter_steps(dataset)
+    if ends_with_bzip2(dataset):
+        return len(found) - 1
     plugins = steps.Bitshuffle | steps.Blosc | steps.Lz4Blocks | steps.Lzf | steps.Zstd
     if not (places := [place for place, step in enumerate(found) if isinstance(step, plugins)]):
         return None
     return places[0 if None not in found and keep_size(found[: places[0]]) else -1]
+
+
+def ends_with_bzip2(dataset: Any) -> bool:
+    """No step undoes it, but Python's own library can tell whether its stream is sound."""
+    settings = dataset.id.get_create_plist()
+    count = settings.get_nfilters()
+    return bool(count and settings.get_filter(count - 1)[0] == _BZIP2)
 
 
 def keep_size(some: Sequence[Step | None]) -> bool:

@@ -7,20 +7,27 @@ import contextlib
 import functools
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from gapless._codecs import host, threads
-from gapless._codecs.batch import UnsupportedChunk
+from gapless._codecs.batch import UnsupportedChunk, damaged_chunk, describe_chunk
 from gapless._codecs.chunks import Chunks, Part, corners
 from gapless._codecs.coding import Bitshuffle, Blosc, Coding, Fletcher32, Lz4Blocks, Step
 from gapless._core.dtypes import Array
 from gapless._core.sizes import KIB, MIB
 from gapless._formats.boxes import Box, lengths
 from gapless._formats.hdf5.backing import Backing
-from gapless._formats.hdf5.filters import filter_steps, keep_size, leaves_edges_raw, plugin_to_try
+from gapless._formats.hdf5.filters import (
+    ends_with_bzip2,
+    filter_steps,
+    keep_size,
+    leaves_edges_raw,
+    plugin_to_try,
+)
 from gapless._formats.hdf5.index import fetched
 from gapless._formats.hdf5.parts import Opener
 from gapless._formats.parts import read_naming
@@ -82,20 +89,43 @@ def try_chunks(dataset: Any, box: Box, name: str) -> None:
     last = tuple(step for step in steps[first:] if step is not None)
     nbytes = math.prod(dataset.chunks) * dataset.id.get_type().get_size()
     coding = Coding((nbytes,), np.dtype(np.uint8), last)
-    if len(last) < len(steps[first:]) or host.obstacle(coding):
+    # guard: bzip2-plugin-gets-only-whole-streams
+    if ends_with_bzip2(dataset):
+        attempt: Callable[[Chunks, int], None] = _try_bzip2
+    elif len(last) == len(steps[first:]) and not host.obstacle(coding):
+        attempt = functools.partial(_try_one, keep_size(steps[:first]))
+    else:
         return
     corner = corners(box, dataset.chunks)
     if leaves_edges_raw(dataset):
         corner = corner[(corner + dataset.chunks <= dataset.shape).all(axis=1)]
-    keeps_size = keep_size(steps[:first])
     count = max(1, _TRIED_AT_ONCE // nbytes)
     for start in range(0, len(corner), count):
         chunks = fetched(dataset, corner[start : start + count], coding, name)
         chunks = chunks._replace(mask=chunks.mask >> first)
-        threads.each(functools.partial(_try_one, chunks, keeps_size), range(len(chunks.corner)))
+        threads.each(functools.partial(attempt, chunks), range(len(chunks.corner)))
 
 
-def _try_one(chunks: Chunks, keeps_size: bool, number: int) -> None:
+def _try_bzip2(chunks: Chunks, number: int) -> None:
+    """Its plugin waits for ever for the rest of a stream that is cut short."""
+    import bz2  # some builds of Python lack it
+
+    stored, stream = cast(list[bytes], chunks.files)[number], bz2.BZ2Decompressor()
+    if not stored or np.take(chunks.mask, number) & 1:
+        return
+    with contextlib.suppress(OSError):
+        stream.decompress(stored, _most_filtered(chunks.coding.nbytes))
+    if not stream.eof:
+        chunk = describe_chunk(chunks.name, tuple(chunks.corner[number].tolist()))
+        raise damaged_chunk(chunk, "its bzip2 stream is not whole, or too long")
+
+
+def _most_filtered(nbytes: int) -> int:
+    """Return a bound on what earlier filters can have made of a chunk."""
+    return 2 * nbytes + KIB
+
+
+def _try_one(keeps_size: bool, chunks: Chunks, number: int) -> None:
     stored, mask = cast(list[bytes], chunks.files)[number], int(np.take(chunks.mask, number))
     coding, corner = chunks.coding, chunks.corner[number : number + 1]
     size = coding.nbytes
@@ -106,7 +136,7 @@ def _try_one(chunks: Chunks, keeps_size: bool, number: int) -> None:
         stated = _stated_size(coding.steps[0], stored)
         if stated is None or not all(isinstance(step, Fletcher32) for step in coding.steps[1:]):
             return
-        size = min(max(1, stated), 2 * size + KIB)
+        size = min(max(1, stated), _most_filtered(size))
     # As bytes in a row, at the chunk's own corner, by which an error names it.
     shape = (*(1,) * (corner.shape[1] - 1), size)
     one = Chunks(replace(coding, chunk=shape), chunks.name, [stored], corner, mask=mask)
