@@ -17,7 +17,7 @@ from gapless._engine.link import is_plain
 from gapless._engine.stage import RunState
 from gapless._frameworks.state import Snapshot, affordable
 
-# From this size on, a look at `fn`'s state takes little of the call's time.
+# From this size on, a look at `fn`'s state is over before the upload is.
 _WORTH_A_SNAPSHOT = 4 * MIB
 
 
@@ -66,13 +66,17 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
     link, length = options.make_link(device, using, fn), len(arrays[0])
     item = Item(0, None, Place(0, length, (slice(0, length),)))
 
-    nbytes = arrays[0].nbytes
-    state = Snapshot(fn, most_bytes=affordable(nbytes)) if nbytes >= _WORTH_A_SNAPSHOT else None
-    shrinks = False
+    nbytes, shrinks = arrays[0].nbytes, False
+    state: Snapshot | None = None
+
+    def look() -> None:
+        nonlocal state
+        state = Snapshot(fn, most_bytes=affordable(nbytes))
 
     def work(item: Item) -> None:
         nonlocal shrinks
-        chunks = [link.carry_up(array) for array in arrays]
+        small = nbytes < _WORTH_A_SNAPSHOT
+        chunks = [link.carry_up(array) for array in arrays] if small else link.put(arrays, look)
         try:
             result = link.compute(lambda chunks: fn(*chunks), chunks)
         except Exception as error:

@@ -311,9 +311,11 @@ def _largest(
         return [limit if side >= limit else max(unit, side // unit * unit) for unit, limit in pairs]
 
     low, high = 1, max(limits)
-    if size(limits) <= target:
+    if (largest := size(limits)) <= target:
         return limits
+    # Most often the size is in proportion to the side, and these two tries settle it.
+    guesses = iter(range(guess := high * target // largest, guess + 2))
     while low < high:
-        middle = (low + high + 1) // 2
+        middle = min(high, max(low + 1, next(guesses, (low + high + 1) // 2)))
         low, high = (middle, high) if size(steps(middle)) <= target else (low, middle - 1)
     return steps(low)

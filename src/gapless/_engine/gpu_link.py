@@ -161,9 +161,9 @@ class GpuLink(Link):
         # guard: side-stream-waits-for-gl-empty
         return self._for_either_stream(super().empty(shape, dtype))
 
-    def put(self, value: Any) -> Any:
+    def put(self, value: Any, meanwhile: Callable[[], object] | None = None) -> Any:
         # guard: side-stream-waits-for-whole-arrays
-        return self._for_either_stream(super().put(value))
+        return self._for_either_stream(super().put(value, meanwhile))
 
     def _for_either_stream(self, value: Any) -> Any:
         """Return what was made during `fn`, which is later than `compute` ordered the two."""

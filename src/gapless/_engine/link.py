@@ -352,10 +352,12 @@ class Link:
 
     # Outside the line
 
-    def put(self, value: Any) -> Any:
+    def put(self, value: Any, meanwhile: Callable[[], object] | None = None) -> Any:
         """Upload a value and wait for it."""
         item = Item(0, value, link=self)
         self.upload(item)
+        if meanwhile is not None:
+            meanwhile()
         # guard: put-waits
         waiting.finish(*(transfer for _, transfer in item.transfers))
         if item.coded:
