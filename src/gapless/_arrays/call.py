@@ -196,11 +196,12 @@ class ChunkedCall:
 
     def run(
         self, run: range, sink: Sink, compute: Callable[[Any], Any] | None = None,
-        check: Checking | None = None,
+        check: Checking | None = None, meanwhile: Callable[[], object] | None = None,
     ) -> None:  # fmt: skip
         """Take these chunks through a line. `compute` stands in for `launch`.
 
         `check` shares the memory while it is active, and may still call `apply` at the end.
+        `meanwhile` may be called while the first chunk is on its way.
         """
         source = ChunkSource(
             self.inputs, self.plan, self.link.device, run,
@@ -223,7 +224,7 @@ class ChunkedCall:
         settings.expected *= 1 + sharing
         line = Line(source, compute, sink, self.link, settings)
         try:
-            for item in line:
+            for item in line.started(meanwhile) if meanwhile else line:
                 assert isinstance(item.place, Chunk)
                 skipped = self.bytes_in(range(shown, item.index)) if item.index > shown else 0
                 bar.advance(skipped + item.place.size * per_position)

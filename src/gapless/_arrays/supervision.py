@@ -1,5 +1,6 @@
 """Runs chunks that gapless has chosen: checks their cut, and shrinks them if they do not fit."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, cast
@@ -36,6 +37,7 @@ class Supervisor:
         self._call, self._combine, self._shrinks = call, combine, shrinks
         self._check: CutCheck | None = None
         self._prepared: Snapshot | None = None  # from before the first call of `before`
+        self._early: Snapshot | None = None  # from before the first call of `fn`
         self._started = False
         self._lack: BaseException | None = None
 
@@ -58,8 +60,9 @@ class Supervisor:
         watched = functools.partial(self._compute, compute)
         try:
             if check is None or not check.active:
-                return call.run(run, sink, watched)
-            return call.run(run, cast(Sink, _Followed(sink, check.proceed)), watched, check)
+                return call.run(run, sink, watched, meanwhile=self._look_early)
+            followed = cast(Sink, _Followed(sink, check.proceed))
+            return call.run(run, followed, watched, check, self._look_early)
         except BaseException as error:
             # The batch that it has seen is not computed again.
             if check is not None and not isinstance(error, TooHeavy):
@@ -100,7 +103,7 @@ class Supervisor:
             # A chunk of one unit cannot be cut again, and `fn` is never given a longer one.
             if (cut.auto or hidden) and cut.unit < cut.step < cut.length
         ]
-        self._check = self._postponed = None
+        self._check = self._postponed = self._early = None
         if cuts and any(self._callbacks):
             together = CallbackCheck(call, self._callbacks, cuts, combine)
             # guard: before-and-after-are-checked
@@ -124,9 +127,17 @@ class Supervisor:
         found = _first_varied(call)
         return lambda: found
 
+    def _look_early(self) -> None:
+        """Use the wait for the first upload, where no callback can change anything during it."""
+        call = self._call
+        if not self._started and call.settings.before is None and call.link.decided:
+            # An error comes again in its place, where it is explained.
+            with contextlib.suppress(Exception), call.link.scope():
+                self._early = self._snapshot()
+
     def _compute(self, compute: Compute, chunks: Any) -> Any:
-        state, check = None if self._started else self._snapshot(), self._check
-        self._started = True
+        state, check = None if self._started else self._early or self._snapshot(), self._check
+        self._started, self._early = True, None
         if state is not None and self._may_shrink:
             compute = functools.partial(self._noting_lack, compute, state)
         if check is None or not check.active:

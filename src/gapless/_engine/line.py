@@ -83,6 +83,14 @@ class Line:
         while (item := self.next()) is not END:
             yield item
 
+    def started(self, meanwhile: Callable[[], object]) -> Iterator[Item]:
+        """Iterate, and call `meanwhile` if the first item has to be waited for."""
+        if (first := self.poll()) is PENDING:
+            meanwhile()
+        elif first is not END:
+            yield first
+        yield from self
+
     @property
     def closed(self) -> bool:
         return self._state.closed
