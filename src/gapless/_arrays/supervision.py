@@ -19,7 +19,8 @@ from gapless._core.errors import is_out_of_memory
 from gapless._engine.item import Item
 from gapless._engine.sinks import Sink
 from gapless._frameworks import agreement
-from gapless._frameworks.state import MOST_BYTES, Snapshot, affordable
+from gapless._frameworks.state import Snapshot, affordable
+from gapless._frameworks.survey import MOST_BYTES
 
 Compute = Callable[[Any], Any]
 

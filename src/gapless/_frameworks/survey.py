@@ -1,0 +1,397 @@
+"""A walk over all that a function can reach, which notes the values that it finds.
+
+Installed libraries count as stateless, but for their global generators.
+"""
+
+import collections
+import enum
+import functools
+import gc
+import itertools
+import os
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from gapless._core.sizes import MIB
+from gapless._frameworks import code, holders, tensors
+from gapless._frameworks.holders import Contents
+
+MOST_BYTES = 32 * MIB
+_MOST_OBJECTS = 50_000
+
+VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
+_FIXED = (
+    enum.Enum, np.dtype, np.ufunc, types.CodeType, type(...), type(NotImplemented),
+    types.UnionType, typing.TypeVar,
+)  # fmt: skip
+_WRAPPERS = (
+    tuple, frozenset, slice, types.MethodType, types.MethodWrapperType, types.MappingProxyType,
+    property, staticmethod, classmethod,
+)  # fmt: skip
+_DESCRIPTORS = (
+    types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType,
+    types.WrapperDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
+)  # fmt: skip
+# Their objects hold caches of compiled code, and otherwise only the function that they wrap.
+_COMPILERS = ("jax.", "jaxlib.", "torch._dynamo.", "numba.", "triton.", "cupy.", "cupy_backends.")
+_COMPILE_EACH_SHAPE = ("jax.", "jaxlib.", "torch._dynamo.")
+# Their native objects keep nothing from one call to the next that a result could show.
+_NATIVE = (
+    "numpy", "scipy", "torch", "cupyx", "builtins", "operator", "functools", "re", "abc", "thread",
+)  # fmt: skip
+# Their code calls no method of the user's objects but those that it defines itself.
+_NO_CALLERS = (
+    "builtins.", "abc.", "typing.", "types.", "argparse.", "collections.", "functools.",
+    "torch.nn.",
+)  # fmt: skip
+# Their wrappers call more of the user's code than what they wrap, as `singledispatch` does.
+_GLUE = ("builtins", "contextlib", "functools", "operator")
+_CONSTRUCTORS = ("__init__", "__post_init__")
+_NEVER_CALLED = (*_CONSTRUCTORS, "__repr__", "__str__")
+# Since Python 3.14 they are a function, which reaches all of its class, and a cache that fills.
+_ANNOTATIONS = (
+    "__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__",
+    "__classdictcell__",
+)  # fmt: skip
+
+
+class Survey:
+    """What `roots` reach through closures, defaults, named globals, attributes and containers.
+
+    Without `shared`, the libraries' global generators are left out. `muted` is for a caller that
+    will drop what is printed or logged, so that neither counts as acting outside the program.
+    """
+
+    def __init__(
+        self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False
+    ) -> None:
+        self.unknown: str | None = None
+        """Why a call could change something that this does not show, if it could."""
+        self.compiled = False
+        """Whether it reaches a function that is compiled anew for each shape."""
+        self.speaks = False
+        """Whether it prints or logs. Only a `muted` snapshot tells."""
+        self._mutable, self._muted = False, muted
+        self._attributes: set[str] = set()  # all that the user's code names
+        self._unnamed: list[tuple[str, Any]] = []  # of the user's objects and classes
+        self._indirect = self._has_paths = self._aside = False
+        self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
+        self._left = most_bytes
+        # By the holder's id. Each keeps its holder alive, so that no other takes that id.
+        self._entries: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        self._contents: dict[int, tuple[Contents, Any]] = {}
+        self._generators: set[int] = set()
+        self._named: dict[int, set[str]] = {}  # of globals, where only some entries count
+        generators = list(holders.global_generators())
+        self._seen = {} if shared else {id(generator): generator for generator in generators}
+        self._waiting = collections.deque([*roots, *(generators if shared else ())])
+        self._walk()
+
+    @property
+    def inert(self) -> bool:
+        """Whether a call has nothing to change, so that no earlier snapshot is needed to tell."""
+        return not (self.unknown or self._mutable or self._contents)
+
+    @property
+    def holds_arrays(self) -> bool:
+        return bool(self._contents.keys() - self._generators)
+
+    def _walk(self) -> None:
+        while self._waiting:
+            self._drain()
+            unnamed, self._unnamed = self._unnamed, []
+            for name, value in unnamed:
+                # guard: what-is-named-later-is-followed
+                if self._indirect or name in self._attributes:
+                    self._waiting.append(value)
+                else:
+                    self._unnamed.append((name, value))
+        if self._has_paths and code.writes_to_paths(self._attributes):
+            self._doubt("a path")
+        # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
+        self._aside = True
+        self._waiting.extend(value for _, value in self._unnamed)
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._waiting and len(self._seen) < _MOST_OBJECTS:
+            value = self._waiting.popleft()
+            if id(value) in self._seen or issubclass(type(value), VALUES + _FIXED + _DESCRIPTORS):
+                continue
+            self._seen[id(value)] = value
+            try:
+                self._visit(value)
+            except Exception as error:
+                # Objects may do anything when they are looked at, and other threads change them.
+                self._doubt(f"a {type(value).__name__} that cannot be read ({error!r})")
+        if self._waiting:
+            self._doubt("too many objects")
+            self._waiting.clear()
+
+    def _doubt(self, reason: str) -> None:
+        if not self._aside:
+            self.unknown = self.unknown or reason
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.ModuleType):
+            self._module(value, [name for name in vars(value) if not name.startswith("__")])
+        elif isinstance(value, type):
+            self._class(value)
+        elif (contents := holders.generator_contents(value)) is not None:
+            self._generators.add(id(value))
+            self._read(value, contents)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self._library(value.__module__, value.__name__)
+            if value.__module__ and not code.is_library(value.__module__):
+                self._doubt(f"{value.__name__}, which is native code of the user's")
+            self._waiting.append(value.__self__)
+        elif isinstance(value, getattr(sys.modules.get("pathlib"), "PurePath", ())):
+            self._has_paths = True
+        elif value is os.environ:
+            self._note(None, value.items(), key=value)
+        elif self._muted and type(value).__module__ == "logging" and hasattr(value, "isEnabledFor"):
+            self.speaks = True
+        elif not self._array(value):
+            self._object(value)
+
+    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
+        noted = dict(itertools.islice(entries, _MOST_OBJECTS))
+        if len(noted) == _MOST_OBJECTS:
+            return self._doubt("too many objects")
+        self._entries.setdefault(id(holder if key is None else key), (holder, {}))[1].update(noted)
+        return self._waiting.extend(noted.values())
+
+    def _note_attributes(self, holder: Any, entries: dict[str, Any], kind: type) -> None:
+        """Follow only what the code names, unless a library may use it."""
+        # guard: annotations-are-no-state
+        entries = {name: value for name, value in entries.items() if name not in _ANNOTATIONS}
+        bases = [base for base in kind.__mro__ if code.is_library(base.__module__)]
+        plain = all(f"{base.__module__}.".startswith(_NO_CALLERS) for base in bases)
+        self._indirect |= not plain
+        end = len(self._waiting)
+        self._note(holder, entries.items())
+        if self._aside or kind in bases or len(self._waiting) == end:
+            return
+        for name in reversed(entries):
+            value = self._waiting.pop()
+            if name.startswith("__") or _is_for_library(name, bases):
+                self._attributes.add(name)
+            self._unnamed.append((name, value))
+
+    def _read(self, value: Any, contents: Contents) -> None:
+        if contents.cost > self._left:
+            return self._doubt("too much data to compare")
+        self._left -= contents.cost
+        self._contents[id(value)] = contents, contents.read()
+        return None
+
+    def _library(self, module: Any, name: Any = None) -> None:
+        self._has_paths |= code.package_of(module) == "pathlib"
+        if self._muted and code.only_logs(module, name):
+            self.speaks = True
+        elif code.acts_outward(module, name):
+            self._doubt(f"{module}.{name}" if name else module)
+        elif f"{module}.".startswith("cupy.random."):
+            self._doubt("a generator of CuPy's")
+
+    def _function(self, function: types.FunctionType) -> None:
+        # Not its `__module__`, which a decorator copies from the function that it wraps.
+        module, names = function.__globals__.get("__name__"), None
+        if code.is_library(module):
+            self._library(module, function.__name__)
+            self.compiled |= module.startswith("torch._dynamo.")  # type: ignore[union-attr]
+            if "__wrapped__" in vars(function) and code.package_of(module) not in _GLUE:
+                return self._waiting.append(vars(function)["__wrapped__"])
+        else:
+            names = code.names_in(function.__code__)
+            self._note(vars(function), vars(function).items())
+            self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+            self._code(names, function.__globals__)
+        for cell in function.__closure__ or ():
+            held = gc.get_referents(cell)  # an empty cell has none
+            if names and held and isinstance(held[0], types.ModuleType):
+                self._module(held[0], names.attributes)
+            else:
+                self._note(cell, [("cell_contents", value) for value in held])
+        return None
+
+    def _code(self, names: code.Names, scope: dict[str, Any]) -> None:
+        if outward := names.outward(but=["print"] * self._muted):
+            self._doubt(outward)
+        self.speaks |= self._muted and "print" in names.globals
+        self._attributes |= names.attributes
+        self._indirect |= names.indirect
+        draws = any(name.startswith("rand") for name in names.attributes | names.globals)
+        self._mutable |= names.assigns or draws
+        if "random" in names.attributes and "cupy" in sys.modules:
+            self._library("cupy.random")
+        self._scope(scope, names.globals, names.attributes)
+        for name in names.imports & sys.modules.keys():
+            self._module(sys.modules[name], names.attributes)
+
+    def _scope(self, scope: dict[str, Any], names: Iterable[str], attributes: Any) -> None:
+        """Follow these names in a module, and only `attributes` in the modules that they name."""
+        followed = self._named.setdefault(id(scope), set())
+        entries = {name: scope[name] for name in names if name in scope}
+        for name, value in list(entries.items()):
+            if isinstance(value, types.ModuleType):
+                del entries[name]
+                if (mark := f"{name} {id(attributes)}") not in followed:
+                    followed.add(mark)
+                    self._module(value, attributes)
+        self._note(scope, entries.items())
+
+    def _module(self, module: types.ModuleType, attributes: Any) -> None:
+        if code.is_library(module.__name__):
+            named = vars(module).keys() & attributes if code.acts_outward(module.__name__) else ()
+            for name in named or [None]:
+                self._library(module.__name__, name)
+            self._waiting += [os.environ] * (module is os and "environ" in named)
+        else:
+            self._scope(vars(module), attributes, attributes)
+
+    def _class(self, kind: type) -> None:
+        if code.is_library(kind.__module__):
+            return self._library(kind.__module__, kind.__name__)
+        entries = vars(kind).items()
+        skipped = ("__dataclass_", "_abc_", "__orig_", "__slotnames__", "__dict__", "__weakref__")
+        kept = {name: v for name, v in entries if not name.startswith(skipped + _NEVER_CALLED)}
+        self._note_attributes(kind, kept, kind)
+        # Its constructor runs only if the code calls the class, which an instance does not tell.
+        # Not by `isinstance`, which a Protocol or a TypedDict refuses.
+        if not any(kind in type(value).__mro__ for value in self._seen.values()):
+            self._waiting.extend(map(vars(kind).get, _CONSTRUCTORS))
+        return self._waiting.extend(kind.__bases__)
+
+    def _array(self, value: Any) -> bool:
+        if tensors.is_tensor(value) and value.requires_grad and value.is_leaf:
+            self._count_writes(value)
+        elif tensors.is_tensor(value) and isinstance(value, sys.modules["torch"].nn.Parameter):
+            self._count_writes(value)
+            self._read_if_small(value)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            self._doubt("an array of objects")
+        elif (contents := holders.array_contents(value)) is None:
+            return False
+        elif not isinstance(value, np.ndarray) or value.flags.writeable:
+            self._read(value, contents)
+        return True
+
+    def _count_writes(self, tensor: Any) -> None:
+        """Weights are many, and PyTorch counts the writes to them."""
+        grad = tensor.grad if tensor.is_leaf else None
+        marks = (_version(tensor), tensor.data_ptr(), grad is None or _version(grad), id(grad))
+        self._entries[id(tensor)], self._mutable = (None, dict(enumerate(marks))), True
+
+    def _read_if_small(self, parameter: Any) -> None:
+        """A frozen parameter may serve as a counter, and be written through `data`, uncounted."""
+        if parameter.nbytes <= 4096 and (contents := holders.array_contents(parameter)):
+            self._read(parameter, contents)
+
+    def _object(self, value: Any) -> None:
+        kind = type(value)
+        module = f"{kind.__module__}."
+        self._waiting.append(kind)
+        if module.startswith(_COMPILERS):
+            return self._compiled(value, module)
+        if code.is_library(kind.__module__) and code.acts_outward(kind.__module__, kind.__name__):
+            return None  # its class raises the doubt, and what it holds is not the function's
+        opened = self._members(value)
+        self._mutable |= not isinstance(value, (*_WRAPPERS, functools.partial))
+        if tensors.is_module(value) and module.startswith("torch.nn."):
+            # PyTorch's own layers write only by its own operations, so nothing need be downloaded.
+            for tensor in filter(
+                tensors.is_tensor, [*value._buffers.values(), *value._parameters.values()]
+            ):
+                if not tensor.is_inference() and id(tensor) not in self._seen:
+                    self._seen[id(tensor)] = tensor
+                    self._count_writes(tensor)
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            entries = dict(attributes)
+            # As a decorator, a `contextmanager` makes a new generator from `func` for each call.
+            # To enter it instead runs its own generator, and deletes `func`, which is a change.
+            # guard: contextmanager-hides-no-cut
+            if module == "contextlib." and "func" in entries:
+                entries.pop("gen", None)
+            self._note_attributes(attributes, entries, kind)
+        slots = [] if opened else _slots(kind)
+        if slots:
+            self._note(value, [(n, getattr(value, n)) for n in slots if hasattr(value, n)])
+        if tensors.is_module(value) and module.startswith("torch.jit."):
+            self._waiting.extend(value.buffers())
+        if hasattr(kind, "__next__") and not hasattr(kind.__next__, "__code__"):
+            self._iterator(value)
+        elif not (opened or slots or attributes is not None):
+            self._native(value, code.package_of(module))
+        return None
+
+    def _native(self, value: Any, package: str) -> None:
+        if package not in _NATIVE:
+            self._doubt(f"a {type(value).__name__}, whose insides are hidden")
+        elif package in _GLUE:
+            self._waiting += gc.get_referents(value)
+
+    def _compiled(self, value: Any, module: str) -> None:
+        wrapped = getattr(value, "__wrapped__", None)
+        self._waiting.append(wrapped)
+        self.compiled |= module.startswith(_COMPILE_EACH_SHAPE) and callable(value)
+        if module.startswith("numba.experimental."):
+            self._doubt("an instance of a jitclass")
+        elif module.startswith("numba.") and isinstance(wrapped, types.FunctionType):
+            names = code.names_in(wrapped.__code__)
+            if "random" in names.attributes | names.globals:
+                self._doubt("Numba's own generator")
+            if "print" in names.globals:
+                self._doubt("print, in native code")
+
+    def _members(self, value: Any) -> bool:
+        """Follow what a container or a wrapper holds. Return whether it was one."""
+        if isinstance(value, dict):
+            self._note(value, dict.items(value))
+            if isinstance(value, collections.defaultdict):
+                self._waiting.append(value.default_factory)
+        elif isinstance(value, list | collections.deque):
+            self._note(value, enumerate(value))
+        elif isinstance(value, set):
+            self._note(value, ((member, member) for member in value))
+        elif isinstance(value, (*_WRAPPERS, functools.partial)):
+            self._waiting += gc.get_referents(value)
+        elif isinstance(value, weakref.ref):
+            self._waiting.append(value())
+        elif isinstance(value, getattr(sys.modules.get("numpy.random"), "Generator", ())):
+            self._waiting.append(value.bit_generator)  # type: ignore[union-attr]
+        else:
+            return False
+        return True
+
+    def _iterator(self, iterator: Any) -> None:
+        """Its place can often be seen, but never be put back."""
+        self._doubt("an iterator")
+        frame = getattr(iterator, "gi_frame", None)
+        left: Callable[[], Any] = getattr(iterator, "__length_hint__", iterator.__repr__)
+        marks = {None: left()} if frame is None else {None: frame.f_lasti, **frame.f_locals}
+        self._note(None, marks.items(), key=iterator)
+
+
+def _is_for_library(name: str, bases: list[type]) -> bool:
+    """Tell whether the library's base classes may use it: `forward`, or a module's `_buffers`."""
+    is_private = name.startswith("_") and any(base is not object for base in bases)
+    return is_private or any(hasattr(base, name) for base in bases)
+
+
+def _version(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)
+
+
+def _slots(kind: type) -> list[str]:
+    owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = (item for base in owners for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
