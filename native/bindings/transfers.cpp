@@ -30,15 +30,14 @@ bool let_go(Job& job, nb::object& keep) {
   return true;
 }
 
-// Copies pinned memory on `stream` itself, with no thread and no ring.
-Transfer copy_pinned(ContextRef& context, Route route, const OwnedView& host, Address device,
+// Copies the bytes of a pinned array on `stream` itself, with no thread and no ring.
+Transfer copy_pinned(ContextRef& context, Route route, nb::handle array, Address device,
                      Address stream, nb::object keep, bool timed) {
-  char* bytes = host.view.packed();
-  if (!bytes) throw nb::value_error("a direct copy needs contiguous memory in native byte order");
-  bytes = Alias::resolve(bytes);
-  keep = nb::make_tuple(host.owner, keep);
+  const Buffer host(array, PyBUF_C_CONTIGUOUS);
+  char* bytes = Alias::resolve(host.view.buf);
+  keep = nb::make_tuple(array, keep);
   auto job = std::make_shared<StreamJob>(context.ptr, handle(stream));
-  std::size_t size = job->size = host.view.size();
+  std::size_t size = job->size = host.view.len;
   const Driver& driver = context.ptr->driver;
   job->start(timed, [&] {
     if (route == up)
@@ -60,7 +59,7 @@ std::optional<Transfer> copy_beside(ContextRef& context, Route route, const Owne
   if (!bytes || !context.ptr->is_pinned(Alias::resolve(bytes), host.view.size())) return {};
   // guard: direct-copy-waits-for-gate
   Event(context.ptr, handle(stream)).order_before(handle(own));
-  return copy_pinned(context, route, host, device, own, keep, timed);
+  return copy_pinned(context, route, host.owner, device, own, keep, timed);
 }
 
 // Stands for a copy that the driver has made by now, in a trace.
@@ -133,7 +132,7 @@ void bind_transfers(nb::module_& module) {
 
   nb::class_<Transfer>(module, "Transfer")
       .def_static("latch", [] { return Transfer(std::make_shared<Latch>(), nb::none()); })
-      .def_static("direct", copy_pinned, "context"_a, "route"_a, "host"_a, "device"_a, "stream"_a,
+      .def_static("direct", copy_pinned, "context"_a, "route"_a, "array"_a, "device"_a, "stream"_a,
                   "keep"_a.none(), "timed"_a)
       .def_static("beside", copy_beside, "context"_a, "route"_a, "host"_a, "device"_a, "stream"_a,
                   "own"_a, "keep"_a.none(), "timed"_a)
@@ -144,6 +143,7 @@ void bind_transfers(nb::module_& module) {
       .def("check", [](Transfer& self) { self.job->rethrow(); })
       .def("cancel", [](Transfer& self) { self.job->cancel(); })
       .def("open", [](Transfer& self) { dynamic_cast<Latch&>(*self.job).finish(); })
+      .def_prop_ro("failed", [](Transfer& self) { return self.job->failed(); })
       .def_prop_ro("nbytes", [](Transfer& self) { return self.job->size; })
       .def_prop_ro("finished", [](Transfer& self) { return self.job->finished; })
       .def_prop_ro("end", end_of);

@@ -39,6 +39,11 @@ void Job::rethrow() {
   if (error_) std::rethrow_exception(error_);
 }
 
+bool Job::failed() {
+  std::lock_guard lock(mutex_);
+  return error_ != nullptr;
+}
+
 bool StreamJob::done() {
   if (Job::done()) return true;
   try {

@@ -27,6 +27,7 @@ class Job {
   void notify(const std::shared_ptr<Wakeup>& wakeup);  // fires it at the end, or now
   void herald();  // the end is near, so whoever waits should wake now and spin
   void rethrow();
+  bool failed();
 
   std::size_t size = 0;
   double started = 0, finished = 0;   // on the host's clock

@@ -14,8 +14,10 @@ import pytest
 from support import PATIENCE, assert_same, notes
 
 import gapless as gl
+from gapless._devices.choice import choose
 from gapless._engine.gpu_link import GpuLink
-from gapless._frameworks.sim import SimAdapter
+from gapless._frameworks.sim import SimAdapter, use_stream
+from gapless._native import Stream
 
 
 def same(value):
@@ -180,10 +182,11 @@ def test_reduce_waits_for_a_side_stream_before_it_copies_and_around_combine(monk
     monkeypatch.setattr(
         GpuLink, "_copy", lambda *arguments: (log.append("copy"), copy(*arguments))[1]
     )
-    gl.reduce(
-        lambda x: (log.append("fn"), x)[1], np.ones(2), chunk=1, device="sim",
-        combine=lambda a, b: (log.append("combine"), a + b)[1],
-    )  # fmt: skip
+    with use_stream(Stream(choose("sim").context)):
+        gl.reduce(
+            lambda x: (log.append("fn"), x)[1], np.ones(2), chunk=1, device="sim",
+            combine=lambda a, b: (log.append("combine"), a + b)[1],
+        )  # fmt: skip
     assert "fork fn join copy fork combine join" in " ".join(log)
 
 

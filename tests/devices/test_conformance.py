@@ -102,9 +102,7 @@ def test_a_gate_orders_a_download_after_another_streams_copy(gpu, block):
     source = gl.pinned_empty(ROOM, "u1", device=gpu.name)
     for value, empty in enumerate([np.empty, lambda *a: gl.pinned_empty(*a, device=gpu.name)] * 2):
         source[...], target = value, empty(ROOM, "u1")
-        upload = Transfer.direct(
-            gpu.context, UP, view_of(source), block, stream.handle, None, False
-        )
+        upload = Transfer.direct(gpu.context, UP, source, block, stream.handle, None, False)
         waiting.finish(gpu.move(DOWN, target, block, stream.handle, None), upload)
         assert (target == value).all()
 
@@ -136,7 +134,7 @@ def test_registering_twice_is_error_712(gpu):
 def test_a_direct_copy_of_a_partly_registered_range_fails(gpu, block):
     array = pages(2 << 20)
     with registered(gpu, array[: 1 << 20]), pytest.raises(gl.DeviceError, match=r"error 1\)"):
-        Transfer.direct(gpu.context, UP, view_of(array), block, 0, None, False)
+        Transfer.direct(gpu.context, UP, array, block, 0, None, False)
 
 
 @pytest.mark.parametrize("part", [slice(None), slice(0, 3 << 19), slice(1 << 20, 2 << 20)])

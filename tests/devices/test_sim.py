@@ -10,7 +10,6 @@ import gapless as gl
 from gapless._devices import waiting
 from gapless._devices.choice import choose
 from gapless._devices.gpu import Gpu
-from gapless._devices.views import view_of
 from gapless._frameworks.sim import SimAdapter
 from gapless._native import Route, Sim, Stream, Transfer
 
@@ -23,7 +22,7 @@ def gpu():
 
 
 def direct(gpu, route, host, address, stream):
-    return Transfer.direct(gpu.context, route, view_of(host), address, stream.handle, None, False)
+    return Transfer.direct(gpu.context, route, host, address, stream.handle, None, False)
 
 
 @pytest.mark.parametrize("removed", list(Route))

@@ -148,7 +148,7 @@ def test_a_copy_whose_event_cannot_be_made_has_ended_when_the_error_comes():
     block = link.adapter.empty(host.shape, host.dtype)
     Sim.fail(2, 999, False)
     with pytest.raises(gl.DeviceError, match="cuEventCreate"):
-        gpu.move_in_stream(Route.DOWN, host, link.adapter.address(block), 0, block, False)
+        Transfer.direct(gpu.context, Route.DOWN, host, link.adapter.address(block), 0, block, False)
     gpu.declare_read(host)
 
 

@@ -92,7 +92,7 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
             item.value = link.adapter.present(array) if out is None else out
 
     if not link.decided:
-        link.decide(item)
+        link.use(None)
     with link.scope():
         RunState(link, None).run("compute", item, work)
     if shrinks and length > 1:

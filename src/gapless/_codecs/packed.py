@@ -10,7 +10,7 @@ from gapless._codecs.batch import ChunkNames
 from gapless._core.dtypes import Array, Layout
 from gapless._engine.coded import Coded
 from gapless._engine.item import Item
-from gapless._native import Route
+from gapless._native import Route, Transfer
 from gapless._native.codecs import Contents, Kernel
 
 _BYTE, _STATUS = np.dtype(np.uint8), np.dtype(np.uint32)
@@ -61,7 +61,9 @@ class StoredChunks(Coded):
     def _ask_status(self, item: Item, address: int, block: Any) -> None:
         gpu, names = item.link.device, self._names
         status = gpu.take((1,), _STATUS)
-        transfer = gpu.move_in_stream(Route.DOWN, status, address, item.link.stream, block, False)
+        transfer = Transfer.direct(
+            gpu.context, Route.DOWN, status, address, item.link.stream, block, False
+        )
 
         def check() -> None:
             gpu.declare_read(status)

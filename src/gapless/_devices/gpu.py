@@ -5,9 +5,9 @@ import math
 from gapless._core.dtypes import Array, DType, Shape
 from gapless._devices import machine
 from gapless._devices.device import Device
-from gapless._devices.pool import leased
+from gapless._devices.pool import array_on
 from gapless._devices.views import Host, view_of
-from gapless._native import Context, Driver, HostView, Pages, Route, Stream, Transfer
+from gapless._native import Context, Driver, Pages, Route, Stream, Transfer
 
 _UP = Route.UP
 
@@ -58,17 +58,9 @@ class Gpu(Device):
         piece = self.piece(getattr(host, "job_size", 0) or host.nbytes)
         return self.mover.move(route, view, address, context.record(stream), piece, keep)
 
-    def move_in_stream(
-        self, route: Route, host: Array, address: int, stream: int, keep: object, timed: bool
-    ) -> Transfer:
-        """Copy a small buffer on the compute stream itself, which saves the events."""
-        return Transfer.direct(
-            self.context, route, HostView.of_array(host, 0), address, stream, keep, timed
-        )
-
     def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
         pages = Pages(math.prod(shape) * dtype.itemsize, self.context, self.threads)
-        return leased((pages, 0), pages.size, None, shape, dtype)
+        return array_on(pages, shape, dtype)
 
     def _preferred_cores(self) -> list[int]:
         return machine.cores_near(self.driver.bus(self.ordinal))

@@ -26,10 +26,9 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-def leased(token: Token, size: int, idle: list[Token] | None, shape: Shape, dtype: DType) -> Array:
-    """Return an array on a buffer, which goes back to `idle` when its last view is gone."""
-    # guard: view-keeps-buffer-out-of-pool
-    return np.ndarray(shape, dtype, Lease(token, size, idle))  # type: ignore[arg-type]
+def array_on(pages: Pages, shape: Shape, dtype: DType) -> Array:
+    """Return an array on pages of its own, which are freed when its last view is gone."""
+    return np.ndarray(shape, dtype, Lease((pages, 0), pages.size, None))  # type: ignore[arg-type]
 
 
 class Pool:
@@ -57,8 +56,12 @@ class Pool:
             token = idle.pop()
         except (KeyError, IndexError):
             with self._growing:
-                return self._grow(size, shape, dtype)
-        return leased(token, size, idle, shape, dtype)
+                if (grown := self._grow(size)) is None:
+                    return np.empty(shape, dtype)
+            token, idle = grown
+        # The buffer goes back to `idle` when its last view is gone.
+        # guard: view-keeps-buffer-out-of-pool
+        return np.ndarray(shape, dtype, Lease(token, size, idle))  # type: ignore[arg-type]
 
     @property
     def held(self) -> int:
@@ -74,19 +77,20 @@ class Pool:
             for idle in free_lists.values():
                 idle.clear()
 
-    def _grow(self, size: int, shape: Shape, dtype: DType) -> Array:
+    def _grow(self, size: int) -> tuple[Token, list[Token]] | None:
+        """Return a new buffer and its free list, if there is room."""
         count = max(1, min(_SLAB // size, 256))
         # guard: pool-has-cap
         if not self._make_room(size * count):
-            return np.empty(shape, dtype)
+            return None
         try:
             pages = Pages(size * count, self._context, self._threads, aliased=True)
         except MemoryError:
-            return np.empty(shape, dtype)
+            return None
         self._pages.append(weakref.ref(pages))
         idle = self._free_lists[size] = self._free_lists.pop(size, [])
         idle.extend((pages, size * i) for i in range(1, count))
-        return leased((pages, 0), size, idle, shape, dtype)
+        return (pages, 0), idle
 
     def _make_room(self, nbytes: int) -> bool:
         if nbytes > self.cap:

@@ -15,12 +15,12 @@ from gapless._devices.device import SMALL, Device
 from gapless._devices.gpu import Gpu
 from gapless._devices.views import Host, storage_order
 from gapless._engine.item import Item
-from gapless._engine.link import DeviceLeaf, Link, is_small_array
+from gapless._engine.link import INLINE, DeviceLeaf, Link
 from gapless._frameworks import foreign, leaves
 from gapless._frameworks.adapter import LEGACY_STREAM, NO_SCOPE
 from gapless._native import Route, Transfer
 
-_UP, _DOWN = Route.UP, Route.DOWN
+_UP, _DOWN, _copy_in_stream = Route.UP, Route.DOWN, Transfer.direct
 # Up to this size, the driver's own blocking copy of pageable memory beats waking the mover.
 _BY_THE_DRIVER = 3 * MIB // 2
 
@@ -74,15 +74,16 @@ class GpuLink(Link):
         if nbytes > SMALL and (order := storage_order(host)) is not None:
             # The device transposes far faster than the host.
             host = host.transpose(order)
-        dtype, device, stream = host.dtype, self.device, self.stream
-        block = self.allocate(host.shape, dtype if dtype.isnative else native(dtype))
+        dtype, device, context, stream = host.dtype, self.device, self._context, self.stream
+        in_order = dtype.isnative
+        block = self.allocate(host.shape, dtype if in_order else native(dtype))
         if not nbytes:
             return DeviceLeaf(block)
         address = self.adapter.address(block)
         if type(host) is np.ndarray:
             bare, started = item.value is host, self.timed and time.perf_counter()
             # The driver takes these bytes along with the call, which leaves nothing to wait for.
-            if bare and is_small_array(host) and self._context.send(host, address, stream):
+            if bare and nbytes <= INLINE and in_order and context.send(host, address, stream):
                 if started:
                     item.transfers.append(("upload", Transfer.ended(started, nbytes)))
                 return DeviceLeaf(block)
@@ -90,7 +91,7 @@ class GpuLink(Link):
             if nbytes <= SMALL or (bare and alone and item.owned and device.is_pinned(host)):
                 # guard: small-upload-is-staged
                 host = host if item.owned else device.stage(host)
-                transfer = device.move_in_stream(_UP, host, address, stream, block, self.timed)
+                transfer = _copy_in_stream(context, _UP, host, address, stream, block, self.timed)
                 item.transfers.append(("upload", transfer))
                 return DeviceLeaf(block)
         # The block may have been freed by a kernel that is still queued.
@@ -142,6 +143,8 @@ class GpuLink(Link):
 
     def compute(self, fn: Callable[[Any], Any], value: Any) -> Any:
         adapter, stream = self.adapter, self.stream
+        if stream == LEGACY_STREAM:
+            return fn(value)
         side = adapter.side_stream(stream)
         if side is not None:
             # Work on the side stream must see the uploads, and the blocks' earlier lives ended.
@@ -234,7 +237,9 @@ class GpuLink(Link):
                 # guard: strided-result-is-compacted
                 address = adapter.address(leaf := adapter.compact(leaf))
             # The copy is queued before anything that `fn` does next, so it needs no snapshot.
-            transfer = device.move_in_stream(_DOWN, buffer, address, stream, leaf, self.timed)
+            transfer = _copy_in_stream(
+                self._context, _DOWN, buffer, address, stream, leaf, self.timed
+            )
         else:
             host = target = device.take(shape, dtype) if target is None else target
             if (order := storage_order(target)) is not None:

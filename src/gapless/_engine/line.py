@@ -211,7 +211,7 @@ class Line:
         arrived, uploading, credits = self.intake.arrived, self._uploading, self._credits
         link, state, ready = self._link, self._state, self.intake.wakeup.watch_all
         # guard: upload-waits-for-before
-        while arrived and ready((item := arrived[0]).needs):
+        while arrived and (not (item := arrived[0]).needs or ready(item.needs)):
             if state.wants(item):
                 if not link.decided:
                     # It became ready after `_decide` had looked.
@@ -259,8 +259,10 @@ class Line:
         uploading, credits, state = self._uploading, self._credits, self._state
         if self._undecoded:
             self._decode()
+        if not uploading:
+            return False
         # guard: fn-waits-for-item
-        if not uploading or not self.intake.wakeup.watch_all((item := uploading[0]).needs):
+        if (item := uploading[0]).needs and not self.intake.wakeup.watch_all(item.needs):
             return False
         if self._fn is not None and len(self._launched) >= credits.launches:
             return False
@@ -326,12 +328,15 @@ class Line:
         # guard: result-waits-for-stages
         if not self._launched or not wakeup.watch_all((item := self._launched[0]).needs):
             return None
+        failed = False
         for _, transfer in item.transfers:
             # Until its upload has ended, an item holds host memory that only a credit bounds.
             # guard: credit-waits-for-upload
             if not wakeup.watch(transfer):
                 return None
-        self._state.check(item)
+            failed = failed or transfer.failed
+        if failed:
+            self._state.check(item)
         if item.error is None and item.value is not SKIP:
             if self._sink.commit is not None:
                 if not item.written:

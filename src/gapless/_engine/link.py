@@ -79,9 +79,9 @@ class Link:
 
     def __init__(self, device: Device, using: str | None) -> None:
         self.device = device
-        self.decided = using is not None
-        if self.decided:
-            self.adapter = adapter_for(device, using)
+        self.decided = False
+        if using is not None:
+            self.use(using)
         self.stream: int | None = None
         self.user_stream: Any = None
 
@@ -90,8 +90,11 @@ class Link:
     def decide(self, item: Item) -> None:
         """Infer the framework from the first item."""
         tensor = item.tensors or any(map(tensors.is_tensor, nests.leaves(item.value)))
-        self.adapter = adapter_for(self.device, "torch" if tensor else None)
-        self.decided = True
+        self.use("torch" if tensor else None)
+
+    def use(self, using: str | None) -> None:
+        """Settle on this framework, or with None on the device's usual one."""
+        self.adapter, self.decided = adapter_for(self.device, using), True
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Make the device current, and follow the caller to the stream that is current now."""
@@ -307,14 +310,11 @@ class Link:
         `fn` may change its arrays as soon as this returns. The item's value becomes the result
         on the host, which may be read when the item's `needs` have ended.
         """
-        if select is not None or not nests.is_leaf(type(result)):
-            result = nests.map_leaves(functools.partial(self._own, item), result)
-        if select is not None:
-            result = select(item, result)
-        if nests.is_leaf(type(result)):
+        if select is None and nests.is_leaf(type(result)):
             item.value = self._download(item, result, item.targets[0] if item.targets else None)
         else:
-            item.value = self._download_all(item, result)
+            result = nests.map_leaves(functools.partial(self._own, item), result)
+            item.value = self._download_all(item, select(item, result) if select else result)
 
     def _download_all(self, item: Item, nest: Any) -> Any:
         targets = iter(item.targets or ())

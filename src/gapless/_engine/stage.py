@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -49,7 +50,7 @@ class RunState:
         self.observer = observer
         self.closed = False
         self._site = site
-        self._last = float("inf")  # the index of the first item that failed
+        self._last = sys.maxsize  # the index of the first item that failed
 
     def wants(self, item: Item) -> bool:
         return item.index < self._last and item.value is not SKIP and not self.closed

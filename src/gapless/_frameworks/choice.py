@@ -22,15 +22,16 @@ _ADAPTERS = {
 }
 FRAMEWORKS = ("cupy", "torch", "numba", "jax", "numpy")
 
-_classes: dict[tuple[str, str], type] = {}
+_classes: dict[tuple[str, str | None], type] = {}
 
 
 def adapter_for(device: Device, using: str | None) -> Adapter:
-    name = next(iter(_ADAPTERS[device.kind])) if using is None else using
-    checks.choice("using", name, FRAMEWORKS)
-    if (device.kind, name) not in _classes:
-        _classes[device.kind, name] = _import_class(device, name)
-    adapter: Adapter = _classes[device.kind, name](device)
+    if using is not None:
+        checks.choice("using", using, FRAMEWORKS)
+    if (device.kind, using) not in _classes:
+        name = using or next(iter(_ADAPTERS[device.kind]))
+        _classes[device.kind, using] = _import_class(device, name)
+    adapter: Adapter = _classes[device.kind, using](device)
     return adapter
 
 

@@ -95,7 +95,7 @@ class Transfer:
     def direct(
         context: Context,
         route: Route,
-        host: HostView,
+        array: np.ndarray[Any, Any],
         device: int,
         stream: int,
         keep: object,
@@ -124,6 +124,8 @@ class Transfer:
     def open(self) -> None: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def failed(self) -> bool: ...
     @property
     def finished(self) -> float: ...
     @property

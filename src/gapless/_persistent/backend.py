@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gapless._core.dtypes import Array
-from gapless._devices.pool import leased
+from gapless._devices.pool import array_on
 from gapless._native import Context, Pages
 from gapless._native.mailbox import Resident
 
@@ -38,4 +38,4 @@ class KernelBackend(ABC):
 
 
 def pages(nbytes: int, context: Context | None) -> Array:
-    return leased((Pages(nbytes, context, 1), 0), nbytes, None, (nbytes,), np.dtype(np.uint8))
+    return array_on(Pages(nbytes, context, 1), (nbytes,), np.dtype(np.uint8))
