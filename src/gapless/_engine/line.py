@@ -175,9 +175,10 @@ class Line:
 
     def _advance(self) -> Item | None:
         """Move every item on as far as it can go, and return the first that is finished."""
-        # With a live source and an idle line, the first item goes ahead of all other work.
+        # The first item's upload starts before the others are read. With a live source and an idle
+        # line, so does its `fn`.
         intake = self.intake
-        first_alone = intake.live and not self._launched
+        first_alone = not self._launched and (intake.live or not self._credits.admitted)
         intake.admit(first_alone)
         if not self._link.decided:
             self._decide()
@@ -185,7 +186,8 @@ class Line:
             while not self._state.closed:
                 if intake.arrived:
                     self._upload()
-                if self._eager and self._uploading and self._launch():
+                launches = self._eager and (intake.live or not first_alone)
+                if launches and self._uploading and self._launch():
                     if intake.turn is not None and intake.turn.is_over():
                         return None
                     continue
