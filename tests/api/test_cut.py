@@ -14,6 +14,8 @@ import torch
 from scipy import ndimage, signal
 
 import gapless as gl
+from gapless._arrays.cut.joined import Joined
+from gapless._arrays.download import Download
 
 STEP, WIDTH = 600, 16
 X = np.random.default_rng(0).random((2000, WIDTH), "f4")
@@ -289,6 +291,28 @@ def by_length(x):
 def test_rounding_is_not_taken_for_the_cut(host, fn, x, options):
     y = run(fn, x, device=host, **options)
     assert np.isclose(y.astype("f4"), fn(x), atol=0.02).mean() > 0.99
+
+
+@pytest.mark.parametrize("options", [{}, {"halo": 3}])
+def test_another_kernels_rounding_costs_no_comparison_of_whole_chunks(host, options, monkeypatch):
+    examined = []
+    monkeypatch.setattr(Joined, "examine", lambda self: examined.append(self))
+    y = run(lambda x: x @ W if len(x) > 500 else by_length(x), device=host, **options)
+    assert np.allclose(y, X @ W, atol=0.02)
+    assert not examined
+
+
+def test_state_that_changes_before_a_second_look_is_left_alone(host, monkeypatch):
+    monkeypatch.setattr(Download, "done", False)  # so the glance is read after the next chunk
+    x, large = X.copy(), np.zeros((), int)
+    x[STEP + 5, 0] = 9
+
+    def fn(x):
+        large[...] += np.count_nonzero(x > 5)
+        return by_length(x)
+
+    run(fn, x, device=host)
+    assert large == 1
 
 
 def test_after_may_do_the_cropping(host):

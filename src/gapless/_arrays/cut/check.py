@@ -234,7 +234,9 @@ class CutCheck:
     def _settle(self, left: int) -> None:
         while self.active and len(self._pending) > left:
             sample, glances, changes, before = self._pending[0]
-            doubted = [cut for cut, glance in glances.items() if not self._clears(cut, glance)]
+            doubted = [
+                cut for cut, glance in glances.items() if not self._clears(sample, cut, glance)
+            ]
             if doubted:
                 self._examine(sample, doubted)
             elif changes is not None and sample.item >= self._due:
@@ -249,8 +251,13 @@ class CutCheck:
             if not any(self._unproven.values()):
                 self.stop()
 
-    def _clears(self, cut: int, glance: Glance | None) -> bool:
+    def _clears(self, sample: Sample, cut: int, glance: Glance | None) -> bool:
         finding = None if glance is None else glance.finding()
+        if finding is not None and finding.second_look is not None:
+            # guard: second-look-needs-an-fn-without-state
+            self._require_no_new_state(sample)
+            with self._extra_calls(sample), contextlib.suppress(Exception):
+                finding = finding.second_look()
         if finding is None or finding.fault:
             return False
         self._unproven[cut] -= finding.proven
@@ -276,9 +283,7 @@ class CutCheck:
         cuts = [cut for cut in cuts if self._unproven[cut]]
         if sample.item == self._examined or not cuts:
             return
-        # guard: state-that-changes-late-ends-the-check
-        if self._look() > (Change.GROWN if self._may_have_cached(sample) else Change.NONE):
-            raise NoTrial
+        self._require_no_new_state(sample)
         self._examined, self._examinations = sample.item, self._examinations + 1
         self._due = sample.item + 2 ** max(0, self._examinations - _FREE_EXAMINATIONS)
         with self._extra_calls(sample):
@@ -287,6 +292,11 @@ class CutCheck:
             if finding.fault:
                 raise refusal(self.subject, self._combine, self._maker, sample, cut, *finding.fault)
             self._unproven[cut] -= finding.proven
+
+    def _require_no_new_state(self, sample: Sample) -> None:
+        # guard: state-that-changes-late-ends-the-check
+        if self._look() > (Change.GROWN if self._may_have_cached(sample) else Change.NONE):
+            raise NoTrial
 
     def _may_have_cached(self, sample: Sample) -> bool:
         """Tell whether `fn` has since met a new shape, and `combine` cannot be what has grown."""

@@ -29,6 +29,8 @@ class Finding(NamedTuple):
     """The result's leaves that agreed, where a dependence on the cut would have shown."""
     fault: tuple[int, str] | None = None
     """A leaf that differed, and how."""
+    second_look: Callable[[], "Finding"] | None = None
+    """Calls `fn` again, where a glance's fault may be only the rounding of another kernel."""
 
 
 class Glance(NamedTuple):

@@ -48,15 +48,33 @@ class Joined(Comparison):
         if ends[0][1] + span.cut.high >= span.length:
             # That window ends with the chunk, and so tells nothing of what `fn` needs ahead.
             ends.append((max(0, place - width), place))
-        theirs, ours = [], []
+        own = self._glance_through(span.shifted if self._one_shape else span.window, ends)
+
+        def second_look() -> Finding:
+            # In a chunk of the same shape the rows meet the same kernels.
+            # guard: second-look-replaces-the-other-rows
+            return self._glance_through(span.masked, ends).finding()
+
+        def read(whole: list[Array], parts: list[Array], inputs: list[Array]) -> Finding:
+            finding = own.read(whole, parts, inputs)
+            # guard: gross-difference-gets-no-second-look
+            slight = finding.fault and all(map(symptoms.are_close, whole, parts))
+            return finding._replace(second_look=second_look) if slight else finding
+
+        return Glance(own.download, read)
+
+    def _glance_through(
+        self, place_window: Callable[[int, int], Window], ends: list[tuple[int, int]]
+    ) -> Glance:
+        span, theirs, ours = self._span, [], []
         for start, stop in ends:
-            window = (span.shifted if self._one_shape else span.window)(start, stop)
+            window = place_window(start, stop)
             most = max(1, 4 * GLANCE // (stop - start))
             theirs += self._thinned(
                 self._cropped(self._sample.result, span.whole, window.core), most
             )
             ours += self._thinned(self._cropped(self._on(window), window), most)
-        arrays = [theirs, ours, self._inputs_near(place)]
+        arrays = [theirs, ours, self._inputs_near(ends[0][0])]
         return Glance(self._trials.start_download(arrays), self._read_glance)
 
     def _glance_at_parts(self, place: int, width: int) -> Glance:

@@ -67,12 +67,17 @@ def follows_position(
     """Mark what changed when rows moved into shorter chunks, unless another kernel did that."""
     marks = beyond_rounding(whole, parts, inputs)
     if agreement.epsilon(whole.dtype):
-        relative = max(4 * REDUCED_PRECISION, 4 * agreement.epsilon(whole.dtype))
-        marks &= agreement.apart(whole, parts, relative, _noise(whole, inputs, 1.0))
+        marks &= agreement.apart(whole, parts, _across_kernels(whole), _noise(whole, inputs, 1.0))
     if not marks.any():
         return None
     at_cut = place is not None and _gathers(marks, axis, place)
     return marks if at_cut or _share(marks, whole) > _FLIPS_ACROSS_KERNELS else None
+
+
+def are_close(whole: Array, parts: Array) -> bool:
+    """Tell whether the rounding of another kernel could explain every difference."""
+    relative = _across_kernels(whole) if agreement.epsilon(whole.dtype) else 0.0
+    return whole.shape == parts.shape and not agreement.apart(whole, parts, relative).any()
 
 
 def are_flips(first: Array, second: Array) -> bool:
@@ -107,6 +112,10 @@ def lies_between(whole: Array, first: Array, second: Array, combined: Array) -> 
         return False
     gap = np.sum(agreement.distance(first, second))
     return bool(gap / 7 < np.sum(agreement.distance(whole, combined)) <= gap)
+
+
+def _across_kernels(result: Array) -> float:
+    return 4 * max(REDUCED_PRECISION, agreement.epsilon(result.dtype))
 
 
 def _noise(whole: Array, inputs: Sequence[Array], most: float = _GROSS) -> float:
