@@ -59,7 +59,7 @@ else:
 if _os.environ.get("GAPLESS_TRACE"):
     _importlib.import_module("gapless._diagnosis.trace").trace_program()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SKIP",
