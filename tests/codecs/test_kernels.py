@@ -1,13 +1,16 @@
 """The kernels compile without a GPU, and a missing compiler or library is a reason, not a fault."""
 
 import sys
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 from gapless._codecs import host, kernels, libraries, nvcomp
 from gapless._codecs.coding import Bitshuffle, Coding, Zstd
+from gapless._devices import nvrtc
 from gapless._devices.choice import choose
 
 
@@ -18,6 +21,26 @@ def test_the_kernels_are_compiled_by_nvrtc(monkeypatch):
     cubin = kernels.build((9, 0))
     assert cubin.startswith(b"\x7fELF")
     assert b"gapless_decode_blocks" in cubin
+
+
+def test_a_second_reader_gets_the_compiler_only_once_it_has_loaded(monkeypatch):
+    module, halfway, go_on = types.ModuleType("core"), threading.Event(), threading.Event()
+
+    def load(*_):
+        if not halfway.is_set():
+            halfway.set()
+            go_on.wait(10)
+            module.Program = object
+        return module
+
+    monkeypatch.setattr(nvrtc, "require", load)
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(nvrtc.cuda_module, "core", "Decoding")
+        halfway.wait(10)
+        second = pool.submit(lambda: nvrtc.cuda_module("core", "Decoding").Program)
+        wait([second], 0.1)  # long enough to fail, if it does not wait
+        go_on.set()
+    assert second.result() is object
 
 
 def test_without_the_compiler_the_reason_names_the_extra(monkeypatch):

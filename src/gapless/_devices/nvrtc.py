@@ -1,11 +1,13 @@
 """Compiling CUDA C++ at run time. This needs no GPU."""
 
+import threading
 from typing import Any
 
 from gapless._core.errors import Error, MissingExtra
 from gapless._core.extras import install_command, require
 
 _CUDA_12 = " (or gapless[cu12], with a driver for CUDA 12)"
+_importing = threading.RLock()
 
 
 class CompileError(Error, ValueError):
@@ -13,7 +15,10 @@ class CompileError(Error, ValueError):
 
 
 def cuda_module(name: str, purpose: str) -> Any:
-    return require(f"cuda.{name}", "cu13", purpose, _CUDA_12)
+    # `cuda.core` swaps its `__spec__` as it loads, so another thread would get it unfinished.
+    # guard: compiler-is-imported-by-one-thread
+    with _importing:
+        return require(f"cuda.{name}", "cu13", purpose, _CUDA_12)
 
 
 def architecture(capability: tuple[int, int]) -> str:
