@@ -33,12 +33,13 @@ def runs(draw):
     workers = draw(st.dictionaries(st.sampled_from(["read", "before", "after"]), st.integers(1, 4)))
     loads = draw(st.dictionaries(st.sampled_from([*STAGES, "issue"]), times, min_size=1))
     items, step = draw(st.sampled_from([1, 2, 7, 100, 20_000])), draw(st.integers(1, 99))
+    sharing = workers | {"read": 1} if items == 1 else workers  # one chunk has one reader
     storage = draw(st.lists(st.tuples(st.integers(1, 200)).map(list), max_size=2))
     nbytes = draw(st.sampled_from([4 * KIB, 64 * MIB]))
     return RunLog(
         "map", draw(st.sampled_from(["cpu", "cuda:0"])), draw(st.integers(1, 8)), start,
         start + wall, workers, Cutting(items, nbytes, [step], [step * items], storage), items,
-        busy={stage: load * workers.get(stage, 1) for stage, load in loads.items()},
+        busy={stage: load * sharing.get(stage, 1) for stage, load in loads.items()},
         nbytes={"upload": items * nbytes}, waits=draw(st.sampled_from([0, items])),
         waited=draw(times), gil=draw(st.dictionaries(st.sampled_from(["read", "after"]), times)),
     )  # fmt: skip

@@ -76,6 +76,12 @@ def training():
     return lambda: net(torch.ones(2)).sum().backward()
 
 
+@pytest.fixture(autouse=True)
+def _without_cupy(monkeypatch):
+    """Once it is imported, any attribute called `random` may be its generator."""
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+
+
 def change_by(fn, **options):
     before = Snapshot(fn, **options)
     fn()
@@ -158,6 +164,11 @@ def test_the_libraries_generators_can_be_left_out():
     draw = np.random.random
     assert change_by(lambda: draw() + random.random(), shared=False) is Change.NONE
     assert change_by(np.random.default_rng(0).random, shared=False) is Change.DRAWN
+
+
+def test_a_draw_may_be_cupys_once_that_is_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.ModuleType("cupy"))
+    assert Snapshot(lambda xp: xp.random.rand()).unknown == "a generator of CuPy's"
 
 
 def imports_inside():
