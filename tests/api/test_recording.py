@@ -225,7 +225,9 @@ def test_a_slow_disk_holds_the_stream_back_and_closing_waits_for_it(tmp_path, mo
     consumer.join(0.05)
     assert results.stats.delivered == 2
     (closer := threading.Thread(target=results.close)).start()
+    # Whichever of the two does the closing waits. The other needs its moment to end too.
     closer.join(0.1)
+    consumer.join(0.1)
     assert closer.is_alive() or consumer.is_alive()
     disk.set()
     closer.join(PATIENCE)
