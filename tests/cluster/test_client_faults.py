@@ -6,14 +6,13 @@ import gc
 import os
 import re
 import signal
-import sys
 import threading
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from proof.fault_injection import Fault, fail_each, raise_at_each
+from proof.fault_injection import Fault, fail_each, profiled, raise_at_each
 from support import PATIENCE, assert_same, wait_until
 
 import gapless as gl
@@ -72,13 +71,8 @@ def functions_entered(run):
             entered.add(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
 
     gc.collect()
-    gc.disable()
-    try:
-        sys.setprofile(note)
+    with profiled(note):
         run()
-    finally:
-        sys.setprofile(None)
-        gc.enable()
     return entered
 
 

@@ -114,20 +114,31 @@ class Interrupter:
                 raise KeyboardInterrupt
 
 
+@contextlib.contextmanager
+def profiled(hook):
+    """Show `hook` the calls of this trial alone.
+
+    An earlier one may have left a stream open in a cycle. Were that collected now, its finalizer
+    would be taken for this trial's code, and would swallow its Ctrl-C.
+    """
+    gc.disable()
+    try:
+        sys.setprofile(hook)
+        yield
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+
+
 def raise_at_each(run, stride, held):
     """Call `run()` with an Interrupter at one place after another. Returns about how many."""
     run()
     before = held()
     for nth in itertools.count(1, stride):
         interrupter, lost = Interrupter(nth), False
-        try:
-            sys.setprofile(interrupter)
+        with contextlib.suppress(KeyboardInterrupt), profiled(interrupter):
             run()
             lost = True
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
         if interrupter.left > 0:
             break
         assert not lost, nth

@@ -10,7 +10,7 @@ import textwrap
 import time
 
 import pytest
-from proof.fault_injection import interrupt_each, raise_at_each
+from proof.fault_injection import interrupt_each, profiled, raise_at_each
 from proof.workloads import WORKLOADS, holdings, persistent, untouched
 from support import PATIENCE, ROOT, run_quietly
 
@@ -109,13 +109,8 @@ def test_no_finalizer_runs_python_code_that_could_swallow_ctrl_c(workload, tmp_p
 
     workload("sim", tmp_path, untouched)
     gc.collect()
-    gc.disable()
-    try:
-        sys.setprofile(note)
+    with profiled(note):
         workload("sim", tmp_path, untouched)
-    finally:
-        sys.setprofile(None)
-        gc.enable()
     assert not entered & {"__del__", "__call__", "_remove"}
 
 

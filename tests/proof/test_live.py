@@ -18,7 +18,14 @@ import pytest
 from formats.test_appenders import SUFFIXES, read
 from proof import live_workloads, scenes, test_interrupts
 from proof.backends import backend_for, scrambled
-from proof.fault_injection import DriverFault, Fault, Interrupter, fail_each, raise_at_each
+from proof.fault_injection import (
+    DriverFault,
+    Fault,
+    Interrupter,
+    fail_each,
+    profiled,
+    raise_at_each,
+)
 from proof.live_workloads import LIVE
 from proof.workloads import holdings, untouched
 from senders import sending, series
@@ -196,6 +203,16 @@ def test_ctrl_c_at_every_call_is_never_lost_and_leaves_nothing(workload, stride,
     assert raise_at_each(lambda: workload("sim", tmp_path, untouched), stride, held) > 20
 
 
+def test_a_stream_that_one_trial_left_open_does_not_swallow_the_next_ones_ctrl_c():
+    def run():
+        if sys.getprofile():
+            [[] for _ in range(20 * gc.get_threshold()[0])]  # enough for two generations
+        cycle = [gl.stream(untouched, [], device="cpu")]
+        cycle.append(cycle)
+
+    assert raise_at_each(run, 1, dict) > 20
+
+
 @pytest.mark.parametrize(
     ("options", "recorded"),
     [({}, False), ({"batch": 2}, False), ({"batch": 2}, True), ({"batch": 2, "after": abs}, False)],
@@ -211,13 +228,9 @@ def test_after_ctrl_c_an_item_is_delivered_and_recorded_or_back_in_its_feed(
         interrupter = Interrupter(nth)
         with gl.stream(untouched, feed, **options, out=out, depth=1, device="cpu") as results:
             got += [next(results), next(results)]
-            try:
-                sys.setprofile(interrupter)
-                with contextlib.suppress(KeyboardInterrupt):
-                    got.append(next(results))
-                    got.append(next(results))
-            finally:
-                sys.setprofile(None)
+            with contextlib.suppress(KeyboardInterrupt), profiled(interrupter):
+                got.append(next(results))
+                got.append(next(results))
         assert [int(x[0]) for x in (*got, *feed)] == [0, 1, 2, 3], nth
         assert not recorded or len(np.load(path)) == len(got), nth
         if interrupter.left > 0:
