@@ -17,7 +17,7 @@ from gapless._devices.views import Host, storage_order
 from gapless._engine.item import Item
 from gapless._engine.link import INLINE, DeviceLeaf, Link
 from gapless._frameworks import foreign, leaves
-from gapless._frameworks.adapter import LEGACY_STREAM, NO_SCOPE
+from gapless._frameworks.adapter import LEGACY_STREAM, NO_SCOPE, Borrowed
 from gapless._native import Route, Transfer
 
 _UP, _DOWN, _copy_in_stream = Route.UP, Route.DOWN, Transfer.direct
@@ -183,7 +183,7 @@ class GpuLink(Link):
         on_host = isinstance(borrowed.array, np.ndarray)
         return borrowed.array if on_host else self._copy_borrowed(item, borrowed)
 
-    def _copy_borrowed(self, item: Item, borrowed: foreign.Borrowed) -> Any:
+    def _copy_borrowed(self, item: Item, borrowed: Borrowed) -> Any:
         """Another allocator owns the memory, and knows nothing of our copy out of it."""
         block = self.adapter.view(borrowed)
         theirs = None if borrowed.stream == self.stream else borrowed.stream

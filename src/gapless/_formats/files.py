@@ -17,6 +17,7 @@ from gapless._formats.locations import Location
 from gapless._formats.stored import Decode, StoredArray
 from gapless._formats.unpacked import Unpacked
 from gapless._formats.urls import Url
+from gapless._formats.view import Viewer
 
 RawLayout = tuple[Any, Any, Any, Any]  # shape, dtype, offset and order, as the user gave them
 
@@ -130,6 +131,7 @@ def _open(where: Location | tuple[Location, ...], reading: Reading) -> StoredArr
     array = _read(where, reading) if isinstance(where, Location) else _listed(where, reading)
     stored = array.packed if isinstance(array, Unpacked) else array
     array.decode = stored.decode = reading.decode
+    array.viewer = Viewer
     stored.reopen = functools.partial(_reopen, where, reading._replace(unpack=False))
     array.reopen = functools.partial(_reopen, where, reading)
     return array

@@ -60,6 +60,8 @@ class StoredArray(abc.ABC):
     """Set where a library's own object could be the same array."""
     reopen: Callable[[], "StoredArray"] | None = None
     """Set by `open`, so that the array can be sent to another process without its numbers."""
+    viewer: Callable[["StoredArray"], Any]
+    """Set by `open` too, and makes `view`. Views are built on this class."""
     behind: Sequence[Path] = ()
     """Every file that has a say in its values, where links or the like lead beyond one file."""
     packing_attributes: Mapping[str, Any] = {}
@@ -151,9 +153,7 @@ class StoredArray(abc.ABC):
     @property
     def view(self) -> Any:
         """Index this with ints and slices, for a part that is an array too. It reads nothing."""
-        from gapless._formats.view import Viewer
-
-        return Viewer(self)
+        return self.viewer(self)
 
     @property
     def ndim(self) -> int:

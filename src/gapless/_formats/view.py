@@ -47,6 +47,7 @@ def view_of(array: StoredArray, index: Index) -> StoredArray:
         view = View(array.base, tuple(inner))
     else:
         view = View(array, index)
+    view.viewer = Viewer
     view.reopen = array.reopen and functools.partial(_reopen, array.reopen, array.shape, index)
     return view
 

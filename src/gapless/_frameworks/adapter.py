@@ -9,7 +9,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,16 @@ from gapless._core.dtypes import Array, DType, Layout, Shape
 from gapless._core.packing import Packing
 from gapless._frameworks.arithmetic import Arithmetic
 
-if TYPE_CHECKING:
-    from gapless._frameworks.foreign import Borrowed
-
 NO_SCOPE = contextlib.nullcontext()
 LEGACY_STREAM = 0
+
+
+class Borrowed(NamedTuple):
+    array: Any
+    """Has DLPack or the CUDA array interface, or is a NumPy array if it is not on the card."""
+    stream: int | None = None
+    """On which its owner writes it. None if it is ready, or if DLPack will see to that."""
+    strides: Shape = ()
 
 
 class Adapter(abc.ABC):
@@ -86,7 +91,7 @@ class Adapter(abc.ABC):
         """Return the block, without a copy, as `arithmetic` takes it. It can be written to."""
         return self.expose(block)
 
-    def view(self, borrowed: "Borrowed") -> Any:
+    def view(self, borrowed: Borrowed) -> Any:
         """Return another framework's array as a block, without a copy. Only on a real card."""
         raise NotImplementedError
 

@@ -9,9 +9,8 @@ import cupy
 from gapless._core.dtypes import DType, Shape, opaque_name
 from gapless._core.packing import Packing
 from gapless._devices.gpu import Gpu
-from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.adapter import NO_SCOPE, Adapter, Borrowed
 from gapless._frameworks.arithmetic import Arithmetic
-from gapless._frameworks.foreign import Borrowed
 
 
 class CupyAdapter(Adapter):

@@ -6,24 +6,15 @@ ordering at all, and the link orders the two streams itself.
 """
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from gapless._core.dtypes import Shape
 from gapless._frameworks import leaves, tensors
-from gapless._frameworks.adapter import LEGACY_STREAM
+from gapless._frameworks.adapter import LEGACY_STREAM, Borrowed
 
 _LEGACY_BY_NAME = 1  # both protocols forbid 0
 _DLPACK_CUDA, _DLPACK_UNORDERED = 2, -1
-
-
-class Borrowed(NamedTuple):
-    array: Any
-    """Has DLPack or the CUDA array interface, or is a NumPy array if it is not on the card."""
-    stream: int | None = None
-    """On which its owner writes it. None if it is ready, or if DLPack will see to that."""
-    strides: Shape = ()
 
 
 class _ByDlpack:

@@ -11,9 +11,8 @@ from gapless._core.errors import DeviceError
 from gapless._core.packing import Packing
 from gapless._devices.gpu import Gpu
 from gapless._frameworks import tensors
-from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.adapter import NO_SCOPE, Adapter, Borrowed
 from gapless._frameworks.arithmetic import Arithmetic, TorchArithmetic
-from gapless._frameworks.foreign import Borrowed
 from gapless._frameworks.numpy import NumpyAdapter
 from gapless._frameworks.sim import SimAdapter
 
