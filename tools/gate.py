@@ -45,8 +45,8 @@ def main() -> int:
     if options.list:
         print(*(" ".join(["make", *step]) for step in steps), sep="\n")
         return 0
-    if failed := [step[0] for step in steps if not passes(step)]:
-        print(f"Failed: {', '.join(failed)}.")
+    # Stopping at a failure leaves its report at the end of the log, where it is looked for.
+    if not all(map(passes, steps)):
         return 1
     if commit is not None and commit == clean_commit():
         (ROOT / RECORD).write_text(f"{commit}\n")
