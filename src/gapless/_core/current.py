@@ -1,6 +1,8 @@
 """`current()`: what a callback can learn about the item that it is working on."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -87,6 +89,16 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextlib.contextmanager
+def working_on(item: Current) -> Iterator[Current]:
+    """Make `item` the one that `current` describes on this thread, while the block runs."""
+    outer, running.item = running.item, item
+    try:
+        yield item
+    finally:
+        running.item = outer
 
 
 def current() -> Current:

@@ -20,7 +20,7 @@ from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan, index_along, lengths_along
 from gapless._arrays.readers import ChunkReader
 from gapless._core import nests
-from gapless._core.current import Current, running
+from gapless._core.current import Current, running, working_on
 from gapless._core.errors import CutError, DeviceError
 from gapless._core.markers import SKIP
 from gapless._core.sizes import round_up
@@ -183,12 +183,8 @@ class CallbackCheck:
 
     @contextlib.contextmanager
     def _at(self, index: int, chunk: Chunk, stage: str = "before") -> Iterator[Current]:
-        outer, running.item = running.item, Current(index, chunk, stage, self._call.link)
-        try:
-            with muted():
-                yield running.item
-        finally:
-            running.item = outer
+        with working_on(Current(index, chunk, stage, self._call.link)) as current, muted():
+            yield current
 
     @contextlib.contextmanager
     def _stage(self, stage: str) -> Iterator[None]:

@@ -11,7 +11,7 @@ from gapless._arrays.cut.windows import Span, Window
 from gapless._arrays.download import Download, as_array
 from gapless._arrays.geometry import Chunk, index_along
 from gapless._core import nests
-from gapless._core.current import Current, running
+from gapless._core.current import Current, working_on
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
 
@@ -86,8 +86,8 @@ class Trials:
 
     def call(self, inputs: Sequence[Any]) -> Result:
         """Run `fn` on copies of these blocks."""
-        copies = self.keep(list(inputs)).leaves
-        return self.keep_result(self.link.compute(self._apply, tuple(map(self._expose, copies))))
+        copies = tuple(map(self.link.adapter.expose, self.keep(list(inputs)).leaves))
+        return self.keep_result(self.link.compute(self._apply, copies))
 
     def on(self, sample: Sample, number: int, window: Window) -> Result:
         return self.call(self.windowed(sample, number, window))
@@ -124,15 +124,9 @@ class Trials:
     @contextlib.contextmanager
     def at(self, sample: Sample) -> Iterator[Current]:
         """Let `fn` use `empty` and `current`, and keep NumPy quiet about data that is made up."""
-        outer, running.item = (
-            running.item,
-            Current(sample.item, sample.chunk, "compute", self.link),
-        )
-        try:
-            with np.errstate(all="ignore"):
-                yield running.item
-        finally:
-            running.item = outer
+        current = Current(sample.item, sample.chunk, "compute", self.link)
+        with working_on(current), np.errstate(all="ignore"):
+            yield current
 
     def _window(self, block: Any, axis: int, window: Window) -> Any:
         rows = take(block, axis, window.rows)
@@ -151,9 +145,6 @@ class Trials:
     def _bytes(self, leaf: Any) -> Any:
         flat = self._operand(leaf).reshape(-1)
         return flat.view(np.uint8 if isinstance(flat, np.ndarray) else self.link.xp.uint8)
-
-    def _expose(self, block: Any) -> Any:
-        return self.link.adapter.expose(block)
 
     def _operand(self, leaf: Any) -> Any:
         on_host = isinstance(leaf, np.ndarray) and self.link.device.kind == "cuda"

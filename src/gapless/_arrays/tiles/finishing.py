@@ -1,6 +1,5 @@
 """The `finish` option."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from gapless._arrays.tiles import canvases, groups
 from gapless._arrays.tiles.first_results import FirstResults
 from gapless._arrays.tiles.sizing import TooHeavy
 from gapless._core import nests
-from gapless._core.current import Current, running
+from gapless._core.current import Current, running, working_on
 from gapless._core.dtypes import Shape
 from gapless._core.markers import SKIP
 from gapless._core.spelling import option
@@ -57,7 +56,9 @@ class Finishing:
     def _call(self, result: Any, place: Chunk) -> Any:
         adapter = self._link.adapter
         given = nests.map_leaves(lambda block: adapter.operand(adapter.compact(block)), result)
-        with self._at(place):
+        cores = Chunk(place.plan, tuple(e._replace(low=0, high=0, pad=0) for e in place.extents))
+        assert running.item is not None
+        with working_on(Current(running.item._index, cores, "compute", self._link)):
             made = self._link.compute(self._finish, given)
         if made is SKIP:
             raise ValueError("finish returned gapless.SKIP. Skip a tile in before.")
@@ -124,17 +125,6 @@ class Finishing:
                 # guard: what-no-tile-covers-stays-zero
                 return link.adapter.arithmetic.zero(link.adapter.workable(block), where)
         raise _moved(key, shape, tuple(marks.shape))
-
-    @contextlib.contextmanager
-    def _at(self, place: Chunk) -> Iterator[None]:
-        outer = running.item
-        assert outer is not None
-        cores = tuple(extent._replace(low=0, high=0, pad=0) for extent in place.extents)
-        running.item = Current(outer._index, Chunk(place.plan, cores), "compute", self._link)
-        try:
-            yield
-        finally:
-            running.item = outer
 
 
 def _moved(key: Any, shape: Shape, sides: Shape) -> ValueError:
