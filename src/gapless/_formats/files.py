@@ -146,13 +146,14 @@ def _anew(location: Location) -> Location:
     return location._replace(path=path.anew().as_path()) if isinstance(path, Url) else location
 
 
-def _read(location: Location, reading: Reading) -> StoredArray:
+def _read(location: Location, reading: Reading, member: bool = False) -> StoredArray:
+    """A `member` is one of several that are joined, and cannot itself be several."""
     path = location.path
     if (kind := _store_at(path, reading)) is not None:
         return unpacked.as_asked(kind.open(location), reading.unpack)
     if path.is_file():
-        return _read_file(location, reading)
-    if not path.is_dir() and not file_sets.is_pattern(path):
+        return _read_file(location, reading, member)
+    if member or not (path.is_dir() or file_sets.is_pattern(path)):
         raise _not_a_file(path)
     found = file_sets.files_of(path, raw=reading.as_raw is not None)
     return _joined(location, [location._replace(path=file) for file in found], reading)
@@ -173,13 +174,13 @@ def _store_at(path: Path, reading: Reading) -> FileFormat | None:
     return named or next(stores, None)
 
 
-def _read_file(location: Location, reading: Reading, alone: bool = False) -> StoredArray:
+def _read_file(location: Location, reading: Reading, member: bool) -> StoredArray:
     file, as_raw = location.path, reading.as_raw
     kind = raw.Raw() if as_raw else table.for_reading(file)
     if location.name is not None and not kind.named_arrays:
         raise ValueError(f"{file} is one array with no name. Leave out '::{location.name}'.")
     if as_raw is None:
-        read = kind.open_member if alone else kind.open
+        read = kind.open_member if member else kind.open
         return unpacked.as_asked(read(location), reading.unpack)
     _, dtype, offset, _ = as_raw
     # guard: raw-with-a-signature-is-refused
@@ -208,16 +209,8 @@ def _listed(locations: tuple[Location, ...], reading: Reading) -> StoredArray:
 def _joined(location: Location, members: Sequence[Location], reading: Reading) -> StoredArray:
     from gapless._formats.joined import join
 
-    openers = [functools.partial(_member, member, reading) for member in members]
+    openers = [functools.partial(_read, one, reading, member=True) for one in members]
     return join(location, openers, reading.join, isinstance(location.path, Url))
-
-
-def _member(location: Location, reading: Reading) -> StoredArray:
-    if (kind := _store_at(location.path, reading)) is not None:
-        return unpacked.as_asked(kind.open(location), reading.unpack)
-    if not location.path.is_file():
-        raise _not_a_file(location.path)
-    return _read_file(location, reading, alone=True)
 
 
 def _not_a_file(path: Path) -> Exception:
