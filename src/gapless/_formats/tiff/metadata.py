@@ -14,6 +14,7 @@ _NO_UNITS = ("", "pixel", "pixels", "reference frame")
 # Inches are left out: most programs write 72 to the inch, whatever the image shows.
 _RESOLUTION_UNITS = {3: "centimeter", 4: "millimeter", 5: "micrometer"}
 _IMAGEJ_LAYOUT = {"ImageJ", "images", "channels", "slices", "frames", "hyperstack"}
+OME_SIZES = {"z": "PhysicalSizeZ", "y": "PhysicalSizeY", "x": "PhysicalSizeX", "t": "TimeIncrement"}
 ALL_AXES = "gapless_axes"
 """An annotation of OME-XML, which cannot tell an axis of length 1 from one that is absent."""
 _MALFORMED = (ValueError, TypeError, LookupError, ZeroDivisionError, SyntaxError)
@@ -129,8 +130,7 @@ def _read_ome(text: str, number: int, spacing: dict[str, Spacing], attrs: dict[s
     stored = [one for one in root.iterfind("{*}Image") if one.find("*/{*}TiffData") is not None]
     image = stored[number]
     (pixels,) = image.iterfind("{*}Pixels")
-    keys = {**{axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}, "t": "TimeIncrement"}
-    for axis, key in keys.items():
+    for axis, key in OME_SIZES.items():
         if step := float(pixels.get(key, 0)):
             spacing[axis] = step, _unit(pixels.get(f"{key}Unit", "s" if axis == "t" else "µm"))
     channels = [channel.get("Name") for channel in pixels.iterfind("{*}Channel")]

@@ -11,10 +11,9 @@ from gapless._formats.axis_names import IMAGE_AXES, letter, renamed
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Metadata
 from gapless._formats.request import json_attributes
-from gapless._formats.tiff.metadata import ALL_AXES
+from gapless._formats.tiff.metadata import ALL_AXES, OME_SIZES
 from gapless._formats.tiff.output import Tiff, sample_axis
 
-_SIZES = {"x": "PhysicalSizeX", "y": "PhysicalSizeY", "z": "PhysicalSizeZ", "t": "TimeIncrement"}
 _PLANES = ("yx", "yxs", "yxc", "syx")
 _OUTER = "tcz"
 
@@ -71,7 +70,7 @@ class OmeTiff(Tiff):
         fields: dict[str, Any] = {"axes": "".join(metadata.axes or ()).upper()}
         for name, (step, unit) in metadata.spacing.items():
             if symbol := _symbol(name, unit):
-                fields |= {_SIZES[name]: abs(step), f"{_SIZES[name]}Unit": symbol}
+                fields |= {OME_SIZES[name]: abs(step), f"{OME_SIZES[name]}Unit": symbol}
         attrs = json_attributes(metadata.attrs)
         lengths = dict(zip(fields["axes"], shape, strict=True))
         if _are_names(attrs.get("channel_names"), lengths.get("C", 1)):
@@ -90,7 +89,7 @@ def _are_names(given: Any, count: int) -> bool:
 
 def _symbol(axis: str, unit: str | None) -> str | None:
     """Left out, the unit would be taken for micrometres or seconds."""
-    if axis not in _SIZES:
+    if axis not in OME_SIZES:
         return None
     if unit in (None, "pixel") and axis != "t":
         return "pixel" if unit else "reference frame"

@@ -16,13 +16,10 @@ from gapless._formats.overlap import Overlap
 from gapless._formats.plain import start_writeback
 from gapless._formats.stored import Box, Cell, cells
 from gapless._formats.zarr.library import library, regular_chunks
-from gapless._formats.zarr.parts import coding_of
+from gapless._formats.zarr.parts import SHUFFLES, coding_of
 
 # A chunk's bytes, the values of a part of one, or None for one that is left out.
 _Prepared: TypeAlias = "memoryview | Array | None"
-_SHUFFLES: dict[Any, Any] = {
-    0: "none", 1: "byte", 2: "bit", "noshuffle": "none", "shuffle": "byte", "bitshuffle": "bit"
-}  # fmt: skip
 
 
 class ChunkWriter:
@@ -117,9 +114,9 @@ def _step(name: str, settings: Mapping[str, Any]) -> Step | None:
             return Gzip(level)
         case "zlib", {"level": level} if level >= 0:
             return Zlib(level)
-        case "blosc", {"cname": codec, "clevel": level, "shuffle": how} if how in _SHUFFLES:
+        case "blosc", {"cname": codec, "clevel": level, "shuffle": how} if how in SHUFFLES:
             width, block = settings.get("typesize") or 0, settings.get("blocksize") or 0
-            return Blosc(codec, level, _SHUFFLES[how], width, block)
+            return Blosc(codec, level, SHUFFLES[how], width, block)
         case "shuffle", {"elementsize": width} if width > 0:
             return Shuffle(width)
         case "lz4", _:

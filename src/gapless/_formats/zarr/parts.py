@@ -15,7 +15,9 @@ from gapless._core.dtypes import Array, DType, Shape
 from gapless._formats.boxes import Box, lengths
 from gapless._formats.parts import PAST_ANY_END, part_of
 
-_SHUFFLES = {0: "none", 1: "byte", 2: "bit", "noshuffle": "none", "bitshuffle": "bit"}
+SHUFFLES: dict[Any, Any] = {
+    0: "none", 1: "byte", 2: "bit", "noshuffle": "none", "shuffle": "byte", "bitshuffle": "bit"
+}  # fmt: skip
 _PLAIN_STEPS: dict[str, Step] = {
     "zstd": steps.Zstd(), "gzip": steps.Gzip(), "zlib": steps.Zlib(), "lz4": steps.Lz4(),
     "fletcher32": steps.Fletcher32(),
@@ -134,7 +136,7 @@ def _coding(chunk: Shape, dtype: DType, order: Shape | None, found: list[Any]) -
 def _step(name: str, settings: Mapping[str, Any]) -> Step | None:
     match name := name.removeprefix("numcodecs."):
         case "blosc" if (codec := _plain(settings.get("cname", "lz4"))) in steps.BLOSC_CODECS:
-            shuffle: Any = _SHUFFLES.get(_plain(settings.get("shuffle")), "byte")
+            shuffle = SHUFFLES.get(_plain(settings.get("shuffle")), "byte")
             return steps.Blosc(codec, shuffle=shuffle, block=settings.get("blocksize") or 0)
         case "shuffle" if settings.get("elementsize", 4) > 0:
             return steps.Shuffle(settings.get("elementsize", 4))
