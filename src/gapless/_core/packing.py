@@ -1,7 +1,7 @@
 """Packed and masked values of the CF conventions. They unpack to xarray's values, bit for bit."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -38,8 +38,11 @@ class Packing:
         bits = np.dtype(f"i{self.dtype.itemsize}")
         return bits, list(np.array(values, self.dtype).view(bits))
 
-    def unpack(self, stored: Any, out: Any, xp: ModuleType = np) -> Any:
-        """Fill `out` from an array in native byte order. Both are NumPy's, or both CuPy's."""
+    def unpack(self, stored: Any, out: Any, zeros: Sequence[Any] = (), xp: ModuleType = np) -> Any:
+        """Fill `out` from an array in native byte order, and then its parts `zeros` with 0.
+
+        Both arrays are NumPy's, or both CuPy's.
+        """
         xp.copyto(out, stored.view(self.stored), casting="unsafe")
         view, marks = self.marks()
         absent = None
@@ -53,6 +56,8 @@ class Packing:
                     operation(out, operand, out=out, dtype=operand.dtype, casting="unsafe")
         if absent is not None:
             xp.copyto(out, self.dtype.type(self.nan), where=absent)
+        for part in zeros:
+            out[part] = 0
         return out
 
 

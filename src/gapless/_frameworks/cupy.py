@@ -59,10 +59,7 @@ class CupyAdapter(Adapter):
 
     def unpack(self, block: Any, packing: Packing, zeros: Sequence[tuple[slice, ...]]) -> Any:
         # Each operation is a kernel of its own, so none is fused with the next.
-        values = packing.unpack(block, self.empty(block.shape, packing.dtype), cupy)
-        for part in zeros:
-            values[part] = 0
-        return values
+        return packing.unpack(block, self.empty(block.shape, packing.dtype), zeros, cupy)
 
     def snapshot(self, block: Any) -> Any:
         return block.copy(order="C")

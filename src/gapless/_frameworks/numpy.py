@@ -38,9 +38,7 @@ class NumpyAdapter(Adapter):
         return copy
 
     def unpack(self, block: Array, packing: Packing, zeros: Sequence[tuple[slice, ...]]) -> Array:
-        values: Array = packing.unpack(block, self.empty(block.shape, packing.dtype))
-        for part in zeros:
-            values[part] = 0
+        values: Array = packing.unpack(block, self.empty(block.shape, packing.dtype), zeros)
         return values
 
     def expose(self, block: Array) -> Any:

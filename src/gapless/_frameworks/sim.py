@@ -59,10 +59,7 @@ class SimAdapter(NumpyAdapter):
 
     def unpack(self, block: Array, packing: Packing, zeros: Sequence[tuple[slice, ...]]) -> Array:
         self._launch(block)
-        values = packing.unpack(block, np.empty(block.shape, packing.dtype))
-        for part in zeros:
-            values[part] = 0
-        return self.snapshot(values)
+        return self.snapshot(packing.unpack(block, np.empty(block.shape, packing.dtype), zeros))
 
     def compact(self, block: Array) -> Array:
         # What NumPy computed is not yet in the card's memory.
