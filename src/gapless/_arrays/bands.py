@@ -24,7 +24,7 @@ from gapless._core.dtypes import Array, Shape, native
 from gapless._core.sizes import MIB, round_up
 from gapless._devices.device import Device
 from gapless._devices.views import Host
-from gapless._formats.boxes import Box, intersection, lengths, whole_box, within
+from gapless._formats.boxes import Box, grid, intersection, lengths, whole_box, within
 from gapless._formats.parts import read_parts
 from gapless._formats.stored import StoredArray
 
@@ -44,8 +44,7 @@ class Band(StoredArray):
         self._source, self._box, self.served = source.stored, box, served
         self._piece = _piece(lengths(box), source.storage, self.dtype.itemsize)
         self._coding = Coding(_block(lengths(box), self._piece, plan), self.dtype)
-        sides = zip(lengths(box), self._coding.chunk, strict=True)
-        self._grid = tuple(-(-length // size) for length, size in sides)
+        self._grid = grid(lengths(box), self._coding.chunk)
         self._filling = threading.Lock()
         self._scratch: Scratch | None = None
 

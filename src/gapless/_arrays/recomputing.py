@@ -10,7 +10,8 @@ import numpy as np
 from gapless._arrays import targets
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut import symptoms
-from gapless._arrays.operands import Index, Operand
+from gapless._arrays.geometry import index_along
+from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import Output, Placement, Region, spanning
 from gapless._arrays.runner import Runner
 from gapless._core.dtypes import Array, Layout, Shape
@@ -88,7 +89,7 @@ class SavedWork:
         return f"dtype {result.dtype} against {saved.dtype}"
 
     def _has_saved_dtype(self, key: Any, result: Array) -> bool:
-        stored = self._drafts[key].storable(Layout(result.shape, result.dtype))
+        stored = self._drafts[key].format.storable(Layout(result.shape, result.dtype))
         return bool(np.can_cast(stored.dtype, self._arrays[key].dtype, "equiv"))
 
     def _computed(self, index: int) -> Results:
@@ -97,21 +98,20 @@ class SavedWork:
         return results
 
     def _saved(self, index: int) -> Results:
-        pairs = list(zip(self._call.plan.cuts, self._call.plan.chunk(index).extents, strict=True))
+        chunk = self._call.plan.chunk(index)
+        pairs = zip(chunk.plan.cuts, chunk.extents, strict=True)
         starts = tuple(cut.scaled(extent.start) for cut, extent in pairs)
-        lengths = [cut.scaled(extent.stop - extent.start) for cut, extent in pairs]
         return {
-            key: array[_part(array.ndim, self._axes[key], starts, lengths)]
+            key: array[spanning(array.ndim, self._axes[key], starts, chunk.scaled_sides)]
             for key, array in self._arrays.items()
         }
 
     def _inputs(self, index: int) -> Iterator[Array]:
         plan, device = self._call.plan, self._call.link.device
-        starts = tuple(extent.start for extent in plan.chunk(index).extents)
-        lengths = [extent.stop - extent.start for extent in plan.chunk(index).extents]
+        core = [slice(extent.start, extent.stop) for extent in plan.chunk(index).extents]
         for operand in self._call.inputs:
             if operand.dtype.kind in "biufc":
-                part = operand.read(_part(len(operand.shape), plan.axes, starts, lengths), device)
+                part = operand.read(index_along(len(operand.shape), plan.axes, core), device)
                 yield part if isinstance(part, np.ndarray) else device.stage(part)
 
 
@@ -135,7 +135,3 @@ class _OneResult(Output):
 
     def publish(self) -> Array:
         return self._array
-
-
-def _part(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> Index:
-    return spanning(ndim, tuple(axis % ndim for axis in axes), starts, lengths)

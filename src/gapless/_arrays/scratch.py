@@ -11,6 +11,7 @@ import numpy as np
 
 from gapless._core.dtypes import Array
 from gapless._core.sizes import MIB, format_size
+from gapless._formats.appender import write_at
 from gapless._formats.plain import close_with
 from gapless._output import space
 
@@ -40,10 +41,8 @@ class Scratch:
         file = self.files[which]
         if isinstance(file, np.ndarray):
             file[offset : offset + self._size] = data
-            return
-        while len(data):
-            done = os.pwrite(file.fileno(), data.data, offset)
-            data, offset = data[done:], offset + done
+        else:
+            write_at(file.fileno(), data, offset)
 
 
 def _with_room(beside: Sequence[Path], nbytes: int, purpose: str) -> Path:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import gapless as gl
 from gapless._bench.harness import Bench, Figure, Measure, repeating
 from gapless._core.dtypes import Array, Shape
 from gapless._core.sizes import MIB
+from gapless._devices import machine
 
 
 def unet(torch: Any, ndim: int, classes: int) -> Any:
@@ -208,7 +208,7 @@ def _watched(work: Workload, run: Callable[[], Any]) -> tuple[float, int, int]:
     on_card = work.bench.device.kind == "cuda"
 
     def look() -> None:
-        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE)
+        resident.append(machine.resident())
         time.sleep(0.02)
 
     if on_card:  # pragma: needs a GPU

@@ -134,12 +134,9 @@ class Draft:
         """Return a new array, which will be written in parts of shape `grain`."""
         from gapless._formats import table
 
-        layout = self.storable(layout)
+        layout = self.format.storable(layout)
         kind = table.for_draft(self.format, layout)
         return self.adopt(kind.create(self._next_path(), layout, grain, self.target))
-
-    def storable(self, layout: Layout) -> Layout:
-        return self.format.storable(layout)
 
     def start_afresh(self) -> None:
         """Claim the folder, and drop what an earlier run left in it."""
