@@ -44,7 +44,7 @@ class Operand:
             array.require_same_layout()
         self.array, self.name = array, name
         self.is_tensor = tensors.is_tensor(array)
-        self.host = _direct(array, name)
+        self.host: Host | None = _direct(array, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
         self._wrapped = _wrap(array, written) if self.host is None else None
         self.stored = array if isinstance(array, StoredArray) else self._wrapped
@@ -285,7 +285,7 @@ def _values(part: Any, name: str) -> Array:
     return tensors.as_array(part) if tensors.is_host_tensor(part) else np.asarray(part)
 
 
-def _direct(array: Any, name: str) -> Host | None:
+def _direct(array: Any, name: str) -> Array | None:
     # guard: masked-arrays-are-refused
     leaves.refuse_masked(array, name)
     if leaves.on_gpu(array) or hasattr(array, "__cuda_array_interface__"):
@@ -297,9 +297,6 @@ def _direct(array: Any, name: str) -> Host | None:
         return np.asarray(array)
     if tensors.is_host_tensor(array):
         return tensors.as_array(array)
-    span = getattr(array, "span", None)
-    if isinstance(span, FileSpan):
-        return span
     if not is_sliceable(array):
         raise TypeError(
             f"{name} is {show.repr(array)}, which is not an array. Pass something with shape, "

@@ -65,8 +65,6 @@ def make_plan(
     axes = [checks.integer("axis", one) for one in (axis if tiled else [axis])]
     if not axes:
         raise ValueError("axis=() cuts nothing. Pass an axis, or a tuple of axes for tiles.")
-    checks.choice("tail", tail, ("short", "pad"))
-    checks.choice("crop", crop, (True, False))
 
     def each(name: str, value: Any, read: Callable[[Any], T]) -> list[T]:
         if not (tiled and isinstance(value, tuple | list)):

@@ -4,14 +4,11 @@ import sys
 import time
 from typing import Any
 
-from gapless._core import checks
-
 _PATIENCE = 2.0  # seconds
 
 
 class Progress:
     def __init__(self, option: Any, verb: str, total: int) -> None:
-        checks.choice("progress", option, ("auto", True, False))
         self._verb, self._total, self._done = verb, total, 0
         self._forced = option is True
         self._due: float | None = None if option is False else time.monotonic()
