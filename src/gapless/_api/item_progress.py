@@ -15,14 +15,11 @@ class ItemProgress(Progress):
                 total = len(items)
         super().__init__(option, verb, total)
 
-    def _columns(self) -> tuple[Any, ...]:
+    def _open(self) -> None:
         from rich import progress
 
+        super()._open()
         name, bar, *_, remaining = self._bar.columns
         share = progress.TaskProgressColumn(show_speed=True)
-        return name, bar, share, progress.MofNCompleteColumn(), remaining
-
-    def _open(self) -> None:
-        super()._open()
-        self._bar.columns = self._columns()
+        self._bar.columns = name, bar, share, progress.MofNCompleteColumn(), remaining
         self._bar.refresh()

@@ -54,7 +54,7 @@ class ChunkedCall:
         self, fn: Any, arrays: Sequence[Any], options: MapOptions, settings: Settings
     ) -> None:
         checks.function("fn", fn)
-        self._fn, self.options, self.settings = fn, options, settings
+        self.fn, self.options, self.settings = fn, options, settings
         self.inputs = [
             Operand(array, f"array {number}")
             for number, array in enumerate(arrays)
@@ -76,10 +76,6 @@ class ChunkedCall:
         self._graphed: Callable[..., Any] | None = None
         self.grouping = Grouping(self.options, self.inputs, self.link)
         settings.memory = memory_budget(options.memory, self.link.device)
-
-    @property
-    def fn(self) -> Any:
-        return self._fn
 
     @property
     def constants(self) -> list[Any]:
@@ -174,20 +170,20 @@ class ChunkedCall:
 
     def apply(self, chunks: tuple[Any, ...]) -> Any:
         """Call `fn` on one item's chunks, with the whole arguments in their places."""
-        return refuse_skip("fn", call_with(self._fn, self._upload(), *chunks))
+        return refuse_skip("fn", call_with(self.fn, self._upload(), *chunks))
 
     def launch(self, chunks: tuple[Any, ...]) -> Any:
         """Do `apply` for the result's sake, by a graph if the option asks for one."""
         if not self.options.graph:
             return self.apply(chunks)
         if self._graphed is None:
-            bound = functools.partial(call_with, self._fn, self._upload())
+            bound = functools.partial(call_with, self.fn, self._upload())
             self._graphed = graphed(bound, self.link, True)
         return refuse_skip("fn", self._graphed(*chunks))
 
     def reach(self) -> list[Any]:
         """Return what `apply` could change: `fn`, and the whole arguments as it gets them."""
-        return [self._fn, *self._upload().values()]
+        return [self.fn, *self._upload().values()]
 
     def _upload(self) -> dict[int, Any]:
         if self._uploaded is None:

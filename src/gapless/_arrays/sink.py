@@ -93,7 +93,7 @@ class JoiningSink(Sink):
         # Most results are like the one before.
         if self._likes is not None and list(layouts.items()) == self._layouts:
             return self._likes
-        self._outputs_for(result, list(parts))
+        self._match_outputs(result, list(parts))
         out_axes, found = self._out_axes.of(list(parts)) if parts else {}, {}
         for key, layout in layouts.items():
             _, axes = described(self._maker, key, parts[key], layout, out_axes[key])
@@ -194,7 +194,7 @@ class JoiningSink(Sink):
     def _maker(self) -> str:
         return "after" if self._has_after else "fn" if self._cropping else "fn or finish"
 
-    def _outputs_for(self, result: Any, keys: list[Any]) -> dict[Any, Output]:
+    def _match_outputs(self, result: Any, keys: list[Any]) -> None:
         if self.outputs is None:
             self.outputs = {key: NewOutput(MemoryStore()) for key in keys}
         if set(keys) != set(self.outputs):
@@ -204,7 +204,6 @@ class JoiningSink(Sink):
             raise ValueError(f"{self._maker} returned {form(keys)}, but {other} {expected}. {fix}.")
         if self._form is None and result is not None:
             self._form = nests.map_leaves(lambda _: 0, result)
-        return self.outputs
 
     def _placement(
         self, index: int, chunk: Chunk, key: Any, layout: Layout, axes: Shape

@@ -75,11 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
     results = [_run_case(name, case, bench, console) for name, case in cases.items()]
     if arguments.json:
         about = {"version": __version__, "device": device.name, "card": device.description}
-        say(
-            json.dumps(
-                {**about, "cores": machine.cores(), "quick": quick, "cases": results}, indent=1
-            )
-        )
+        record = {**about, "cores": machine.cores(), "quick": quick, "cases": results}
+        say(json.dumps(record, indent=1, default=lambda number: number.item()))
     return int(any(result["status"] == "failed" for result in results))
 
 
@@ -148,11 +145,8 @@ def _record(row: Row, judged: bool) -> dict[str, Any]:
     if (figure := row.figure) is not None:
         record |= {"median": figure.median, "spread": figure.spread, "unit": figure.unit}
         record["samples"] = len(figure.samples)
-    measures = [
+    record["measures"] = [
         {**dataclasses.asdict(measure), "met": measure.met if judged else None}
         for measure in row.measures
     ]
-    return {
-        **record,
-        "measures": json.loads(json.dumps(measures, default=lambda number: number.item())),
-    }
+    return record

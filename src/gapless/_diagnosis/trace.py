@@ -8,7 +8,6 @@ import collections
 import os
 import sys
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from gapless._core import spans
@@ -63,19 +62,14 @@ class Trace:
         spans.observe = _observe
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _recording.remove(self)
         if not _recording:
             spans.observe = None
         for observer in self._observers.copy():
             if not any(observer in other._observers for other in _recording):
                 observer.close()
-        self._logs = self._read(wait=error is None)
+        self._logs = self._read(wait=kind is None)
         self._observers.clear()
 
     def report(self) -> "Report":

@@ -49,7 +49,7 @@ class Journal:
         self._call = json.loads(json.dumps(call))
         # Each folder has a copy, which goes if another call writes there. The first one counts.
         self._path, *self._copies = [draft.journal for draft in drafts]
-        self._done: tuple[range, ...] = ()
+        self.done: tuple[range, ...] = ()
         self._saved: tuple[range, ...] = ()
         self._found: tuple[range, ...] = ()
         self._saved_at = time.monotonic()
@@ -71,12 +71,12 @@ class Journal:
             raise self.refusal(f"its journal is damaged ({error})") from None
         for draft in self._drafts:
             draft.lasting = found is not None
-        self._found = self._done
+        self._found = self.done
         return found
 
     def forget(self) -> None:
         """Give up what `load` found. It goes when the first new result comes."""
-        self._done = self._saved = self._found = ()
+        self.done = self._saved = self._found = ()
         for draft in self._drafts:
             draft.lasting = False
 
@@ -84,7 +84,7 @@ class Journal:
         """Take back all that this run has recorded, because it cannot be trusted."""
         self._drafts[0].require_own()
         with self._saving:
-            self._done = self._found
+            self.done = self._found
             if not self._found:
                 self._saved = ()
                 self.discard()
@@ -97,19 +97,15 @@ class Journal:
             f"to start afresh.{other_way}"
         )
 
-    @property
-    def done(self) -> tuple[range, ...]:
-        return self._done
-
     def missing(self) -> list[range]:
         """Return the runs of chunks that are still to do."""
-        stops = [0, *(run.stop for run in self._done)]
-        starts = [*(run.start for run in self._done), self._count]
+        stops = [0, *(run.stop for run in self.done)]
+        starts = [*(run.start for run in self.done), self._count]
         return [range(a, b) for a, b in zip(stops, starts, strict=True) if a < b]
 
     def record(self, run: range) -> None:
         """Note that these chunks are written. Another process must have synced its own."""
-        self._done = _merged([*self._done, run])
+        self.done = _merged([*self.done, run])
         if self._clock.ident is None:
             self._clock.start()
         if self._failure is not None or time.monotonic() - self._saved_at > _MOST_LAG:
@@ -121,7 +117,7 @@ class Journal:
             # After a sync has failed, the next may succeed although the data is lost.
             if self._failure is not None:
                 raise self._failure
-            now, done = time.monotonic(), self._done
+            now, done = time.monotonic(), self.done
             if done != self._saved:
                 try:
                     self._write(done)
@@ -188,8 +184,8 @@ class Journal:
             raise refusal
         pairs = zip(self._drafts, record["drafts"], strict=True)
         addresses = [_address(draft, entry) for draft, entry in pairs]
-        self._done = self._saved = _merged([range(*run) for run in record["done"]])
-        if any(run.start < 0 or run.stop > self._count for run in self._done):
+        self.done = self._saved = _merged([range(*run) for run in record["done"]])
+        if any(run.start < 0 or run.stop > self._count for run in self.done):
             raise ValueError("it names chunks that there are not")
         for address in addresses if not self.missing() else ():
             address.format.recover(address.path)
