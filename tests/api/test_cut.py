@@ -302,6 +302,15 @@ def test_another_kernels_rounding_costs_no_comparison_of_whole_chunks(host, opti
     assert not examined
 
 
+@pytest.mark.parametrize("using", [None, "torch"])
+def test_nor_does_a_signal_that_is_cut_in_many_places(device, using, monkeypatch):
+    examined, x = [], X.reshape(-1)
+    monkeypatch.setattr(Joined, "examine", lambda self: examined.append(self))
+    y = run(lambda x: x * 2, x, step=8192, device=device, using=using)
+    assert np.array_equal(y, x * 2)
+    assert not examined
+
+
 def test_state_that_changes_before_a_second_look_is_left_alone(host, monkeypatch):
     monkeypatch.setattr(Download, "done", False)  # so the glance is read after the next chunk
     x, large = X.copy(), np.zeros((), int)

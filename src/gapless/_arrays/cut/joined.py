@@ -1,5 +1,7 @@
 """`map`'s comparison: the results of a chunk's parts are cropped and joined."""
 
+import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +18,17 @@ from gapless._arrays.cut.comparisons import (
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
-from gapless._arrays.cut.windows import Window
+from gapless._arrays.cut.windows import Pieces, Window
 from gapless._core import nests
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
+
+# A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
+_VALUES_AT_CUTS = 32
+_NEAR = 4096  # rows on each side of such a cut
+
+Reading = Callable[[list[Array], list[Array], list[Array]], Finding]
+"""Judges a glance, given the leaves of the chunk's result, of the windows', and the inputs."""
 
 
 class Joined(Comparison):
@@ -39,43 +48,68 @@ class Joined(Comparison):
         # At the array's end, rows behind the window would stand where `fn` should see none.
         self._one_shape = one_shape and all(self._aligned) and span.extent.high == span.cut.high
         self._whole: list[Array] = []
+        narrowest = min(math.prod(leaf.shape) // max(1, length) for leaf in sample.result.leaves)
+        self._cuts = -(-_VALUES_AT_CUTS // max(1, narrowest))
 
     def glance(self, place: int) -> Glance:
         span, width = self._span, self._rows_for(GLANCE)
         if not all(self._aligned):
             return self._glance_at_parts(place, span.width(min(width, LONGEST_GLANCE, place)))
-        ends = [(place, min(span.length, place + width))]
-        if ends[0][1] + span.cut.high >= span.length:
+        # guard: narrow-rows-get-many-cuts
+        scattered = span.scattered(place, width, self._cuts) if self._cuts > 1 else None
+        windows = [scattered or span.window(place, min(span.length, place + width))]
+        if not scattered and place + width + span.cut.high >= span.length:
             # That window ends with the chunk, and so tells nothing of what `fn` needs ahead.
-            ends.append((max(0, place - width), place))
-        own = self._glance_through(span.shifted if self._one_shape else span.window, ends)
+            windows.append(span.window(max(0, place - width), place))
+        filled = list(map(span.filled, windows))
 
         def second_look() -> Finding:
-            # In a chunk of the same shape the rows meet the same kernels.
-            # guard: second-look-replaces-the-other-rows
-            return self._glance_through(span.masked, ends).finding()
+            # In a chunk of the same shape the rows meet the same kernels. They move to its front,
+            # or a taper would pass, which is flat in the middle.
+            # guard: second-look-moves-the-rows
+            return self._glance_through(filled, place, self._read_glance).finding()
 
         def read(whole: list[Array], parts: list[Array], inputs: list[Array]) -> Finding:
-            finding = own.read(whole, parts, inputs)
+            finding = self._read_glance(whole, parts, inputs)
             # guard: gross-difference-gets-no-second-look
             slight = finding.fault and all(map(symptoms.are_close, whole, parts))
             return finding._replace(second_look=second_look) if slight else finding
 
-        return Glance(own.download, read)
+        return self._glance_through(filled if self._one_shape else windows, place, read)
 
-    def _glance_through(
-        self, place_window: Callable[[int, int], Window], ends: list[tuple[int, int]]
-    ) -> Glance:
+    def _glance_through(self, windows: list[Window], place: int, read: Reading) -> Glance:
+        if windows[0].pieces:
+            return self._glance_at_pieces(windows[0], place, read)
         span, theirs, ours = self._span, [], []
-        for start, stop in ends:
-            window = place_window(start, stop)
-            most = max(1, 4 * GLANCE // (stop - start))
+        for window in windows:
+            most = max(1, 4 * GLANCE // (window.core.stop - window.core.start))
             theirs += self._thinned(
                 self._cropped(self._sample.result, span.whole, window.core), most
             )
             ours += self._thinned(self._cropped(self._on(window), window), most)
-        arrays = [theirs, ours, self._inputs_near(ends[0][0])]
-        return Glance(self._trials.start_download(arrays), self._read_glance)
+        arrays = [theirs, ours, self._inputs_near(place)]
+        return Glance(self._trials.start_download(arrays), read)
+
+    def _glance_at_pieces(self, window: Window, place: int, read: Reading) -> Glance:
+        assert window.pieces is not None
+        span, trials, kept = self._span, self._trials, window.kept
+        count, period, rows = window.pieces.periods, *map(span.cut.scaled, window.pieces[1:])
+        cores = Pieces(count, period, kept.stop - kept.start)
+        among = slice(window.core.start, window.core.start + count * period)
+        pairs = zip(self._cropped(self._sample.result, span.whole, among), self._axes, strict=True)
+        theirs = [trials.picked(leaf, axis, cores) for leaf, axis in pairs]
+        pairs = zip(self._on(window).leaves, self._axes, strict=True)
+        ours = [take(leaf, axis, slice(count * rows)) for leaf, axis in pairs]
+        at = np.add.outer(np.arange(count) * rows, np.arange(kept.start, kept.stop)).reshape(-1)
+
+        def crop(whole: list[Array], joined: list[Array], inputs: list[Array]) -> Finding:
+            pairs = zip(joined, self._axes, strict=True)
+            parts = [array.take(at[at < array.shape[axis]], axis) for array, axis in pairs]
+            return read(whole, parts, inputs)
+
+        most = max(1, 4 * GLANCE // len(at))
+        arrays = [self._thinned(theirs, most), self._thinned(ours, most), self._inputs_near(place)]
+        return Glance(trials.start_download(arrays), crop)
 
     def _glance_at_parts(self, place: int, width: int) -> Glance:
         results = [self._thinned(r.leaves, GLANCE) for r in self._around(place, width)]
@@ -121,12 +155,55 @@ class Joined(Comparison):
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):
                     marks = self._if_tiny_windows_differ(whole, joined, inputs, place)
-                if marks is not None:
+                if marks is not None or self._drifts(leaf, place, inputs):
                     shown = symptoms.beyond_rounding(whole, joined, inputs)
                     return Finding(fault=(leaf, agreement.describe(whole, joined, shown)))
             if self._varies_near(whole, axis, place / span.length):
                 proven.add(leaf)
-        return Finding(frozenset(proven))
+        # guard: lucky-agreement-is-tried-on-other-rows
+        fault = self._fault_on_other_rows(place, inputs) if proven and self._cuts > 1 else None
+        return Finding(fault=fault) if fault else Finding(frozenset(proven))
+
+    def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
+        span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
+        if not all(self._aligned) or not agreement.epsilon(whole.dtype):
+            return False
+        # At the array's end, `fn` should see no rows behind the last.
+        window = span.shifted(place, max(place, span.length - span.cut.high + span.extent.high))
+        moved = self._trials.download(self._cropped(self._on(window), window)[leaf])
+        # guard: slight-drift-is-a-fault
+        return symptoms.drifts(whole, take(whole, axis, window.core), moved, inputs)
+
+    def _fault_on_other_rows(self, place: int, inputs: list[Array]) -> tuple[int, str] | None:
+        """Cut windows that start later at the same place, so that a period stays whole."""
+        span, trials = self._span, self._trials
+        if not all(self._aligned):
+            return None
+        with contextlib.suppress(Exception):  # `fn` may take only some lengths
+            if self.glance(span.places()[0]).finding().fault is None:
+                return None
+        starts, behind = span.moved(place, _NEAR, self._cuts)
+        window, at = span.shifted if self._one_shape else span.window, span.cut.scaled(place)
+        near = slice(max(0, at - _NEAR), None)
+
+        def rows(start: int, stop: int, part: slice) -> list[Array]:
+            one = window(start, stop)
+            return list(trials.download(self._cropped(self._on(one), one, part)))
+
+        wholes, joins = list[Any](), list[Any]()
+        try:
+            for start in starts:
+                cut, stop = start + place, start + place + behind
+                wholes.append(rows(start, stop, near))
+                joins.append(self._joined(rows(start, cut, near), rows(cut, stop, slice(None))))
+        except Exception:
+            return None
+        for leaf, axis in enumerate(self._axes if starts else ()):
+            a, b = (np.stack([one[leaf] for one in all_], -1) for all_ in (wholes, joins))
+            marks = symptoms.recurs(a, b, inputs, axis % (a.ndim - 1), at - near.start)
+            if marks is not None:
+                return leaf, agreement.describe(a, b, marks)
+        return None
 
     def agrees_after(self, after: Callable[[Any], Any]) -> bool:
         """Tell whether the chunk and its parts agree once `after` has had them."""

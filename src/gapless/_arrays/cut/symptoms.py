@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gapless._arrays.cut.trials import thinned
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 from gapless._frameworks.agreement import REDUCED_PRECISION
 
 # The share of the varied elements that rounding may flip: in one kernel, and between two.
 _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
-_GROSS = 2.0**-4
+_GROSS, _DRIFT = 2.0**-4, 2.0**-10
+_FITTED, _FEWEST_FITTED = 65_536, 32  # elements
 
 
 def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: int = 1) -> Array:
@@ -74,6 +76,39 @@ def follows_position(
     return marks if at_cut or _share(marks, whole) > _FLIPS_ACROSS_KERNELS else None
 
 
+def recurs(
+    whole: Array, parts: Array, inputs: Sequence[Array], axis: int, place: int
+) -> Array | None:
+    """Mark what a cut has changed in several trials, which are stacked along the last axis."""
+    marks = beyond_rounding(whole, parts, inputs)
+    at_cut = np.moveaxis(marks, axis, 0)[max(0, place - 2) : place + 2]
+    # In so many trials, rounding may flip one element that happens to lie there.
+    if np.count_nonzero(at_cut) < 2:
+        return None
+    if _gathers(marks, axis, place):
+        return marks
+    return follows_position(whole, parts, inputs, axis, place)
+
+
+def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> bool:
+    """Tell whether a part got another gain or offset by moving within a chunk of the same shape.
+
+    That adds up over the array, however slight it is in a chunk. Rounding goes either way.
+    """
+    a, b, every = (
+        agreement.numbers(thinned(array, _FITTED)).reshape(-1) * np.ones(1)
+        for array in (part, moved, whole)
+    )
+    finite = np.isfinite(a) & np.isfinite(b)
+    a, b, every = a[finite], b[finite], every[np.isfinite(every)]
+    if len(a) < _FEWEST_FITTED or not every.any():
+        return False
+    terms = np.stack([np.ones(len(a)), (a + b) / _rms(every)], 1)
+    explained = _rms(terms @ np.linalg.lstsq(terms, a - b, rcond=None)[0])
+    least = max(_DRIFT, 4 * agreement.epsilon(whole.dtype)) * _rms(every)
+    return explained > max(0.9 * _rms(a - b), least + _noise(every - every.mean(), inputs))
+
+
 def are_close(whole: Array, parts: Array) -> bool:
     """Tell whether the rounding of another kernel could explain every difference."""
     relative = _across_kernels(whole) if agreement.epsilon(whole.dtype) else 0.0
@@ -112,6 +147,10 @@ def lies_between(whole: Array, first: Array, second: Array, combined: Array) -> 
         return False
     gap = np.sum(agreement.distance(first, second))
     return bool(gap / 7 < np.sum(agreement.distance(whole, combined)) <= gap)
+
+
+def _rms(values: Array) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(len(values))
 
 
 def _across_kernels(result: Array) -> float:

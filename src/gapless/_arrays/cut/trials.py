@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gapless._arrays.cut.windows import Span, Window
+from gapless._arrays.cut.windows import Pieces, Span, Window
 from gapless._arrays.download import Download, as_array
 from gapless._arrays.geometry import Chunk, index_along
 from gapless._core import nests
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 
 
 class Trials:
-    """Uses only slices, `concatenate` and bytes, which every framework has for every dtype."""
+    """Uses only slices, `reshape`, `concatenate` and bytes, which work for every dtype."""
 
     def __init__(
         self, link: Link, apply: Callable[[Any], Any], merge: Callable[[Any, Any], Any] | None,
@@ -99,6 +99,13 @@ class Trials:
     def join(self, axis: int, *blocks: Any) -> Any:
         return self.link.xp.concatenate([self._operand(block) for block in blocks], axis=axis)
 
+    def picked(self, block: Any, axis: int, pieces: Pieces) -> Any:
+        shape, axis = tuple(block.shape), axis % len(block.shape)
+        before, behind = shape[:axis], shape[axis + 1 :]
+        apart = self._operand(block).reshape((*before, pieces.periods, pieces.period, *behind))
+        kept = take(apart, axis + 1, slice(pieces.rows))
+        return kept.reshape((*before, pieces.periods * pieces.rows, *behind))
+
     def combine(self, first: Result, second: Result) -> Result:
         merge = self._merge
         assert merge is not None
@@ -130,6 +137,8 @@ class Trials:
 
     def _window(self, block: Any, axis: int, window: Window) -> Any:
         rows = take(block, axis, window.rows)
+        if window.pieces:
+            rows = self.picked(rows, axis, window.pieces)
         if not (window.front or window.back):
             return rows
         rows, xp = self._operand(rows), self.link.xp

@@ -11,6 +11,14 @@ from gapless._core.dtypes import Array
 _MOST_PLACES = 8
 
 
+class Pieces(NamedTuple):
+    """Of each of so many `periods`, one after the other, the first rows."""
+
+    periods: int
+    period: int
+    rows: int
+
+
 class Window(NamedTuple):
     """A part of a chunk's core along one axis, as a chunk of its own."""
 
@@ -23,6 +31,8 @@ class Window(NamedTuple):
     front: int = 0
     """Copies of the first row that go before the rows, to give the window the chunk's shape."""
     back: int = 0
+    pieces: Pieces | None = None
+    """The only ones of `rows` that `fn` gets, joined."""
 
 
 class Span:
@@ -46,8 +56,43 @@ class Span:
 
     def shifted(self, start: int, stop: int) -> Window:
         """Return the window at the front of a chunk of the usual shape."""
-        window = self.window(start, stop)
-        return window._replace(back=self.extent.length - (window.rows.stop - window.rows.start))
+        return self.filled(self.window(start, stop))
+
+    def filled(self, window: Window) -> Window:
+        rows, pieces = window.rows, window.pieces
+        given = pieces.periods * pieces.rows if pieces else rows.stop - rows.start
+        return window._replace(back=self.extent.length - given)
+
+    def scattered(self, start: int, most: int, count: int) -> Window | None:
+        """Return up to `count` short windows as one, with gaps between them, if two fit.
+
+        Their cores hold about `most` rows in all. `core` and `kept` are those of the first.
+        """
+        cut, room = self.cut, self.length - start
+        first = self.extent.low + start - cut.low
+        longest = min(most, room // 2) // count
+        size = next((grain for grain in self._grains() if grain <= longest), cut.unit)
+        rows = cut.low + size + cut.high
+        period = (rows // size + 1) * size
+        count = min(count, room // period)
+        if first < 0 or count < 2:
+            return None
+        return self.window(start, start + size)._replace(
+            rows=slice(first, first + count * period), pieces=Pieces(count, period, rows)
+        )
+
+    def moved(self, place: int, most: int, count: int) -> tuple[range, int]:
+        """Return `count` starts for windows that are cut at `place`, and their length behind it.
+
+        That length has no likely period, so an `fn` that takes only whole periods refuses it.
+        """
+        unit = self.cut.unit
+        first = self.cut.low // unit + 1  # with less of a halo, its rows would lie elsewhere
+        room = (self.length - place - self.cut.high) // unit - first
+        behind = _plain_count(min(most // unit, room // 2))
+        step = max(1, (room - behind) // count)
+        starts = range(first * unit, (first + room - behind + 1) * unit, step * unit)
+        return starts[:count], behind * unit
 
     def masked(self, start: int, stop: int) -> Window:
         """Return the window where it lies in the chunk, with all other rows replaced."""

@@ -1,0 +1,114 @@
+"""Dependences on the cut that one comparison may miss, and right functions that resemble them."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from api.test_cut import run
+from scipy import ndimage, signal
+
+import gapless as gl
+from gapless._arrays.cut.joined import Joined
+
+pytestmark = pytest.mark.parametrize("where", ["cpu", "sim"])
+
+
+def noise(shape, seed=0):
+    return np.random.default_rng(seed).random(shape, "f4")
+
+
+def highest(x, size=3):
+    return ndimage.maximum_filter1d(x, size, axis=0)
+
+
+BY_LUCK = {
+    "maximum": (highest, 0),
+    "median": (lambda x: ndimage.median_filter(x, 3), 0),
+    "short halo": (lambda x: highest(x, 7), 2),
+    "rising": (lambda x: np.diff(x, prepend=x[:1]) > 0, 0),
+    "peaks": (lambda x: x == highest(x), 0),
+    "record so far": (np.maximum.accumulate, 0),
+}
+
+
+@pytest.mark.parametrize("name", BY_LUCK)
+def test_a_filter_of_a_signal_does_not_pass_by_luck(where, name):
+    fn, halo = BY_LUCK[name]
+    for seed in range(8):
+        with pytest.raises(gl.CutError):
+            run(fn, noise(20_000, seed), step=6000, halo=halo, device=where)
+
+
+def test_nor_does_a_filter_of_one_score_for_each_frame(where):
+    for seed in range(8):
+        frames = noise((400, 128, 128), seed)
+        with pytest.raises(gl.CutError):
+            run(lambda x: highest(x.mean((1, 2))), frames, step=180, device=where)
+
+
+BY_POSITION = {
+    "hann": lambda x, t: x * np.hanning(len(x)).reshape(t.shape),
+    "ramp": lambda x, t: x * (1 + 0.05 * t / len(x)),
+    "bleaching": lambda x, t: x * np.exp(0.02 * t / len(x)),
+    "baseline": lambda x, t: x + 0.02 * t / len(x) * np.ceil(x.max()),
+}
+SHAPES = {"frames": (150, 128, 128), "rows": (6000, 64), "signal": (40_000,)}
+
+
+@pytest.mark.parametrize("pedestal", [0, 1000])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", BY_POSITION)
+def test_a_dependence_on_position_is_refused(where, name, shape, pedestal):
+    def fn(x):
+        t = np.arange(len(x), dtype="f4").reshape(-1, *[1] * (x.ndim - 1))
+        return BY_POSITION[name](x, t).astype("f4")
+
+    x = noise(SHAPES[shape]) + pedestal
+    with pytest.raises(gl.CutError):
+        run(fn, x, step=len(x) // 2 - 15, device=where)
+
+
+def in_blocks(x, block):
+    return np.concatenate([highest(x[at : at + block]) for at in range(0, len(x), block)])
+
+
+def by_fft(x):
+    return signal.fftconvolve(x, np.array([-1, 2, -1], "f4"), "same")
+
+
+RIGHT = {
+    "filter": (lambda x: highest(x, 7), {"halo": 3}),
+    "one-sided": (lambda x: np.diff(x, prepend=x[:1]) > 0, {"halo": (1, 0)}),
+    "padded": (lambda x: x > 0.5, {"tail": "pad"}),
+    "consumed halo": (lambda x: x[2:] > x[:-2], {"halo": 1, "crop": False}),
+    "halved": (lambda x: np.maximum(x[::2], x[1::2]), {"scale": Fraction(1, 2)}),
+    "doubled": (lambda x: highest(x).repeat(2), {"scale": 2, "halo": 1}),
+    "two leaves": (lambda x: (x > 0.5, np.outer(x, np.arange(100))), {}),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_function_of_a_signal_needs_only_a_glance(where, name, monkeypatch):
+    examined = []
+    monkeypatch.setattr(Joined, "examine", lambda self: examined.append(self))
+    (fn, options), x = RIGHT[name], noise(20_000)
+    np.testing.assert_equal(run(fn, x, step=6000, device=where, **options), fn(x))
+    assert not examined
+
+
+@pytest.mark.parametrize("block", [3, 16, 1000, 3000])
+def test_a_filter_within_blocks_that_divide_the_chunk_is_not_refused(where, block):
+    for seed in range(4):
+        x = noise(24_000, seed)
+        y = run(lambda x: in_blocks(x, block), x, step=6000, device=where)
+        np.testing.assert_equal(y, in_blocks(x, block))
+
+
+@pytest.mark.parametrize("step", [256, 6000])
+@pytest.mark.parametrize("pedestal", [1, 100])
+def test_rounding_in_a_signal_is_not_taken_for_the_cut(where, step, pedestal):
+    for seed in range(8):
+        x = noise(3 * step, seed) + pedestal
+        for fn in (by_fft, lambda x: by_fft(x) > 0.1):
+            y = run(fn, x, step=step, halo=1, device=where)
+            assert np.isclose(y.astype("f4"), fn(x), atol=1e-3).mean() > 0.99
