@@ -13,6 +13,8 @@ namespace {
 using namespace nb::literals;
 using MoverRef = Ref<Mover>;
 
+constexpr double stopping_grace = 1;  // seconds, with the GIL. The pieces under way take far less.
+
 // Jobs that were dropped before their end. The GIL guards the list, and it outlives the
 // interpreter.
 auto& orphans = *new std::vector<std::pair<JobPtr, nb::object>>;
@@ -21,6 +23,15 @@ auto& orphans = *new std::vector<std::pair<JobPtr, nb::object>>;
 struct Latch : Job {
   void cancel() override { finish(); }
 };
+
+// Ctrl-C can come between the start of a job and Python's noting it, and then nobody else waits.
+void stop(const JobPtr& job) {
+  job->cancel();
+  if (!job->borrows || job->done()) return;
+  auto ended = std::make_shared<Wakeup>(0, 0);
+  // guard: dropped-job-is-waited-for
+  if (!ended->watch(job)) ended->wait(stopping_grace);
+}
 
 // Makes sure that a dropped job's objects may go. Returns false if that is not yet known.
 bool let_go(Job& job, nb::object& keep) {
@@ -59,7 +70,9 @@ std::optional<Transfer> copy_beside(ContextRef& context, Route route, const Owne
   if (!bytes || !context.ptr->is_pinned(Alias::resolve(bytes), host.view.size())) return {};
   // guard: direct-copy-waits-for-gate
   Event(context.ptr, handle(stream)).order_before(handle(own));
-  return copy_pinned(context, route, host.owner, device, own, keep, timed);
+  Transfer transfer = copy_pinned(context, route, host.owner, device, own, keep, timed);
+  transfer.job->borrows = true;
+  return transfer;
 }
 
 // Stands for a copy that the driver has made by now, in a trace.
@@ -116,7 +129,7 @@ Transfer::Transfer(JobPtr job, nb::object keep) : job(std::move(job)), keep_(std
 
 Transfer::~Transfer() {
   if (!job) return;
-  if (!job->fork_guard.inherited()) job->cancel();
+  if (!job->fork_guard.inherited()) stop(job);
   if (!let_go(*job, keep_)) orphans.emplace_back(std::move(job), std::move(keep_));
 }
 

@@ -30,6 +30,7 @@ class Job {
   bool failed();
 
   std::size_t size = 0;
+  bool borrows = false;  // memory that the caller may unmap or reuse, however it is kept alive
   double started = 0, finished = 0;   // on the host's clock
   std::atomic<bool> stranded{false};  // the device may still use the memory: leak it
   const ForkGuard fork_guard;

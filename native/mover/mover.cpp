@@ -32,7 +32,7 @@ bool erase(Queue& queue, const Task& task) {
 
 struct Mover::Task : Job {
   Task(Move move, std::weak_ptr<Mover> mover) : move(std::move(move)), mover(std::move(mover)) {
-    size = this->move.host.size();
+    size = this->move.host.size(), borrows = true;
   }
   void cancel() override {
     if (fork_guard.inherited() || done()) return;

@@ -87,9 +87,14 @@ class Device:
 
     def copy(self, target: Host, source: Host) -> None:
         transfer = self.start_copy(target, source)
-        if transfer is not None:
+        if transfer is None:
+            return
+        try:
             # guard: host-copy-is-waited-for
             waiting.finish(transfer)
+        except KeyboardInterrupt:  # which may have come before the wait began
+            waiting.cancel([transfer])
+            raise
 
     def stage(self, source: Host) -> Array:
         """Return a C-contiguous copy in native byte order, in a buffer from the pool."""

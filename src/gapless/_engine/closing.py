@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Protocol
@@ -42,6 +43,14 @@ def join(threads: Iterable[WorkerThread], sink: Sink, interrupted: bool) -> None
         # guard: stuck-reader-is-left-behind
         while thread.stage == "write" and not sink.flushing and thread.is_alive():
             thread.join(_INTERRUPT_GRACE)
+
+
+def drop_locals(interrupt: BaseException) -> None:
+    """Ctrl-C may find a transfer in no queue yet. Once its traceback lets go of it, it stops."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("gapless."):
+            with contextlib.suppress(RuntimeError):  # it still runs
+                frame.clear()
 
 
 def _note_fork() -> None:

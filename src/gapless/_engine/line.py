@@ -131,9 +131,12 @@ class Line:
                 self.intake.source.require_finished()
             self._driver = None
         except BaseException as error:
-            self._driver = None
+            self._driver, interrupted = None, isinstance(error, KeyboardInterrupt)
             # guard: error-closes-line
-            self._end(wakeup, interrupted=isinstance(error, KeyboardInterrupt))
+            self._end(wakeup, interrupted)
+            if interrupted:
+                # guard: traceback-holds-no-transfer
+                closing.drop_locals(error)
             raise
         if item is END or self._state.closed:
             self._end(wakeup, interrupted=False)
@@ -230,7 +233,9 @@ class Line:
                 if item.coded:
                     item.needs.extend(transfer for _, transfer in item.transfers)
                     self._undecoded.append(item)
-            uploading.append(arrived.popleft())
+            # In this order Ctrl-C finds it in a queue, so that closing stops its transfers.
+            uploading.append(item)
+            del arrived[0]
         return None
 
     def _decode(self) -> None:
@@ -282,7 +287,8 @@ class Line:
                 credits.note_waiting_launch()
             if item.nbytes > credits.heaviest:
                 credits.weigh(item.nbytes)
-        self._launched.append(uploading.popleft())
+        self._launched.append(item)
+        del uploading[0]
         if item.error is not None:
             self._link.diagnose(item.error)
         elif item.value is not SKIP:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -355,11 +355,11 @@ class Link:
     def put(self, value: Any, meanwhile: Callable[[], object] | None = None) -> Any:
         """Upload a value and wait for it."""
         item = Item(0, value, link=self)
-        self.upload(item)
-        if meanwhile is not None:
-            meanwhile()
         # guard: put-waits
-        waiting.finish(*(transfer for _, transfer in item.transfers))
+        with _carried(item):
+            self.upload(item)
+            if meanwhile is not None:
+                meanwhile()
         if item.coded:
             self.decode(item)
             # guard: put-waits-for-decoders-status
@@ -370,9 +370,9 @@ class Link:
     def get(self, result: Any) -> Any:
         """Download a value and wait for it."""
         item = Item(0, None)
-        self.download(item, result)
         # guard: get-waits
-        waiting.finish(*(transfer for _, transfer in item.transfers))
+        with _carried(item):
+            self.download(item, result)
         return self.present(item.value)
 
     def carry_up(self, array: Array) -> Any:
@@ -389,12 +389,24 @@ class Link:
         array = np.empty(*layout) if out is None else out
         if (array.shape, array.dtype) != layout:
             return None
-        landed = self._download(item, block, array)
         # guard: one-chunks-download-is-waited-for
-        waiting.finish(*(transfer for _, transfer in item.transfers))
+        with _carried(item):
+            landed = self._download(item, block, array)
         if landed is not array:
             self.device.copy(array, landed)
         return array
 
     def diagnose(self, error: BaseException) -> None:
         """Raise at once if `error` means that the device has failed, so no item can finish."""
+
+
+@contextlib.contextmanager
+def _carried(item: Item) -> Iterator[None]:
+    """Wait for the transfers that the block starts, and stop them if anything is raised."""
+    try:
+        yield
+        waiting.finish(*(transfer for _, transfer in item.transfers))
+    except BaseException:
+        # guard: transfers-outside-the-line-are-stopped
+        waiting.cancel(transfer for _, transfer in item.transfers)
+        raise
