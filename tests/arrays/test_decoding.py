@@ -394,3 +394,10 @@ def test_a_run_resumes_with_the_journals_chunk(files, tmp_path, memory):
         options["memory"] = None
     assert_same(gl.map(fn, x, out=out, resume="unchecked", **options)[...], COUNTS + 1)
     assert starts == [8]
+
+
+def test_every_temporary_file_is_closed_with_its_band(tmp_path):
+    blocks = scratch.Scratch(16, 32 << 20, [tmp_path], "x")
+    files = blocks.files
+    del blocks
+    assert [file.closed for file in files] == [True] * 16

@@ -21,13 +21,13 @@ from gapless._formats.locations import Location, inode
 from gapless._formats.stored import Box, StoredArray, changed
 from gapless._formats.versions import version
 
-_closers: dict[weakref.ref[Any], weakref.ref[Any]] = {}
+_closers: dict[weakref.ref[Any], list[weakref.ref[Any]]] = {}
 
 
 def close_with(owner: object, file: AbstractContextManager[Any]) -> None:
     """Like `weakref.finalize`, but it runs no Python code, which would swallow a Ctrl-C."""
     close: Any = file.__exit__
-    _closers[weakref.ref(owner, _closers.pop)] = weakref.ref(owner, close)
+    _closers.setdefault(weakref.ref(owner, _closers.pop), []).append(weakref.ref(owner, close))
 
 
 class FileArray(StoredArray):
