@@ -46,6 +46,33 @@ def test_nor_does_a_filter_of_one_score_for_each_frame(where):
             run(lambda x: highest(x.mean((1, 2))), frames, step=180, device=where)
 
 
+EVENTS = {
+    "selected peaks": (gl.map, lambda x: x[x == highest(x)]),
+    "counted peaks": (gl.reduce, lambda x: (x == highest(x)).sum()),
+    "crossings": (gl.reduce, lambda x: np.count_nonzero((x[1:] > 0.5) & (x[:-1] <= 0.5))),
+}
+
+
+@pytest.mark.parametrize("name", EVENTS)
+def test_nor_do_events_of_which_a_cut_loses_one_now_and_then(where, name):
+    verb, fn = EVENTS[name]
+    for seed in range(8):
+        with pytest.raises(gl.CutError):
+            run(fn, noise(60_000, seed), verb=verb, step=32_768, device=where)
+
+
+@pytest.mark.parametrize("block", [1, 3, 16, 1000, 3000])
+def test_events_within_blocks_that_divide_the_chunk_are_not_refused(where, block):
+    def peaks(x):
+        return x == in_blocks(x, block) if block > 1 else x > 0.5
+
+    x = noise(24_000)
+    assert run(lambda x: peaks(x).sum(), x, verb=gl.reduce, step=6000, device=where) == sum(
+        peaks(x)
+    )
+    np.testing.assert_equal(run(lambda x: x[peaks(x)], x, step=6000, device=where), x[peaks(x)])
+
+
 BY_POSITION = {
     "hann": lambda x, t: x * np.hanning(len(x)).reshape(t.shape),
     "ramp": lambda x, t: x * (1 + 0.05 * t / len(x)),

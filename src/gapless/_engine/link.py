@@ -405,6 +405,7 @@ def _carried(item: Item) -> Iterator[None]:
     """Wait for the transfers that the block starts, and stop them if anything is raised."""
     try:
         yield
+        # guard: transfers-outside-the-line-are-waited-for
         waiting.finish(*(transfer for _, transfer in item.transfers))
     except BaseException:
         # guard: transfers-outside-the-line-are-stopped

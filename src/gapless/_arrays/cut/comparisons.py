@@ -6,6 +6,7 @@ chunk examined in full, and only that can refuse a call.
 
 import abc
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -22,12 +23,17 @@ T = TypeVar("T")
 GLANCE = 16_384
 LONGEST_GLANCE, TINY = 1024, 64  # rows
 EDGE = 4  # rows of input on each side of a glance's cut, which must vary
+# A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
+VALUES_AT_CUTS = 32
+
+Results = tuple[Result, Result, Result]  # of a window, and of its two parts
+Fault = tuple[int, str]
 
 
 class Finding(NamedTuple):
     proven: frozenset[int] = frozenset()
     """The result's leaves that agreed, where a dependence on the cut would have shown."""
-    fault: tuple[int, str] | None = None
+    fault: Fault | None = None
     """A leaf that differed, and how."""
     second_look: Callable[[], "Finding"] | None = None
     """Calls `fn` again, where a glance's fault may be only the rounding of another kernel."""
@@ -45,7 +51,8 @@ class Comparison(abc.ABC):
     def __init__(self, trials: Trials, sample: Sample, number: int) -> None:
         self._trials, self._sample, self._number = trials, sample, number
         self._span = sample.span(number)
-        self._axis = self._span.cut.axis
+        self._axis = axis = self._span.cut.axis
+        self._row_size = sum(math.prod(b.shape) // max(1, b.shape[axis]) for b in sample.inputs)
 
     @abc.abstractmethod
     def glance(self, place: int) -> Glance: ...
@@ -56,6 +63,14 @@ class Comparison(abc.ABC):
     @abc.abstractmethod
     def _compare(self, place: int) -> Finding:
         """Compare the chunk with its two parts."""
+
+    @property
+    @abc.abstractmethod
+    def _counts(self) -> bool:
+        """Whether the result may count or select events, of which a cut loses one now and then."""
+
+    @abc.abstractmethod
+    def _miscount(self, results: Results) -> Fault | None: ...
 
     def examine(self) -> Finding:
         """Return a fault only if there is one wherever `fn` lets it be cut."""
@@ -79,7 +94,37 @@ class Comparison(abc.ABC):
                 found = self._compare(place)
             except Exception:
                 continue  # `fn` may take only some lengths
+            # guard: count-is-tried-on-other-rows
+            if found.fault is None and (fault := self._miscount_on_other_rows(place)):
+                found = Finding(fault=fault)
             yield found
+
+    @property
+    def _counts_by_luck(self) -> bool:
+        return self._counts and self._row_size < VALUES_AT_CUTS
+
+    def _interleaved(self, place: int) -> Results | None:
+        """Return the results of a window and of two parts with many seams, where that is needed."""
+        # guard: count-gets-many-cuts
+        if not self._counts_by_luck:
+            return None
+        if windows := self._span.interleaved(place, self._rows_for(GLANCE)):
+            with contextlib.suppress(Exception):  # `fn` may take only some lengths
+                return self._on(windows[0]), self._on(windows[1]), self._on(windows[2])
+        return None
+
+    def _miscount_on_other_rows(self, place: int) -> Fault | None:
+        """Rounding explains none in tiny windows, and a period none in those cut at `place`."""
+
+        def twice(place: int) -> Fault | None:
+            windows = self._span.moved(place, TINY, VALUES_AT_CUTS)
+            faults = filter(None, (self._miscount(self._in_parts(*ends)) for ends in windows))
+            return next(itertools.islice(faults, 1, None), None)
+
+        try:
+            return twice(self._span.width(TINY)) and twice(place) if self._counts_by_luck else None
+        except Exception:
+            return None  # `fn` may take only some lengths
 
     def _is_random(self) -> bool:
         trials, sample = self._trials, self._sample
@@ -95,9 +140,8 @@ class Comparison(abc.ABC):
         return self._trials.on(self._sample, self._number, window)
 
     def _rows_for(self, elements: int) -> int:
-        row = sum(math.prod(b.shape) // max(1, b.shape[self._axis]) for b in self._sample.inputs)
         unit = self._span.cut.unit
-        return max(1, elements // max(1, row) // unit) * unit
+        return max(1, elements // max(1, self._row_size) // unit) * unit
 
     def _inputs_near(self, place: int) -> list[Any]:
         middle = self._span.extent.low + place
@@ -110,13 +154,15 @@ class Comparison(abc.ABC):
         some = [thinned(block, 16 * GLANCE) for block in self._sample.inputs]
         return list(self._trials.download(some))
 
-    def _around(self, place: int, width: int, ahead: int = 1) -> tuple[Result, Result, Result]:
+    def _around(self, place: int, width: int, ahead: int = 1) -> Results:
         """Return the results of a window around a place, and of its two parts.
 
         The second part is `ahead` times as long as the first.
         """
         width = min(width, place)
-        start, stop = place - width, min(self._span.length, place + ahead * width)
+        return self._in_parts(place - width, place, min(self._span.length, place + ahead * width))
+
+    def _in_parts(self, start: int, place: int, stop: int) -> Results:
         whole, first, second = (
             self._on(self._span.window(*ends))
             for ends in ((start, stop), (start, place), (place, stop))

@@ -12,15 +12,16 @@ from gapless._arrays.cut.comparisons import (
     LONGEST_GLANCE,
     TINY,
     Comparison,
+    Fault,
     Finding,
     Glance,
+    Results,
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.download import as_array
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
-
-Results = tuple[Result, Result, Result]  # of a window, and of its two parts
 
 
 class Half(NamedTuple):
@@ -47,10 +48,14 @@ class Folded(Comparison):
     def glance(self, place: int) -> Glance:
         width = self._span.width(min(self._rows_for(GLANCE), LONGEST_GLANCE, place))
         results = self._with_total(self._around(place, width, ahead=3))
+        if mixed := self._interleaved(place):
+            results += mixed[0], self._trials.combine(*mixed[1:])
         arrays = [[thinned(leaf, GLANCE) for leaf in result.leaves] for result in results]
 
         def read(arrays: list[list[Array]], inputs: list[Array]) -> Finding:
-            leaves = [Totals(*leaf) for leaf in zip(*arrays, strict=True)]
+            if mixed and (fault := _unequal_count(*arrays[4:])):
+                return Finding(fault=fault)
+            leaves = [Totals(*leaf) for leaf in zip(*arrays[:4], strict=True)]
             return self._finding(leaves, lambda _, t: _rounding_marks(t, inputs, 4 * width))
 
         return Glance(self._trials.start_download([arrays, self._inputs_near(place)]), read)
@@ -72,6 +77,15 @@ class Folded(Comparison):
         if finding.fault and self._is_random():
             raise NoTrial
         return finding
+
+    @property
+    def _counts(self) -> bool:
+        layouts = map(self._trials.link.layout_of, map(as_array, self._sample.result.leaves))
+        return self._adds and any(layout and layout.dtype.kind in "iu" for layout in layouts)
+
+    def _miscount(self, results: Results) -> Fault | None:
+        total = self._trials.combine(*results[1:])
+        return _unequal_count(*self._trials.download([results[0].leaves, total.leaves]))
 
     def _places(self) -> list[int]:
         span = self._span
@@ -148,3 +162,10 @@ class Folded(Comparison):
 
 def _rounding_marks(totals: Totals, inputs: list[Array], rows: int) -> Array:
     return symptoms.beyond_rounding(totals.whole, totals.combined, inputs, rows)
+
+
+def _unequal_count(whole: list[Array], combined: list[Array]) -> Fault | None:
+    for leaf, (a, b) in enumerate(zip(whole, combined, strict=True)):
+        if a.dtype.kind in "iu" and a.shape == b.shape and (marks := a != b).any():
+            return leaf, agreement.describe(a, b, np.asarray(marks))
+    return None

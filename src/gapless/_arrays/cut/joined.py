@@ -1,8 +1,7 @@
 """`map`'s comparison: the results of a chunk's parts are cropped and joined."""
 
 import contextlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,123 +9,23 @@ import numpy as np
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.comparisons import (
     EDGE,
-    GLANCE,
-    LONGEST_GLANCE,
-    Comparison,
+    Fault,
     Finding,
-    Glance,
     shapes,
 )
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
-from gapless._arrays.cut.windows import Pieces, Window
+from gapless._arrays.cut.joined_glances import JoinedGlances
+from gapless._arrays.cut.trials import take
+from gapless._arrays.cut.windows import Window
 from gapless._core import nests
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
-# A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
-_VALUES_AT_CUTS = 32
-_NEAR = 4096  # rows on each side of such a cut
-
-Reading = Callable[[list[Array], list[Array], list[Array]], Finding]
-"""Judges a glance, given the leaves of the chunk's result, of the windows', and the inputs."""
+_NEAR = 4096  # rows on each side of a cut that is tried on other rows
 
 
-class Joined(Comparison):
-    """For `map`. `axes` has, for each leaf, the axis along which it is joined."""
-
-    def __init__(
-        self, trials: Trials, sample: Sample, number: int, axes: Sequence[int], one_shape: bool
-    ) -> None:
-        super().__init__(trials, sample, number)
-        span, plan = self._span, sample.chunk.plan
-        self._axes, self._trims = axes, plan.trims
-        length = span.cut.trim(span.extent, plan.crop).length
-        pairs = zip(sample.result.leaves, axes, strict=True)
-        self._aligned = [leaf.shape[axis] == length for leaf, axis in pairs]
-        if plan.trims and not all(self._aligned):
-            raise NoTrial  # the sink says why it cannot be cropped
-        # At the array's end, rows behind the window would stand where `fn` should see none.
-        self._one_shape = one_shape and all(self._aligned) and span.extent.high == span.cut.high
-        self._whole: list[Array] = []
-        narrowest = min(math.prod(leaf.shape) // max(1, length) for leaf in sample.result.leaves)
-        self._cuts = -(-_VALUES_AT_CUTS // max(1, narrowest))
-
-    def glance(self, place: int) -> Glance:
-        span, width = self._span, self._rows_for(GLANCE)
-        if not all(self._aligned):
-            return self._glance_at_parts(place, span.width(min(width, LONGEST_GLANCE, place)))
-        # guard: narrow-rows-get-many-cuts
-        scattered = span.scattered(place, width, self._cuts) if self._cuts > 1 else None
-        windows = [scattered or span.window(place, min(span.length, place + width))]
-        if not scattered and place + width + span.cut.high >= span.length:
-            # That window ends with the chunk, and so tells nothing of what `fn` needs ahead.
-            windows.append(span.window(max(0, place - width), place))
-        filled = list(map(span.filled, windows))
-
-        def second_look() -> Finding:
-            # In a chunk of the same shape the rows meet the same kernels. They move to its front,
-            # or a taper would pass, which is flat in the middle.
-            # guard: second-look-moves-the-rows
-            return self._glance_through(filled, place, self._read_glance).finding()
-
-        def read(whole: list[Array], parts: list[Array], inputs: list[Array]) -> Finding:
-            finding = self._read_glance(whole, parts, inputs)
-            # guard: gross-difference-gets-no-second-look
-            slight = finding.fault and all(map(symptoms.are_close, whole, parts))
-            return finding._replace(second_look=second_look) if slight else finding
-
-        return self._glance_through(filled if self._one_shape else windows, place, read)
-
-    def _glance_through(self, windows: list[Window], place: int, read: Reading) -> Glance:
-        if windows[0].pieces:
-            return self._glance_at_pieces(windows[0], place, read)
-        span, theirs, ours = self._span, [], []
-        for window in windows:
-            most = max(1, 4 * GLANCE // (window.core.stop - window.core.start))
-            theirs += self._thinned(
-                self._cropped(self._sample.result, span.whole, window.core), most
-            )
-            ours += self._thinned(self._cropped(self._on(window), window), most)
-        arrays = [theirs, ours, self._inputs_near(place)]
-        return Glance(self._trials.start_download(arrays), read)
-
-    def _glance_at_pieces(self, window: Window, place: int, read: Reading) -> Glance:
-        assert window.pieces is not None
-        span, trials, kept = self._span, self._trials, window.kept
-        count, period, rows = window.pieces.periods, *map(span.cut.scaled, window.pieces[1:])
-        cores = Pieces(count, period, kept.stop - kept.start)
-        among = slice(window.core.start, window.core.start + count * period)
-        pairs = zip(self._cropped(self._sample.result, span.whole, among), self._axes, strict=True)
-        theirs = [trials.picked(leaf, axis, cores) for leaf, axis in pairs]
-        pairs = zip(self._on(window).leaves, self._axes, strict=True)
-        ours = [take(leaf, axis, slice(count * rows)) for leaf, axis in pairs]
-        at = np.add.outer(np.arange(count) * rows, np.arange(kept.start, kept.stop)).reshape(-1)
-
-        def crop(whole: list[Array], joined: list[Array], inputs: list[Array]) -> Finding:
-            pairs = zip(joined, self._axes, strict=True)
-            parts = [array.take(at[at < array.shape[axis]], axis) for array, axis in pairs]
-            return read(whole, parts, inputs)
-
-        most = max(1, 4 * GLANCE // len(at))
-        arrays = [self._thinned(theirs, most), self._thinned(ours, most), self._inputs_near(place)]
-        return Glance(trials.start_download(arrays), crop)
-
-    def _glance_at_parts(self, place: int, width: int) -> Glance:
-        results = [self._thinned(r.leaves, GLANCE) for r in self._around(place, width)]
-
-        def read(whole: list[Array], first: Any, second: Any, inputs: Any) -> Finding:
-            return self._read_glance(whole, self._joined(first, second), inputs)
-
-        return Glance(self._trials.start_download([*results, self._inputs_near(place)]), read)
-
-    def _read_glance(self, whole: list[Array], parts: Any, inputs: list[Array]) -> Finding:
-        for leaf, (a, b) in enumerate(zip(whole, parts, strict=True)):
-            if b is None or a.shape != b.shape or symptoms.beyond_rounding(a, b, inputs).any():
-                return Finding(fault=(leaf, ""))
-        if not any(agreement.changes_along(array, self._axis).any() for array in inputs):
-            return Finding()
-        first = enumerate(whole[: len(self._axes)])
-        return Finding(frozenset(leaf for leaf, array in first if not agreement.is_uniform(array)))
+class Joined(JoinedGlances):
+    _whole: list[Array]
+    """The chunk's result on the host, once it is examined."""
 
     def _places(self) -> list[int]:
         span = self._span
@@ -174,15 +73,14 @@ class Joined(Comparison):
         # guard: slight-drift-is-a-fault
         return symptoms.drifts(whole, take(whole, axis, window.core), moved, inputs)
 
-    def _fault_on_other_rows(self, place: int, inputs: list[Array]) -> tuple[int, str] | None:
-        """Cut windows that start later at the same place, so that a period stays whole."""
+    def _fault_on_other_rows(self, place: int, inputs: list[Array]) -> Fault | None:
         span, trials = self._span, self._trials
         if not all(self._aligned):
             return None
         with contextlib.suppress(Exception):  # `fn` may take only some lengths
             if self.glance(span.places()[0]).finding().fault is None:
                 return None
-        starts, behind = span.moved(place, _NEAR, self._cuts)
+        windows = span.moved(place, _NEAR, self._cuts)
         window, at = span.shifted if self._one_shape else span.window, span.cut.scaled(place)
         near = slice(max(0, at - _NEAR), None)
 
@@ -192,14 +90,13 @@ class Joined(Comparison):
 
         wholes, joins = list[Any](), list[Any]()
         try:
-            for start in starts:
-                cut, stop = start + place, start + place + behind
+            for start, cut, stop in windows:
                 wholes.append(rows(start, stop, near))
                 joins.append(self._joined(rows(start, cut, near), rows(cut, stop, slice(None))))
         except Exception:
             return None
-        for leaf, axis in enumerate(self._axes if starts else ()):
-            a, b = (np.stack([one[leaf] for one in all_], -1) for all_ in (wholes, joins))
+        for leaf, axis in enumerate(self._axes if windows else ()):
+            a, b = (np.stack([one[leaf] for one in side], -1) for side in (wholes, joins))
             marks = symptoms.recurs(a, b, inputs, axis % (a.ndim - 1), at - near.start)
             if marks is not None:
                 return leaf, agreement.describe(a, b, marks)
@@ -241,6 +138,9 @@ class Joined(Comparison):
             pairs = zip(self._sample.inputs, other, strict=True)
             both = trials.call([trials.join(axis, *pair) for pair in pairs])
             whole, second = trials.download([both.leaves, trials.call(other).leaves])
+            pairs = zip(second, self._whole, strict=True)
+            if self._counts_by_luck and any(a.shape != b.shape for a, b in pairs):
+                return False  # it selects by value, and so few seams would prove nothing
             return all(
                 b is not None and agreement.difference(a, b, self._inputs()) is None
                 for a, b in zip(whole, self._joined(self._whole, second), strict=True)
@@ -282,27 +182,8 @@ class Joined(Comparison):
             *(self._trials.download(self._cropped(self._on(w), w)) for w in windows)
         )
 
-    def _joined(self, first: list[Array], second: list[Array]) -> list[Array | None]:
-        triples = zip(first, second, self._axes, strict=True)
-        return [
-            np.concatenate([a, b], axis) if _across(a, axis) == _across(b, axis) else None
-            for a, b, axis in triples
-        ]
-
-    def _cropped(self, result: Result, window: Window, part: slice = slice(None)) -> list[Any]:
-        kept = window.kept if self._trims or window.front or window.back else slice(None)
-        pairs = zip(result.leaves, self._axes, strict=True)
-        return [take(take(leaf, axis, kept), axis, part) for leaf, axis in pairs]
-
-    def _thinned(self, leaves: list[Any], most: int) -> list[Any]:
-        return [thinned(leaf, most, axis) for leaf, axis in zip(leaves, self._axes, strict=True)]
-
     @staticmethod
     def _varies_near(whole: Array, axis: int, fraction: float) -> bool:
         middle = round(whole.shape[axis] * fraction)
         near = take(whole, axis, slice(max(0, middle - EDGE), middle + EDGE))
         return bool(agreement.changes_along(near, axis).any())
-
-
-def _across(array: Array, axis: int) -> tuple[int, ...]:
-    return tuple(np.moveaxis(array, axis, 0).shape[1:])

@@ -9,6 +9,7 @@ from gapless._arrays.geometry import Cut, Extent
 from gapless._core.dtypes import Array
 
 _MOST_PLACES = 8
+_PIECE = 16  # rows. Among many seams, the events that are gained and lost rarely cancel.
 
 
 class Pieces(NamedTuple):
@@ -81,10 +82,21 @@ class Span:
             rows=slice(first, first + count * period), pieces=Pieces(count, period, rows)
         )
 
-    def moved(self, place: int, most: int, count: int) -> tuple[range, int]:
-        """Return `count` starts for windows that are cut at `place`, and their length behind it.
+    def interleaved(self, start: int, most: int) -> tuple[Window, Window, Window] | None:
+        """Return a window of up to `most` rows, its even pieces and its odd ones, if they fit."""
+        size = self.cut.unit * math.gcd(self.cut.step // self.cut.unit, _PIECE)
+        count = min(most, self.length - start - size) // (2 * size)
+        if count < 2 or self.cut.low or self.cut.high:
+            return None
+        even, odd = (self.window(at, at + 2 * size * count) for at in (start, start + size))
+        pieces = Pieces(count, 2 * size, size)
+        return even, even._replace(pieces=pieces), odd._replace(pieces=pieces)
 
-        That length has no likely period, so an `fn` that takes only whole periods refuses it.
+    def moved(self, place: int, most: int, count: int) -> list[tuple[int, int, int]]:
+        """Return the start, cut and stop of up to `count` windows, each cut `place` rows in.
+
+        So a period that divides `place` stays whole. Their length behind the cut has no likely
+        period, and an `fn` that takes only whole ones refuses it at once.
         """
         unit = self.cut.unit
         first = self.cut.low // unit + 1  # with less of a halo, its rows would lie elsewhere
@@ -92,7 +104,7 @@ class Span:
         behind = _plain_count(min(most // unit, room // 2))
         step = max(1, (room - behind) // count)
         starts = range(first * unit, (first + room - behind + 1) * unit, step * unit)
-        return starts[:count], behind * unit
+        return [(at, at + place, at + place + behind * unit) for at in starts[:count]]
 
     def masked(self, start: int, stop: int) -> Window:
         """Return the window where it lies in the chunk, with all other rows replaced."""
