@@ -67,6 +67,12 @@ def recordings(device, folder, touch):
         assert path.stat().st_size >= ROWS.nbytes
 
 
+def new_recordings(device, folder, touch):
+    """To look into a file that is there, h5py runs finalizers of its own on the calling thread."""
+    (folder / "x.h5").unlink(missing_ok=True)
+    recordings(device, folder, touch)
+
+
 def reduce_items(device, folder, touch):
     assert_same(gl.reduce(touch, map(touch, ROWS), after=touch, device=device), ROWS.sum(0))
 

@@ -111,7 +111,7 @@ def test_no_finalizer_runs_python_code_that_could_swallow_ctrl_c(workload, tmp_p
     gc.collect()
     with profiled(note):
         workload("sim", tmp_path, untouched)
-    assert not entered & {"__del__", "__call__", "_remove"}
+    assert not entered & {"__del__", "__call__", "_remove", "remove"}
 
 
 STATES = {

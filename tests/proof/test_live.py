@@ -238,7 +238,7 @@ def test_after_ctrl_c_an_item_is_delivered_and_recorded_or_back_in_its_feed(
 
 
 # The others have a sender or an event loop on this thread, with finalizers that are not ours.
-ALONE = ["feed", "queued", "recordings", "reduce_items"]
+ALONE = ["feed", "queued", "new_recordings", "reduce_items"]
 
 
 @pytest.mark.parametrize("name", ALONE)
