@@ -1,5 +1,6 @@
 """Dependences on the cut that one comparison may miss, and right functions that resemble them."""
 
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -37,6 +38,21 @@ def test_a_filter_of_a_signal_does_not_pass_by_luck(where, name):
     for seed in range(8):
         with pytest.raises(gl.CutError):
             run(fn, noise(20_000, seed), step=6000, halo=halo, device=where)
+
+
+def holding_state(fn):
+    """Return `fn` with something mutable in its reach, as when it captures weights."""
+    options = {"fn": fn}
+    return lambda x: options["fn"](x)
+
+
+def test_nor_does_one_that_reaches_something_mutable(where):
+    for seed in range(8):
+        with pytest.raises(gl.CutError):
+            run(holding_state(highest), noise(20_000, seed), step=6000, device=where)
+        fn = holding_state(lambda x: (x == highest(x)).sum())
+        with pytest.raises(gl.CutError):
+            run(fn, noise(20_000, seed), verb=gl.reduce, step=6000, device=where)
 
 
 def test_nor_does_a_filter_of_one_score_for_each_frame(where):
@@ -114,12 +130,14 @@ RIGHT = {
 }
 
 
+@pytest.mark.parametrize("mutable", [False, True])
 @pytest.mark.parametrize("name", RIGHT)
-def test_a_right_function_of_a_signal_needs_only_a_glance(where, name, monkeypatch):
+def test_a_right_function_of_a_signal_needs_only_a_glance(where, name, mutable, monkeypatch):
     examined = []
     monkeypatch.setattr(Joined, "examine", lambda self: examined.append(self))
     (fn, options), x = RIGHT[name], noise(20_000)
-    np.testing.assert_equal(run(fn, x, step=6000, device=where, **options), fn(x))
+    y = run(holding_state(fn) if mutable else fn, x, step=6000, device=where, **options)
+    np.testing.assert_equal(y, fn(x))
     assert not examined
 
 
@@ -139,3 +157,40 @@ def test_rounding_in_a_signal_is_not_taken_for_the_cut(where, step, pedestal):
         for fn in (by_fft, lambda x: by_fft(x) > 0.1):
             y = run(fn, x, step=step, halo=1, device=where)
             assert np.isclose(y.astype("f4"), fn(x), atol=1e-3).mean() > 0.99
+
+
+@pytest.mark.parametrize("verb", [gl.map, gl.reduce])
+def test_a_function_that_notes_gaps_finds_none_that_the_data_lacks(where, verb, recwarn):
+    gaps, stamps = [], np.arange(40_000)
+
+    def noting(t):
+        gaps.extend(t[1:][np.diff(t) > 1])
+        return t - len(gaps) if verb is gl.map else len(t)
+
+    def warning(t):
+        if (np.diff(t) > 1).any():
+            warnings.warn("samples are missing", stacklevel=1)
+        return t if verb is gl.map else len(t)
+
+    for fn in (noting, warning):
+        y = run(fn, stamps, verb=verb, step=4096, device=where)
+        np.testing.assert_equal(y, stamps if verb is gl.map else len(stamps))
+    assert not gaps
+    assert not [one for one in recwarn if "samples" in str(one.message)]
+
+
+@pytest.mark.parametrize("density", [0.05, 0.002])
+def test_a_periodic_gain_on_sparse_data_is_not_refused(where, density):
+    def fn(x):
+        return x * np.resize(np.hanning(100) + 1, len(x))
+
+    for seed in range(12):
+        x = noise(24_000, seed) * (noise(24_000, seed + 100) < density)
+        np.testing.assert_equal(run(fn, x, step=6000, device=where), fn(x))
+
+
+def test_a_selection_whose_period_is_the_chunk_is_not_refused(where):
+    for seed in range(8):
+        x = noise(4000, seed)
+        y = run(lambda x: x[::1000][x[::1000] > 0.5], x, step=1000, device=where)
+        np.testing.assert_equal(y, x[::1000][x[::1000] > 0.5])

@@ -80,7 +80,7 @@ class Survey:
         self._mutable, self._muted = False, muted
         self._attributes: set[str] = set()  # all that the user's code names
         self._unnamed: list[tuple[str, Any]] = []  # of the user's objects and classes
-        self._indirect = self._has_paths = self._aside = False
+        self._indirect = self._has_paths = self._aside = self._warns = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
         # By the holder's id. Each keeps its holder alive, so that no other takes that id.
@@ -89,7 +89,8 @@ class Survey:
         self._generators: set[int] = set()
         self._named: dict[int, set[str]] = {}  # of globals, where only some entries count
         generators = list(holders.global_generators())
-        self._seen = {} if shared else {id(generator): generator for generator in generators}
+        self._libraries = {id(generator): generator for generator in generators}
+        self._seen = {} if shared else dict(self._libraries)
         self._waiting = collections.deque([*roots, *(generators if shared else ())])
         self._walk()
 
@@ -97,6 +98,12 @@ class Survey:
     def inert(self) -> bool:
         """Whether a call has nothing to change, so that no earlier snapshot is needed to tell."""
         return not (self.unknown or self._mutable or self._contents)
+
+    @property
+    def only_computes(self) -> bool:
+        """Whether it has no state of its own and gives no warning, whatever data it gets."""
+        own = self._contents.keys() - self._libraries.keys()
+        return not (self.unknown or self._mutable or own or self._warns)
 
     @property
     def holds_arrays(self) -> bool:
@@ -195,6 +202,7 @@ class Survey:
 
     def _library(self, module: Any, name: Any = None) -> None:
         self._has_paths |= code.package_of(module) == "pathlib"
+        self._warns |= code.package_of(module) == "warnings"
         if self._muted and code.only_logs(module, name):
             self.speaks = True
         elif code.acts_outward(module, name):

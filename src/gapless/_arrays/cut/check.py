@@ -334,11 +334,14 @@ class CutCheck:
         return comparison.agrees_after(self._after)
 
     def _comparison(self, sample: Sample, cut: int) -> Comparison:
-        if self._combine is not None:
-            return Folded(self._trials, sample, cut, self._combine.adds)
         assert self._state is not None
+        # State that no real chunk has changed may still count the gaps between rows.
+        # guard: only-a-pure-fn-gets-seams
+        seams = self._state.only_computes
+        if self._combine is not None:
+            return Folded(self._trials, sample, cut, seams, self._combine.adds)
         one_shape = self._plan.cuts[cut].padded or self._state.compiled
-        return Joined(self._trials, sample, cut, self._axes(sample, cut), one_shape)
+        return Joined(self._trials, sample, cut, seams, self._axes(sample, cut), one_shape)
 
     def _axes(self, sample: Sample, cut: int) -> list[int]:
         """Return the axis along which each leaf of a result of `map` is joined."""

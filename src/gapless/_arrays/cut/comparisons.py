@@ -25,6 +25,7 @@ LONGEST_GLANCE, TINY = 1024, 64  # rows
 EDGE = 4  # rows of input on each side of a glance's cut, which must vary
 # A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
 VALUES_AT_CUTS = 32
+MOST_WINDOWS = 12  # of a glance, where each needs a call of its own
 
 Results = tuple[Result, Result, Result]  # of a window, and of its two parts
 Fault = tuple[int, str]
@@ -48,8 +49,10 @@ class Glance(NamedTuple):
 
 
 class Comparison(abc.ABC):
-    def __init__(self, trials: Trials, sample: Sample, number: int) -> None:
-        self._trials, self._sample, self._number = trials, sample, number
+    """With `seams`, one call may get rows that are not neighbours, which saves many calls."""
+
+    def __init__(self, trials: Trials, sample: Sample, number: int, seams: bool) -> None:
+        self._trials, self._sample, self._number, self._seams = trials, sample, number, seams
         self._span = sample.span(number)
         self._axis = axis = self._span.cut.axis
         self._row_size = sum(math.prod(b.shape) // max(1, b.shape[axis]) for b in sample.inputs)
@@ -103,15 +106,19 @@ class Comparison(abc.ABC):
     def _counts_by_luck(self) -> bool:
         return self._counts and self._row_size < VALUES_AT_CUTS
 
-    def _interleaved(self, place: int) -> Results | None:
-        """Return the results of a window and of two parts with many seams, where that is needed."""
+    def _at_many_cuts(self, place: int) -> list[Results]:
+        """Return the results of windows and of their two parts, where one cut is too few."""
+        span = self._span
         # guard: count-gets-many-cuts
         if not self._counts_by_luck:
-            return None
-        if windows := self._span.interleaved(place, self._rows_for(GLANCE)):
-            with contextlib.suppress(Exception):  # `fn` may take only some lengths
-                return self._on(windows[0]), self._on(windows[1]), self._on(windows[2])
-        return None
+            return []
+        try:
+            if self._seams and (mixed := span.interleaved(place, self._rows_for(GLANCE))):
+                return [(self._on(mixed[0]), self._on(mixed[1]), self._on(mixed[2]))]
+            windows = span.moved(span.width(TINY), TINY, MOST_WINDOWS)
+            return [self._in_parts(*ends) for ends in windows]
+        except Exception:
+            return []  # `fn` may take only some lengths
 
     def _miscount_on_other_rows(self, place: int) -> Fault | None:
         """Rounding explains none in tiny windows, and a period none in those cut at `place`."""

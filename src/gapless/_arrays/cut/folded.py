@@ -41,20 +41,22 @@ class Totals(NamedTuple):
 class Folded(Comparison):
     """`adds` says that `combine` is addition."""
 
-    def __init__(self, trials: Trials, sample: Sample, number: int, adds: bool) -> None:
-        super().__init__(trials, sample, number)
+    def __init__(
+        self, trials: Trials, sample: Sample, number: int, seams: bool, adds: bool
+    ) -> None:
+        super().__init__(trials, sample, number, seams)
         self._adds = adds
 
     def glance(self, place: int) -> Glance:
         width = self._span.width(min(self._rows_for(GLANCE), LONGEST_GLANCE, place))
         results = self._with_total(self._around(place, width, ahead=3))
-        if mixed := self._interleaved(place):
-            results += mixed[0], self._trials.combine(*mixed[1:])
+        for whole, *parts in self._at_many_cuts(place):
+            results += whole, self._trials.combine(*parts)
         arrays = [[thinned(leaf, GLANCE) for leaf in result.leaves] for result in results]
 
         def read(arrays: list[list[Array]], inputs: list[Array]) -> Finding:
-            if mixed and (fault := _unequal_count(*arrays[4:])):
-                return Finding(fault=fault)
+            if any(map(_unequal_count, arrays[4::2], arrays[5::2])):
+                return Finding(fault=(0, ""))
             leaves = [Totals(*leaf) for leaf in zip(*arrays[:4], strict=True)]
             return self._finding(leaves, lambda _, t: _rounding_marks(t, inputs, 4 * width))
 

@@ -1,7 +1,7 @@
 """`map`'s comparison: the results of a chunk's parts are cropped and joined."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.comparisons import (
     EDGE,
+    VALUES_AT_CUTS,
     Fault,
     Finding,
     shapes,
@@ -26,6 +27,17 @@ _NEAR = 4096  # rows on each side of a cut that is tried on other rows
 class Joined(JoinedGlances):
     _whole: list[Array]
     """The chunk's result on the host, once it is examined."""
+    _by_position = False
+    """Whether it has differed where the rows around made no difference."""
+
+    def _findings(self) -> Iterator[Finding]:
+        yield from super()._findings()
+        # On sparse data no telling place may keep a period whole. But what goes by position alone
+        # shows in all the rows behind a cut, so any place tells.
+        # guard: period-of-sparse-data-is-no-fault
+        for place in self._span.places() if self._by_position else ():
+            with contextlib.suppress(Exception):  # `fn` may take only some lengths
+                yield self._compare(place)
 
     def _places(self) -> list[int]:
         span = self._span
@@ -50,6 +62,7 @@ class Joined(JoinedGlances):
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
                     marks = symptoms.reaches_across(whole, masked[leaf], inputs, axis, at)
+                    self._by_position = marks is None
                 if marks is None:
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):
@@ -133,23 +146,25 @@ class Joined(JoinedGlances):
         if all(self._aligned) or self._trims or not whole_step:
             return False
 
-        def agrees(window: Window) -> bool:
-            other = trials.windowed(self._sample, self._number, window)
-            pairs = zip(self._sample.inputs, other, strict=True)
-            both = trials.call([trials.join(axis, *pair) for pair in pairs])
-            whole, second = trials.download([both.leaves, trials.call(other).leaves])
-            pairs = zip(second, self._whole, strict=True)
-            if self._counts_by_luck and any(a.shape != b.shape for a, b in pairs):
-                return False  # it selects by value, and so few seams would prove nothing
+        def agrees(windows: tuple[Window, Window]) -> bool:
+            chunks = [trials.windowed(self._sample, self._number, window) for window in windows]
+            both = trials.call([trials.join(axis, *pair) for pair in zip(*chunks, strict=True)])
+            whole, *parts = trials.download([r.leaves for r in (both, *map(trials.call, chunks))])
             return all(
                 b is not None and agreement.difference(a, b, self._inputs()) is None
-                for a, b in zip(whole, self._joined(self._whole, second), strict=True)
+                for a, b in zip(whole, self._joined(*parts), strict=True)
             )
 
         # The chunk twice shows another period, but has the same mean. Its ends, repeated, do not.
         seconds = span.whole, span.shifted(0, 1), span.shifted(span.length - 1, span.length)
+        pairs = [(span.whole, second) for second in seconds]
+        # A selection may agree at those seams by luck, so other rows come to lie there too.
+        moved = span.moved(span.cut.unit, 1, VALUES_AT_CUTS) if self._counts_by_luck else []
+        for _, cut, _ in moved:
+            first = span.window(0, cut)._replace(front=span.length - cut)
+            pairs.append((first, span.shifted(cut, span.length)))
         try:
-            return all(map(agrees, seconds))
+            return all(map(agrees, pairs))
         except Exception:
             return False  # `fn` may refuse that length, or find no room for it
 

@@ -10,6 +10,7 @@ from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.comparisons import (
     GLANCE,
     LONGEST_GLANCE,
+    MOST_WINDOWS,
     VALUES_AT_CUTS,
     Comparison,
     Fault,
@@ -30,9 +31,10 @@ class JoinedGlances(Comparison):
     """`axes` has, for each leaf, the axis along which it is joined."""
 
     def __init__(
-        self, trials: Trials, sample: Sample, number: int, axes: Sequence[int], one_shape: bool
-    ) -> None:
-        super().__init__(trials, sample, number)
+        self, trials: Trials, sample: Sample, number: int, seams: bool, axes: Sequence[int],
+        one_shape: bool,
+    ) -> None:  # fmt: skip
+        super().__init__(trials, sample, number, seams)
         span, plan = self._span, sample.chunk.plan
         self._axes, self._trims = axes, plan.trims
         length = span.cut.trim(span.extent, plan.crop).length
@@ -49,12 +51,14 @@ class JoinedGlances(Comparison):
         span, width = self._span, self._rows_for(GLANCE)
         if not all(self._aligned):
             glance = self._glance_at_parts(place, span.width(min(width, LONGEST_GLANCE, place)))
-            fault = self._miscount(mixed) if (mixed := self._interleaved(place)) else None
-            return glance._replace(read=lambda *_: Finding(fault=fault)) if fault else glance
+            wrong = any(map(self._miscount, self._at_many_cuts(place)))
+            return glance._replace(read=lambda *_: Finding(fault=(0, ""))) if wrong else glance
         # guard: narrow-rows-get-many-cuts
         scattered = span.scattered(place, width, self._cuts) if self._cuts > 1 else None
         windows = [scattered or span.window(place, min(span.length, place + width))]
-        if not scattered and place + width + span.cut.high >= span.length:
+        if scattered and not self._seams:
+            windows = span.apart(scattered)[:MOST_WINDOWS]
+        elif not scattered and place + width + span.cut.high >= span.length:
             # That window ends with the chunk, and so tells nothing of what `fn` needs ahead.
             windows.append(span.window(max(0, place - width), place))
         filled = list(map(span.filled, windows))
@@ -121,8 +125,9 @@ class JoinedGlances(Comparison):
                 return Finding(fault=(leaf, ""))
         if not any(agreement.changes_along(array, self._axis).any() for array in inputs):
             return Finding()
-        first = enumerate(whole[: len(self._axes)])
-        return Finding(frozenset(leaf for leaf, array in first if not agreement.is_uniform(array)))
+        uniform = np.reshape(list(map(agreement.is_uniform, whole)), (-1, len(self._axes)))
+        # A leaf must vary in most of the windows.
+        return Finding(frozenset(np.flatnonzero(uniform.mean(0) < 0.5).tolist()))
 
     @property
     def _counts(self) -> bool:

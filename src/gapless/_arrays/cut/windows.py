@@ -82,6 +82,14 @@ class Span:
             rows=slice(first, first + count * period), pieces=Pieces(count, period, rows)
         )
 
+    def apart(self, scattered: Window) -> list[Window]:
+        """Return its pieces as windows of their own."""
+        assert scattered.pieces is not None
+        (count, period, rows), cut = scattered.pieces, self.cut
+        first = scattered.rows.start + cut.low - self.extent.low
+        starts = range(first, first + count * period, period)
+        return [self.window(at, at + rows - cut.low - cut.high) for at in starts]
+
     def interleaved(self, start: int, most: int) -> tuple[Window, Window, Window] | None:
         """Return a window of up to `most` rows, its even pieces and its odd ones, if they fit."""
         size = self.cut.unit * math.gcd(self.cut.step // self.cut.unit, _PIECE)
