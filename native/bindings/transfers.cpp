@@ -11,7 +11,6 @@ namespace gapless {
 namespace {
 
 using namespace nb::literals;
-using MoverRef = Ref<Mover>;
 
 constexpr double stopping_grace = 1;  // seconds, with the GIL. The pieces under way take far less.
 
@@ -61,15 +60,44 @@ Transfer copy_pinned(ContextRef& context, Route route, nb::handle array, Address
   return transfer;
 }
 
-// Copies pinned memory on the stream `own`, once the work queued on `stream` so far has run.
-// Returns nothing for other memory, which needs the mover.
-std::optional<Transfer> copy_beside(ContextRef& context, Route route, const OwnedView& host,
-                                    Address device, Address stream, Address own, nb::object keep,
-                                    bool timed) {
+// A mover whose threads and ring are made when a job first needs them. Pinned memory never does.
+struct MoverRef {
+  MoverRef(ContextPtr context, Team team) : context{std::move(context)}, team_(std::move(team)) {}
+
+  Mover& running() {
+    if (!started_) {
+      WithoutGil released;
+      std::lock_guard lock(starting_);
+      if (!mover_) mover_ = Mover::start(context.ptr, team_);
+      started_ = true;
+    }
+    return *mover_;
+  }
+
+  ContextRef context;
+
+ private:
+  const Team team_;
+  std::mutex starting_;
+  std::atomic<bool> started_{false};
+  std::shared_ptr<Mover> mover_;
+};
+
+// Copies once the work queued on `stream` so far has run: pinned memory on the stream `own`, and
+// any other through the ring.
+Transfer copy_beside(nb::pointer_and_handle<MoverRef> self, Route route, const OwnedView& host,
+                     Address device, Address stream, Address own, std::size_t piece,
+                     nb::object keep, bool timed) {
+  ContextRef& context = self.p->context;
+  if (!context.ptr) throw std::invalid_argument("this mover has no device");
+  auto gate = std::make_shared<Event>(context.ptr, handle(stream));
   char* bytes = host.view.packed();
-  if (!bytes || !context.ptr->is_pinned(Alias::resolve(bytes), host.view.size())) return {};
+  if (!bytes || !context.ptr->is_pinned(Alias::resolve(bytes), host.view.size())) {
+    keep = nb::make_tuple(self.h, host.owner, keep);
+    return {self.p->running().submit({route, host.view, {}, device, gate, piece}), keep};
+  }
   // guard: direct-copy-waits-for-gate
-  Event(context.ptr, handle(stream)).order_before(handle(own));
+  gate->order_before(handle(own));
   Transfer transfer = copy_pinned(context, route, host.owner, device, own, keep, timed);
   transfer.job->borrows = true;
   return transfer;
@@ -101,25 +129,17 @@ void bind_mover(nb::module_& module) {
           "__init__",
           [](MoverRef* self, ContextRef* context, int threads, int slots, std::size_t slot_size,
              double spin, std::vector<int> cpus) {
-            WithoutGil released;
             Team team{threads, slots, slot_size, spin, std::move(cpus)};
-            new (self) MoverRef{Mover::start(context ? context->ptr : nullptr, team)};
+            new (self) MoverRef(context ? context->ptr : nullptr, std::move(team));
           },
           "context"_a.none(), "threads"_a, "slots"_a, "slot_size"_a, "spin"_a, "cpus"_a)
-      .def(
-          "move",
-          [](nb::pointer_and_handle<MoverRef> self, Route route, const OwnedView& host,
-             Address device, EventRef& gate, std::size_t piece, nb::object keep) {
-            keep = nb::make_tuple(self.h, host.owner, keep);
-            return Transfer(self.p->ptr->submit({route, host.view, {}, device, gate.ptr, piece}),
-                            keep);
-          },
-          "route"_a, "host"_a, "device"_a, "gate"_a, "piece"_a, "keep"_a.none())
+      .def("move", copy_beside, "route"_a, "host"_a, "device"_a, "stream"_a, "own"_a, "piece"_a,
+           "keep"_a.none(), "timed"_a)
       .def("copy", [](nb::pointer_and_handle<MoverRef> self, const OwnedView& target,
                       const OwnedView& source, std::size_t piece) {
         nb::object keep = nb::make_tuple(self.h, target.owner, source.owner);
-        return Transfer(self.p->ptr->submit({across, source.view, target.view, 0, nullptr, piece}),
-                        keep);
+        Move move{across, source.view, target.view, 0, nullptr, piece};
+        return Transfer(self.p->running().submit(std::move(move)), keep);
       });
 }
 
@@ -147,8 +167,6 @@ void bind_transfers(nb::module_& module) {
       .def_static("latch", [] { return Transfer(std::make_shared<Latch>(), nb::none()); })
       .def_static("direct", copy_pinned, "context"_a, "route"_a, "array"_a, "device"_a, "stream"_a,
                   "keep"_a.none(), "timed"_a)
-      .def_static("beside", copy_beside, "context"_a, "route"_a, "host"_a, "device"_a, "stream"_a,
-                  "own"_a, "keep"_a.none(), "timed"_a)
       .def_static("ended", ended, "started"_a, "nbytes"_a)
       .def_static("hold", hold, "context"_a, "stream"_a, "keep"_a.none())
       .def_static("sweep", Transfer::sweep)

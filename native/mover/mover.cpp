@@ -184,7 +184,6 @@ Mover::~Mover() {
 }
 
 JobPtr Mover::submit(Move move) {
-  if (move.route != across && !context_) throw std::invalid_argument("this mover has no device");
   if (move.piece == 0 || move.piece > team_.slot_size || move.piece % 64)
     throw std::invalid_argument("a piece must be whole cache lines, and fit a slot");
   if (move.target && move.target->size() != move.host.size())

@@ -41,25 +41,14 @@ class Device:
         self.threads = min(_MOST_THREADS, cores - cores // 5)
         self._slot = _PIECES[machine.core_cache() >= _PIECES[1]]
         self.pool = Pool(self.context, min(3 * GIB, machine.memory() // 8), self.threads)
-        self._mover: Mover | None = None
+        self.mover = self._new_mover()
+        """The team of native threads. It starts on first use."""
         self._kept: dict[Callable[[], Any], Any] = {}
         self._starting = threading.Lock()
 
     @property
     def description(self) -> str:
         return f"CPU, {machine.cores()} cores"
-
-    @property
-    def mover(self) -> Mover:
-        """The team of native threads. It starts on first use."""
-        mover = self._mover
-        if mover is None:
-            with self._starting:
-                spin = _IDLE_SPIN if self.threads > 4 else 0.0
-                mover = self._mover = self._mover or Mover(
-                    self.context, self.threads, _SLOTS, self._slot, spin, self._cpus
-                )
-        return mover
 
     def kept(self, make: Callable[[], T]) -> T:
         """Return what `make` gave when this was first asked, since the last release."""
@@ -111,8 +100,12 @@ class Device:
 
     def release(self) -> None:
         """Give back buffers and threads. A transfer under way keeps what it uses until it ends."""
-        self._mover, self._kept = None, {}
+        self.mover, self._kept = self._new_mover(), {}
         self.pool.clear()
+
+    def _new_mover(self) -> Mover:
+        spin = _IDLE_SPIN if self.threads > 4 else 0.0
+        return Mover(self.context, self.threads, _SLOTS, self._slot, spin, self._cpus)
 
     def _preferred_cores(self) -> list[int]:
         return []

@@ -51,12 +51,9 @@ class Gpu(Device):
         copied directly, and the transfer then has an `end` event for streams to wait on. Other
         memory goes through the mover.
         """
-        context, view, own = self.context, view_of(host), self._up if route is _UP else self._down
-        direct = Transfer.beside(context, route, view, address, stream, own.handle, keep, timed)
-        if direct is not None:
-            return direct
+        own = (self._up if route is _UP else self._down).handle
         piece = self.piece(getattr(host, "job_size", 0) or host.nbytes)
-        return self.mover.move(route, view, address, context.record(stream), piece, keep)
+        return self.mover.move(route, view_of(host), address, stream, own, piece, keep, timed)
 
     def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
         pages = Pages(math.prod(shape) * dtype.itemsize, self.context, self.threads)

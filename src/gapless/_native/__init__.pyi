@@ -102,17 +102,6 @@ class Transfer:
         timed: bool,
     ) -> Transfer: ...
     @staticmethod
-    def beside(
-        context: Context,
-        route: Route,
-        host: HostView,
-        device: int,
-        stream: int,
-        own: int,
-        keep: object,
-        timed: bool,
-    ) -> Transfer | None: ...
-    @staticmethod
     def ended(started: float, nbytes: int) -> Transfer: ...
     @staticmethod
     def hold(context: Context, stream: int, keep: object) -> Transfer: ...
@@ -149,7 +138,15 @@ class Mover:
         cpus: Sequence[int],
     ) -> None: ...
     def move(
-        self, route: Route, host: HostView, device: int, gate: Event, piece: int, keep: object
+        self,
+        route: Route,
+        host: HostView,
+        device: int,
+        stream: int,
+        own: int,
+        piece: int,
+        keep: object,
+        timed: bool,
     ) -> Transfer: ...
     def copy(self, target: HostView, source: HostView, piece: int, /) -> Transfer: ...
 
