@@ -81,6 +81,9 @@ class Mover::Worker {
     for (std::size_t i = 0;; i = (i + 1) % slots_.size()) {
       Slot& slot = slots_[i];
       if (slot.piece) attempt(slot, &Worker::land);
+      // `fn` waits for a job's last piece, whose slot has its turn only after further gathering.
+      for (Slot& other : slots_)
+        if (other.piece) attempt(other, &Worker::has_gone_up);
       // Taking turns keeps both directions of the link fed. With an odd number of slots each slot
       // takes turns too, which measures half again as fast as slots that keep one direction.
       turn_ = turn_ == up ? down : up;
@@ -138,6 +141,11 @@ class Mover::Worker {
       task->move.host.scatter(slot.bytes, offset, size, true);
     }
     return true;
+  }
+
+  bool has_gone_up(Slot& slot) {
+    // guard: upload-ends-early-only-if-copied
+    return slot.piece->task->move.route == up && slot.copied->done();
   }
 
   void copy_across(Slot& slot) {
