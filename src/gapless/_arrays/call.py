@@ -23,6 +23,7 @@ from gapless._core.checks import show
 from gapless._core.dtypes import Shape
 from gapless._core.markers import SKIP
 from gapless._core.spelling import option
+from gapless._engine.credits import DEEPEST
 from gapless._engine.line import Line
 from gapless._engine.options import advise_chunk, make_link, memory_budget
 from gapless._engine.settings import Settings
@@ -34,6 +35,7 @@ from gapless._graphs.wrapper import graphed
 class Checking(Protocol):
     @property
     def active(self) -> bool: ...
+    def is_due_within(self, count: int) -> bool: ...
     def proceed(self) -> None: ...
     def finish(self) -> None: ...
 
@@ -196,8 +198,8 @@ class ChunkedCall:
     ) -> None:  # fmt: skip
         """Take these chunks through a line. `compute` stands in for `launch`.
 
-        `check` shares the memory while it is active, and may still call `apply` at the end.
-        `meanwhile` may be called while the first chunk is on its way.
+        `check` shares the memory around the chunks that it looks at, and may still call `apply` at
+        the end. `meanwhile` may be called while the first chunk is on its way.
         """
         source = ChunkSource(
             self.inputs, self.plan, self.link.device, run,
@@ -216,6 +218,8 @@ class ChunkedCall:
             placed = check.proceed if check else None
             compute = self.grouping.stages(plan, self._cropping(), settings, compute, placed)
         expected, sharing = settings.expected, check is not None
+        # So many of `fn`'s chunks may be let in before the first of them is computed.
+        ahead = DEEPEST * -(-self.tiles.count // self.plan.count)
         # guard: check-shares-the-memory
         settings.expected *= 1 + sharing
         line = Line(source, compute, sink, self.link, settings)
@@ -225,8 +229,8 @@ class ChunkedCall:
                 skipped = self.bytes_in(range(shown, item.index)) if item.index > shown else 0
                 bar.advance(skipped + item.place.size * per_position)
                 shown = item.index + 1
-                if sharing and check is not None:
-                    sharing = check.active
+                if check is not None and (sharing or check.active):
+                    sharing = check.is_due_within(ahead)
                     line.intake.credits.weigh(max(expected, item.nbytes) * (1 + sharing))
             if check is not None:
                 with self.link.scope():

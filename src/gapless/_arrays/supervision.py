@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -9,16 +10,18 @@ from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
 from gapless._arrays.cut.check import Ahead, CutCheck
+from gapless._arrays.cut.keeper import Rivals
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan
 from gapless._arrays.readers import ChunkReader
 from gapless._arrays.tiles.sizing import TooHeavy
+from gapless._core.current import running
 from gapless._core.errors import is_out_of_memory
 from gapless._engine.item import Item
 from gapless._engine.sinks import Sink
-from gapless._frameworks import agreement
+from gapless._frameworks import agreement, code
 from gapless._frameworks.state import Snapshot, affordable
 from gapless._frameworks.survey import MOST_BYTES
 
@@ -116,16 +119,21 @@ class Supervisor:
                 Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
+                later=_later(plan.count), rivals=self._rivals(),
             )  # fmt: skip
+
+    def _rivals(self) -> Rivals:
+        own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
+        return Rivals([*filter(None, self._callbacks), *own], self._call.options.out)
 
     def _ahead(self) -> Ahead | None:
         call = self._call
         if not call.overwritten or call.settings.before is not None:
             return None
         if all(operand.stable for operand in call.inputs):
-            return functools.partial(_first_varied, call)
+            return functools.partial(_later_varied, call)
         # Once the line has started, only its own thread may read these.
-        found = _first_varied(call)
+        found = _later_varied(call)
         return lambda: found
 
     def _look_early(self) -> None:
@@ -141,7 +149,8 @@ class Supervisor:
         self._started, self._early = True, None
         if state is not None and self._may_shrink:
             compute = functools.partial(self._noting_lack, compute, state)
-        if check is None or not check.active:
+        assert running.item is not None
+        if check is None or not check.wants(running.item._index):
             return compute(chunks)
         observe = functools.partial(check.observe, chunks=chunks, state=state)
         return check.subject.observed(observe, compute)
@@ -176,10 +185,18 @@ class _Followed:
         self._then()
 
 
-def _first_varied(call: ChunkedCall) -> tuple[int, Chunk, Any] | None:
+def _later(count: int) -> list[int]:
+    """Return a few indexes at growing intervals. A verdict on the very last would be waited for."""
+    last = max(1, min(count * 3 // 4, count - 2))
+    powers = (4**power for power in itertools.count(2))
+    return [*itertools.takewhile(lambda index: 2 * index <= last, powers), last]
+
+
+def _later_varied(call: ChunkedCall) -> tuple[int, Chunk, Any] | None:
     plan: Plan = call.tiles
     readers = [ChunkReader(operand, plan, call.link.device) for operand in call.inputs]
-    for index in range(1, plan.count):
+    start = _later(plan.count)[-1]
+    for index in itertools.chain(range(start, plan.count), range(start - 1, 0, -1)):
         chunk = plan.chunk(index)
         arrays: Any = tuple(reader.read(chunk, private=True) for reader in readers)
         if any(agreement.changes_along(a, axis).any() for a in arrays for axis in plan.axes):

@@ -7,7 +7,7 @@ from gapless._engine.settings import Settings
 
 # The mover has some 80 MiB under way at any time, and a chunk spends several times that long in
 # the line. So small chunks need a deeper line to keep the link busy.
-_BYTES_IN_FLIGHT, _DEEPEST = 768 * MIB, 16
+_BYTES_IN_FLIGHT, DEEPEST = 768 * MIB, 16
 
 # Launching several items in a row costs little more than launching one, whose code has to be
 # fetched into the cache first. So a stream is refilled in bursts, when this many items are left.
@@ -63,7 +63,7 @@ class Credits:
     def _adjust(self) -> None:
         limit = max(self._depth, _QUICK_DEPTH) if self.burst else self._depth
         if (self._elastic and self._chunked) or (self._bursts and self.heaviest > MIB):
-            limit = max(limit, min(_DEEPEST, _BYTES_IN_FLIGHT // self.heaviest))
+            limit = max(limit, min(DEEPEST, _BYTES_IN_FLIGHT // self.heaviest))
         if self._memory is not None and self.heaviest:
             # One item's worth is kept for `fn`'s own result, which lives until it is copied.
             limit = max(1, min(limit, self._memory // self.heaviest - 1))

@@ -58,11 +58,19 @@ _LOGGING = frozenset({
 })  # fmt: skip
 # With these, code reaches attributes that it does not name.
 _INDIRECT = frozenset({
-    "__dict__", "__getattribute__", "attrgetter", "getattr", "getmembers", "methodcaller", "vars",
+    "__dict__", "__getattribute__", "attrgetter", "getattr", "getmembers", "methodcaller",
+    "setattr", "vars",
 })  # fmt: skip
 _ASSIGNMENTS = frozenset(
     f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "DEREF", "ATTR")
 )
+_EDITS = frozenset({"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"})
+# How containers, arrays and libraries' objects name what changes them, PyTorch's `add_` aside.
+_EDITORS = frozenset({
+    "add", "append", "appendleft", "at", "clear", "copyto", "discard", "extend", "extendleft",
+    "fill", "fit", "heappop", "heappush", "insert", "out", "partial_fit", "place", "pop", "popleft",
+    "put", "putmask", "remove", "setattr", "setdefault", "step", "update",
+})  # fmt: skip
 
 
 class Names(NamedTuple):
@@ -73,6 +81,8 @@ class Names(NamedTuple):
     imports: frozenset[str]
     assigns: bool
     """Whether it rebinds a global, a variable of a closure or an attribute."""
+    edits: bool
+    """Whether it seems to change a container, an array or a library's object in place."""
 
     def outward(self, but: Iterable[str] = ()) -> str | None:
         """Return a name by which the code acts outside the program, if it has one."""
@@ -88,9 +98,11 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> Names:
     found: tuple[set[str], ...] = (set(), set(), set())
-    assigns = False
-    for instruction in dis.get_instructions(code) if code.co_names or code.co_freevars else ():
+    assigns = edits = False
+    for instruction in dis.get_instructions(code):
         assigns |= instruction.opname in _ASSIGNMENTS
+        in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+        edits |= in_place or instruction.opname in _EDITS
         if instruction.opcode in dis.hasname:
             operation = instruction.opname
             is_global = operation.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))
@@ -100,10 +112,16 @@ def names_in(code: CodeType) -> Names:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             inside = names_in(inner)
-            assigns |= inside.assigns
+            assigns, edits = assigns or inside.assigns, edits or inside.edits
             for names, more in zip(found, inside[:3], strict=True):
                 names.update(more)
-    return Names(frozenset(found[0]), frozenset(found[1]), frozenset(found[2]), assigns)
+    keywords = (name for names in code.co_consts if type(names) is tuple for name in names)
+    edits |= any(map(_is_editor, (*code.co_names, *keywords)))
+    return Names(frozenset(found[0]), frozenset(found[1]), frozenset(found[2]), assigns, edits)
+
+
+def _is_editor(name: object) -> bool:
+    return isinstance(name, str) and (name in _EDITORS or name.endswith("_"))
 
 
 def package_of(module: object) -> str:

@@ -2,11 +2,17 @@
 
 import collections
 import enum
+from collections.abc import Container
 from typing import Any
 
-from gapless._frameworks import holders
+import numpy as np
+
+from gapless._core.dtypes import Array
+from gapless._frameworks import holders, leaves, tensors
 from gapless._frameworks.holders import ABSENT
 from gapless._frameworks.survey import MOST_BYTES, VALUES, Survey
+
+_CONTAINERS = (dict, list, set, collections.deque)
 
 
 class Change(enum.IntEnum):
@@ -38,13 +44,38 @@ class Snapshot(Survey):
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
 
-    def restore(self, later: "Snapshot") -> None:
-        """Undo what has changed between the two."""
+    def writable(self) -> set[int]:
+        """Return the ids of the holders that its own code may change, to judge by that code."""
+        keys = self._generators - (set() if self._draws else self._libraries.keys())
+        # A kernel may write to any array that it is given.
+        arrays = self._contents.keys() - self._generators
+        keys |= {key for key in arrays if self._edits or _on_host(self._seen[key]) is None}
+        rebinds = self._assigns or (self._edits and self._indirect)
+        for key, (holder, _) in self._entries.items():
+            is_container = key in self._seen and isinstance(holder, _CONTAINERS)
+            if self._edits if is_container else rebinds:
+                keys.add(key)
+        return keys
+
+    def within(self, other: "Snapshot") -> set[int]:
+        """Return the ids of its holders that the other reaches too, if only through a view."""
+        keys = (self._entries.keys() | self._contents.keys()) & {*other._seen, *other._entries}
+        # Of a module, each has noted only the names that it uses.
+        for key in keys & self._named.keys() & other._named.keys():
+            if self._entries[key][1].keys().isdisjoint(other._entries[key][1]):
+                keys.remove(key)
+        arrays, theirs = self._contents.keys() - self._generators, other._arrays
+        return keys | {k for k in arrays if any(_may_overlap(self._seen[k], a) for a in theirs)}
+
+    def restore(self, later: "Snapshot", only: Container[int] | None = None) -> None:
+        """Undo what has changed between the two, in all holders or `only` in those of these ids."""
         for key, (contents, saved) in self._contents.items():
-            if key not in later._contents or self._has_moved(key, later):
+            moved = key not in later._contents or self._has_moved(key, later)
+            if moved and (only is None or key in only):
                 contents.write(saved)
         for key, (holder, entries) in self._entries.items():
-            if key in later._entries and not self._change_in(key, later):
+            changed = key not in later._entries or self._change_in(key, later)
+            if not changed or (only is not None and key not in only):
                 continue
             if isinstance(holder, list | set | collections.deque):
                 holders.refill(holder, list(entries.values()))
@@ -70,6 +101,17 @@ class Snapshot(Survey):
 def affordable(nbytes: int) -> int:
     """Return how many bytes of a function's state are worth a look, for an input of this size."""
     return min(MOST_BYTES, max(nbytes // 8, 1 << 16))
+
+
+def _on_host(array: Any) -> Array | None:
+    if tensors.is_host_tensor(array):
+        return tensors.as_array(array.detach())
+    return None if leaves.on_gpu(array) or leaves.is_numba(array) else np.asarray(array)
+
+
+def _may_overlap(first: Any, second: Any) -> bool:
+    a, b = _on_host(first), _on_host(second)
+    return a is b if a is None or b is None else np.may_share_memory(a, b)
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -80,6 +80,7 @@ class Survey:
         self._mutable, self._muted = False, muted
         self._attributes: set[str] = set()  # all that the user's code names
         self._unnamed: list[tuple[str, Any]] = []  # of the user's objects and classes
+        self._assigns = self._edits = self._draws = False
         self._indirect = self._has_paths = self._aside = self._warns = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
@@ -87,6 +88,7 @@ class Survey:
         self._entries: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._contents: dict[int, tuple[Contents, Any]] = {}
         self._generators: set[int] = set()
+        self._arrays: list[Any] = []  # that can be written, whether or not they were read
         self._named: dict[int, set[str]] = {}  # of globals, where only some entries count
         generators = list(holders.global_generators())
         self._libraries = {id(generator): generator for generator in generators}
@@ -152,6 +154,9 @@ class Survey:
             self._module(value, [name for name in vars(value) if not name.startswith("__")])
         elif isinstance(value, type):
             self._class(value)
+        elif isinstance(value, types.FrameType):
+            self._code(code.names_in(value.f_code), value.f_globals)
+            self._waiting += () if value.f_locals is value.f_globals else value.f_locals.values()
         elif (contents := holders.generator_contents(value)) is not None:
             self._generators.add(id(value))
             self._read(value, contents)
@@ -237,8 +242,9 @@ class Survey:
         self.speaks |= self._muted and "print" in names.globals
         self._attributes |= names.attributes
         self._indirect |= names.indirect
-        draws = any(name.startswith("rand") for name in names.attributes | names.globals)
-        self._mutable |= names.assigns or draws
+        self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
+        self._assigns, self._edits = self._assigns or names.assigns, self._edits or names.edits
+        self._mutable |= self._assigns or self._draws
         if "random" in names.attributes and "cupy" in sys.modules:
             self._library("cupy.random")
         self._scope(scope, names.globals, names.attributes)
@@ -290,6 +296,7 @@ class Survey:
         elif (contents := holders.array_contents(value)) is None:
             return False
         elif not isinstance(value, np.ndarray) or value.flags.writeable:
+            self._arrays.append(value)
             self._read(value, contents)
         return True
 

@@ -13,6 +13,7 @@ from typing import Any
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.comparisons import GLANCE, LONGEST_GLANCE
+from gapless._arrays.cut.keeper import undone
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Trials
 from gapless._arrays.cut.windows import Span
@@ -57,9 +58,9 @@ class CallbackCheck:
             return False
         with _harmless():
             if not call.link.decided:
-                with _undone(self._initial), self._at(0, self._plan.chunk(0)):
+                with undone(self._initial), self._at(0, self._plan.chunk(0)):
                     call.link.decide(Item(0, self._prepare(self._read(self._plan.chunk(0)))))
-            with call.link.scope(), _undone(self._state()) as state:
+            with call.link.scope(), undone(self._state()) as state:
                 self._check(state)
         return True
 
@@ -68,8 +69,10 @@ class CallbackCheck:
         # guard: callback-with-state-is-not-called-again
         if self._initial.unknown or self._initial.change_to(self._initial.again()):
             return
-        with _harmless(), self._call.link.scope():
-            self._check(self._state())
+        # The check of `fn` may have ended before the chunk that first changed its state.
+        # guard: last-calls-are-undone
+        with _harmless(), self._call.link.scope(), undone(self._state()) as state:
+            self._check(state)
 
     def _is_inert(self) -> bool:
         roots = [*self._functions, self._call.fn, *self._call.constants]
@@ -219,16 +222,3 @@ def _harmless() -> Iterator[None]:
         raise
     except Exception:
         pass
-
-
-@contextlib.contextmanager
-def _undone(state: Snapshot) -> Iterator[Snapshot]:
-    if state.unknown:
-        raise NoTrial
-    try:
-        yield state
-    finally:
-        if state.change_to(later := state.again()):
-            # guard: early-calls-of-callbacks-are-undone
-            state.restore(later)
-            raise NoTrial

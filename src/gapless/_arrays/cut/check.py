@@ -5,12 +5,14 @@ which a real call has changed nothing that it can reach.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.comparisons import Comparison, Finding, Glance
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
+from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
@@ -21,7 +23,6 @@ from gapless._arrays.targets import parts_of
 from gapless._core.current import running
 from gapless._core.errors import CutError, DeviceError
 from gapless._frameworks import agreement
-from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Snapshot
 
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
@@ -53,36 +54,57 @@ class Pending(NamedTuple):
 class CutCheck:
     """`cuts` are the numbers of the plan's cuts to check.
 
-    In place, `ahead` reads the next chunk that is not uniform. With `prompt`, each chunk is judged
-    before it is written, so that a journal never records one that is refused.
+    In place, `ahead` reads a later chunk that is not uniform. With `prompt`, each chunk is judged
+    before it is written, so that a journal never records one that is refused. Once a chunk has
+    passed, only those at the indexes `later` get a glance, since the data may be of another kind.
     """
 
     def __init__(
         self, trials: Trials, subject: Subject, cuts: Sequence[int], *,
         combine: Combine | None, in_place: bool, ahead: Ahead | None, prompt: bool,
-        maker: str = "fn",
+        maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
     ) -> None:  # fmt: skip
         self.subject, self._plan, self._cuts, self._combine = subject, subject.plan, cuts, combine
         self._after, self._in_place, self._ahead = subject.after, in_place, ahead
         self._lag = 0 if prompt else 1
         self._trials, self.active, self._maker = trials, True, maker
-        self._state: Snapshot | None = None
+        self._later, self._rivals = list(later), rivals
+        self._kept: Keeper | None = None
         self._unproven: dict[int, set[int]] = {}  # the leaves, by cut, once a call has been clean
         self._pending: list[Pending] = []
         self._fresh: Sample | None = None
         self._last: Sample | None = None
         self._half: dict[int, Half] = {}
         self._calls = self._changes = self._examinations = self._due = 0
-        self._examined, self._gave_up = -1, False
+        self._examined = self._index = -1
+        self._gave_up = self._passed = self._resting = self._overruled = False
 
     @property
     def saw_no_state(self) -> bool:
         """Whether a real call has changed nothing, and none has since been seen to."""
         return bool(self._unproven) and not self._gave_up
 
+    @property
+    def _keeper(self) -> Keeper:
+        assert self._kept is not None
+        return self._kept
+
+    def is_due_within(self, count: int) -> bool:
+        """Tell whether it will keep a copy of any of so many chunks after the last."""
+        return self.active and (not self._resting or self._later[0] <= self._index + count)
+
+    def wants(self, index: int) -> bool:
+        """Tell whether to `observe` the chunk of this index, which is the next."""
+        self._index = index
+        # guard: later-chunks-get-a-glance
+        self._resting = not self.is_due_within(0)
+        return not self._resting
+
     def observe(self, compute: Any, chunks: Any, state: Snapshot | None) -> Any:
         """Make the real call. The first comes with the `state` from before it."""
-        current, self._state = running.item, self._state or state
+        if self._kept is None and state is not None:
+            self._kept = Keeper(state, self._rivals)
+        current = running.item
         assert current is not None
         assert isinstance(current._place, Chunk)
         inputs = self._keep(chunks)
@@ -113,12 +135,12 @@ class CutCheck:
 
     def _keep(self, chunks: Any) -> list[Any] | None:
         with self._harmless():
-            assert self._state is not None
-            if self._state.unknown:
+            if self._keeper.state.unknown:
                 raise NoTrial
             if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
                 self._settle(0)
-            if self.active:
+            if self.is_due_within(0):
+                self._resting = False
                 return self._trials.keep(chunks).leaves
         return None
 
@@ -128,10 +150,23 @@ class CutCheck:
             self._settle(0)
 
     def stop(self) -> None:
+        self._let_go()
+        self.active, self._kept = False, None
+
+    def _rest(self, sample: Sample) -> None:
+        self._later = [index for index in self._later if index > sample.item]
+        # A glance that was wrong about `fn` once would be so again, and examinations are slow.
+        if self._overruled or not self._later:
+            return self.stop()
+        self._let_go()
+        self._passed = self._resting = True
+        return None
+
+    def _let_go(self) -> None:
         for pending in self._pending:
             for download in pending.downloads:
                 download.cancel()
-        self.active, self._pending, self._last, self._half, self._state = False, [], None, {}, None
+        self._pending, self._last, self._half = [], None, {}
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -146,21 +181,30 @@ class CutCheck:
 
     def _take(self, sample: Sample) -> None:
         before, self._last = self._last, sample
-        if self._unproven:
-            assert before is not None
+        if before is not None and self._unproven:
             pairs = zip(before.result.leaves, sample.result.leaves, strict=True)
             changes = self._trials.start_download([self._trials.differs(*pair) for pair in pairs])
             self._pending.append(Pending(sample, {}, changes, before))
-        elif self._is_clean(sample):
-            self._unproven = {cut: set(range(len(sample.result.leaves))) for cut in self._cuts}
-            self._pending.append(Pending(sample, self._glances(sample)))
+        # guard: later-glance-needs-an-fn-without-state
+        elif self._passed and self._keeper.look():
+            self.stop()
+        elif self._passed or self._is_clean(sample):
+            self._begin(sample)
         # guard: in-place-is-checked-before-the-first-write
         if self._in_place and self._calls == 1:
             self._settle(0)
-            self._look_ahead()
+            self._look_ahead(sample)
         elif not self._waits_for_combine:
             # The device has the next chunk's work meanwhile, so this wait does not leave it idle.
             self._settle(self._lag)
+
+    def _begin(self, sample: Sample) -> None:
+        self._unproven = {cut: set(range(len(sample.result.leaves))) for cut in self._cuts}
+        # guard: contested-state-gets-no-extra-calls
+        if not self._passed and self._keeper.is_contested:
+            self.stop()  # it is checked with the callbacks, while none of them runs
+        else:
+            self._pending.append(Pending(sample, self._glances(sample)))
 
     @property
     def _waits_for_combine(self) -> bool:
@@ -168,10 +212,10 @@ class CutCheck:
         return self._combine is not None and self._calls < 3 and not self._combine.inert
 
     def _is_clean(self, sample: Sample) -> bool:
-        change = self._look()
+        change = self._keeper.look()
         if change is Change.GROWN and self._in_place and self._calls == 1 and self._ahead:
             # A cache has filled, or so it seems. No second chunk can tell before the first write.
-            with self._undone(), self._quiet():
+            with undone(self._keeper.state), self._keeper.quiet():
                 self._trials.call(sample.inputs)
             return True
         self._changes += 1
@@ -180,44 +224,16 @@ class CutCheck:
         # guard: fn-with-state-is-not-called-again
         return not change
 
-    def _look(self) -> Change:
-        """Return what has changed since the last look."""
-        assert self._state is not None
-        before, self._state = self._state, self._state.again()
-        if self._state.unknown:
-            raise NoTrial
-        return before.change_to(self._state)
-
-    def _quiet(self) -> contextlib.AbstractContextManager[None]:
-        assert self._state is not None
-        # guard: extra-calls-print-nothing
-        return muted() if self._state.speaks else contextlib.nullcontext()
-
     @contextlib.contextmanager
     def _extra_calls(self, sample: Sample) -> Iterator[None]:
-        with self._trials.at(sample) as current, self._quiet():
-            try:
-                yield
-            finally:
-                if self._look() > Change.GROWN or current._asked:
-                    # Such as a filter whose last rows were blank so far. This gives them back.
-                    assert self._last is not None
-                    # guard: filters-state-is-put-back
-                    self._trials.call(self._last.inputs)
-                    raise NoTrial
-
-    @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
-        """For calls that are not known to be harmless, while no other callback is running."""
-        state = self._state
-        assert state is not None
-        try:
+        last = self._last
+        assert last is not None
+        # Such as a filter whose last rows were blank so far. The replay gives them back.
+        replay = functools.partial(self._trials.call, last.inputs)
+        with self._trials.at(sample) as current, self._keeper.undoing(replay):
             yield
-        finally:
-            if state.change_to(later := state.again()):
-                # guard: look-ahead-is-undone
-                state.restore(later)
-                raise NoTrial
+        if current._asked:
+            raise NoTrial
 
     def _glances(self, sample: Sample) -> dict[int, Glance | None]:
         glances: dict[int, Glance | None] = dict.fromkeys(self._cuts)
@@ -248,8 +264,8 @@ class CutCheck:
             elif changes is not None:
                 changes.wait()
             del self._pending[0]
-            if not any(self._unproven.values()):
-                self.stop()
+            if self._passed or not any(self._unproven.values()):
+                self._rest(sample)
 
     def _clears(self, sample: Sample, cut: int, glance: Glance | None) -> bool:
         finding = None if glance is None else glance.finding()
@@ -259,25 +275,37 @@ class CutCheck:
             with self._extra_calls(sample), contextlib.suppress(Exception):
                 finding = finding.second_look()
         if finding is None or finding.fault:
+            self._overruled |= glance is not None
             return False
         self._unproven[cut] -= finding.proven
         return True
 
-    def _look_ahead(self) -> None:
-        if self._last is None or not self._unproven:
+    def _look_ahead(self, sample: Sample) -> None:
+        """In place, a later chunk has its turn now, and none once this one has passed."""
+        if not (self.active and self._unproven):
+            self._later = []
             return
-        sample = self._last
         self._examine(sample, self._cuts)
-        if not (any(self._unproven.values()) and self._ahead and (found := self._ahead())):
-            return
-        index, chunk, arrays = found
+        self._last, self._later, self._due = sample, [], 0
+        if self._ahead and (found := self._ahead()):
+            with undone(self._keeper.state):
+                self._try_early(sample, *found)
+        if self._passed or not any(self._unproven.values()):
+            self.stop()
+
+    def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:
         inputs = self._trials.keep(self._trials.link.put(self.subject.arguments(arrays))).leaves
-        sample = sample._replace(item=index, chunk=self.subject.chunk(chunk), inputs=inputs)
-        with self._undone():
-            with self._extra_calls(sample):
-                sample = sample._replace(result=self._trials.call(inputs))
+        sample = first._replace(item=index, chunk=self.subject.chunk(chunk), inputs=inputs)
+        with self._trials.at(sample) as current, self._keeper.quiet():
+            sample = sample._replace(result=self._trials.call(inputs))
+        if current._asked:
+            raise NoTrial
+        if any(self._unproven.values()):
             self._examine(sample, self._cuts)
-        self._due = 0
+        else:
+            self._require_no_new_state(sample)
+            self._begin(sample)
+            self._settle(0)
 
     def _examine(self, sample: Sample, cuts: Sequence[int]) -> None:
         cuts = [cut for cut in cuts if self._unproven[cut]]
@@ -295,7 +323,7 @@ class CutCheck:
 
     def _require_no_new_state(self, sample: Sample) -> None:
         # guard: state-that-changes-late-ends-the-check
-        if self._look() > (Change.GROWN if self._may_have_cached(sample) else Change.NONE):
+        if self._keeper.look() > (Change.GROWN if self._may_have_cached(sample) else Change.NONE):
             raise NoTrial
 
     def _may_have_cached(self, sample: Sample) -> bool:
@@ -334,13 +362,13 @@ class CutCheck:
         return comparison.agrees_after(self._after)
 
     def _comparison(self, sample: Sample, cut: int) -> Comparison:
-        assert self._state is not None
+        state = self._keeper.state
         # State that no real chunk has changed may still count the gaps between rows.
         # guard: only-a-pure-fn-gets-seams
-        seams = self._state.only_computes
+        seams = state.only_computes
         if self._combine is not None:
             return Folded(self._trials, sample, cut, seams, self._combine.adds)
-        one_shape = self._plan.cuts[cut].padded or self._state.compiled
+        one_shape = self._plan.cuts[cut].padded or state.compiled
         return Joined(self._trials, sample, cut, seams, self._axes(sample, cut), one_shape)
 
     def _axes(self, sample: Sample, cut: int) -> list[int]:
