@@ -121,7 +121,7 @@ def names_in(code: CodeType) -> Names:
 
 
 def _is_editor(name: object) -> bool:
-    return isinstance(name, str) and (name in _EDITORS or name.endswith("_"))
+    return isinstance(name, str) and (name in _EDITORS or (name[-1:] == "_" != name[:1]))
 
 
 def package_of(module: object) -> str:

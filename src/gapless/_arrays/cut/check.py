@@ -1,7 +1,7 @@
 """Checks, as a call runs, that its result does not depend on where the input is cut.
 
-`fn` runs once for each chunk, and programs rely on that. So it is called again only on data on
-which a real call has changed nothing that it can reach.
+`fn` runs once for each chunk, and programs rely on that. So it is called again only after a real
+call has changed nothing that it can reach.
 """
 
 import contextlib
@@ -9,20 +9,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gapless._arrays.cut.comparisons import Comparison, Finding, Glance
-from gapless._arrays.cut.folded import Folded, Half
-from gapless._arrays.cut.joined import Joined
+from gapless._arrays.cut.comparisons import Glance
+from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
 from gapless._arrays.download import Download
 from gapless._arrays.fold import Combine
-from gapless._arrays.geometry import Chunk, lengths_along
-from gapless._arrays.targets import parts_of
+from gapless._arrays.geometry import Chunk
 from gapless._core.current import running
 from gapless._core.errors import CutError, DeviceError
-from gapless._frameworks import agreement
 from gapless._frameworks.state import Change, Snapshot
 
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
@@ -64,8 +61,9 @@ class CutCheck:
         combine: Combine | None, in_place: bool, ahead: Ahead | None, prompt: bool,
         maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
     ) -> None:  # fmt: skip
-        self.subject, self._plan, self._cuts, self._combine = subject, subject.plan, cuts, combine
-        self._after, self._in_place, self._ahead = subject.after, in_place, ahead
+        self.subject, self._cuts, self._combine = subject, cuts, combine
+        self._examiner = Examiner(trials, subject, combine)
+        self._in_place, self._ahead = in_place, ahead
         self._lag = 0 if prompt else 1
         self._trials, self.active, self._maker = trials, True, maker
         self._later, self._rivals = list(later), rivals
@@ -74,10 +72,9 @@ class CutCheck:
         self._pending: list[Pending] = []
         self._fresh: Sample | None = None
         self._last: Sample | None = None
-        self._half: dict[int, Half] = {}
         self._calls = self._changes = self._examinations = self._due = 0
         self._examined = self._index = -1
-        self._gave_up = self._passed = self._resting = self._overruled = False
+        self._gave_up = self._passed = False
 
     @property
     def saw_no_state(self) -> bool:
@@ -91,14 +88,15 @@ class CutCheck:
 
     def is_due_within(self, count: int) -> bool:
         """Tell whether it will keep a copy of any of so many chunks after the last."""
-        return self.active and (not self._resting or self._later[0] <= self._index + count)
+        rests = self._passed and self._last is None
+        # guard: later-chunks-get-a-glance
+        soon = any(index <= self._index + count for index in self._later[:1])
+        return self.active and (soon or not rests)
 
     def wants(self, index: int) -> bool:
         """Tell whether to `observe` the chunk of this index, which is the next."""
         self._index = index
-        # guard: later-chunks-get-a-glance
-        self._resting = not self.is_due_within(0)
-        return not self._resting
+        return self.is_due_within(0)
 
     def observe(self, compute: Any, chunks: Any, state: Snapshot | None) -> Any:
         """Make the real call. The first comes with the `state` from before it."""
@@ -140,7 +138,6 @@ class CutCheck:
             if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
                 self._settle(0)
             if self.is_due_within(0):
-                self._resting = False
                 return self._trials.keep(chunks).leaves
         return None
 
@@ -155,18 +152,15 @@ class CutCheck:
 
     def _rest(self, sample: Sample) -> None:
         self._later = [index for index in self._later if index > sample.item]
-        # A glance that was wrong about `fn` once would be so again, and examinations are slow.
-        if self._overruled or not self._later:
-            return self.stop()
-        self._let_go()
-        self._passed = self._resting = True
-        return None
+        self._passed = True
+        self._let_go() if self._later else self.stop()
 
     def _let_go(self) -> None:
         for pending in self._pending:
             for download in pending.downloads:
                 download.cancel()
-        self._pending, self._last, self._half = [], None, {}
+        self._pending, self._last = [], None
+        self._examiner.forget()
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -225,27 +219,21 @@ class CutCheck:
         return not change
 
     @contextlib.contextmanager
-    def _extra_calls(self, sample: Sample) -> Iterator[None]:
+    def _extra_calls(self, sample: Sample) -> Iterator[Snapshot]:
         last = self._last
         assert last is not None
         # Such as a filter whose last rows were blank so far. The replay gives them back.
         replay = functools.partial(self._trials.call, last.inputs)
         with self._trials.at(sample) as current, self._keeper.undoing(replay):
-            yield
+            yield self._keeper.state
         if current._asked:
             raise NoTrial
 
     def _glances(self, sample: Sample) -> dict[int, Glance | None]:
-        glances: dict[int, Glance | None] = dict.fromkeys(self._cuts)
         if self._waits_for_combine:
-            return glances
-        with self._extra_calls(sample):
-            for cut in self._cuts:
-                comparison = self._comparison(sample, cut)
-                # `fn` may refuse so short a chunk.
-                with contextlib.suppress(Exception):
-                    glances[cut] = comparison.glance(sample.span(cut).places()[0])
-        return glances
+            return dict.fromkeys(self._cuts)
+        with self._extra_calls(sample) as state:
+            return {cut: self._examiner.glance(sample, cut, state) for cut in self._cuts}
 
     def _settle(self, left: int) -> None:
         while self.active and len(self._pending) > left:
@@ -275,18 +263,17 @@ class CutCheck:
             with self._extra_calls(sample), contextlib.suppress(Exception):
                 finding = finding.second_look()
         if finding is None or finding.fault:
-            self._overruled |= glance is not None
             return False
         self._unproven[cut] -= finding.proven
         return True
 
     def _look_ahead(self, sample: Sample) -> None:
         """In place, a later chunk has its turn now, and none once this one has passed."""
+        self._later = []
         if not (self.active and self._unproven):
-            self._later = []
             return
         self._examine(sample, self._cuts)
-        self._last, self._later, self._due = sample, [], 0
+        self._last, self._due = sample, 0
         if self._ahead and (found := self._ahead()):
             with undone(self._keeper.state):
                 self._try_early(sample, *found)
@@ -314,11 +301,14 @@ class CutCheck:
         self._require_no_new_state(sample)
         self._examined, self._examinations = sample.item, self._examinations + 1
         self._due = sample.item + 2 ** max(0, self._examinations - _FREE_EXAMINATIONS)
-        with self._extra_calls(sample):
-            findings = {cut: self._finding(sample, cut) for cut in cuts}
+        examine = self._examiner.examine
+        with self._extra_calls(sample) as state:
+            findings = {cut: examine(sample, cut, self._unproven[cut], state) for cut in cuts}
         for cut, finding in findings.items():
             if finding.fault:
                 raise refusal(self.subject, self._combine, self._maker, sample, cut, *finding.fault)
+            # guard: rounding-is-judged-once
+            self._later = [] if finding.rounded else self._later
             self._unproven[cut] -= finding.proven
 
     def _require_no_new_state(self, sample: Sample) -> None:
@@ -331,62 +321,3 @@ class CutCheck:
         assert self._last is not None
         new_shape = self._last.inputs[0].shape != sample.inputs[0].shape
         return new_shape and (self._combine is None or self._combine.inert)
-
-    def _finding(self, sample: Sample, cut: int) -> Finding:
-        comparison = self._comparison(sample, cut)
-        finding = comparison.examine()
-        unproven = self._unproven[cut] - finding.proven
-        # guard: after-may-undo-what-the-cut-did
-        if finding.fault and isinstance(comparison, Joined) and self._after_mends(comparison):
-            raise NoTrial
-        # guard: period-as-long-as-the-chunk-is-no-fault
-        if finding.fault and isinstance(comparison, Joined) and comparison.repeats_with_chunk():
-            return Finding(frozenset(self._unproven[cut]))
-        if finding.fault or not unproven or not isinstance(comparison, Folded):
-            return finding
-        # All that counts may lie in one half. With such a half of another chunk, it tells more.
-        for half in comparison.halves():
-            values = self._trials.download([half.result.leaves[leaf] for leaf in unproven])
-            if any(agreement.numbers(value).any() for value in values):
-                other, self._half[cut] = self._half.get(cut), half
-                with contextlib.suppress(
-                    ValueError, RuntimeError, TypeError
-                ):  # tiles of two shapes
-                    return finding if other is None else comparison.across(other, half)
-        return finding
-
-    def _after_mends(self, comparison: Joined) -> bool:
-        """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
-        if self._after is None or not Snapshot(self._after, shared=False).inert:
-            return False
-        return comparison.agrees_after(self._after)
-
-    def _comparison(self, sample: Sample, cut: int) -> Comparison:
-        state = self._keeper.state
-        # State that no real chunk has changed may still count the gaps between rows.
-        # guard: only-a-pure-fn-gets-seams
-        seams = state.only_computes
-        if self._combine is not None:
-            return Folded(self._trials, sample, cut, seams, self._combine.adds)
-        one_shape = self._plan.cuts[cut].padded or state.compiled
-        return Joined(self._trials, sample, cut, seams, self._axes(sample, cut), one_shape)
-
-    def _axes(self, sample: Sample, cut: int) -> list[int]:
-        """Return the axis along which each leaf of a result of `map` is joined."""
-        keys = list(parts_of(sample.result.form))
-        by_key = self.subject.out_axes.of(keys, strict=self._after is None)
-        axes = [by_key[key][cut % len(by_key[key])] for key in keys]  # a table has one
-        if self._after is None:
-            return axes
-        # `out_axis` is for what `after` returns, and only `after` knows what other lengths mean.
-        own = self._plan.cuts[cut]
-        length = own.trim(sample.chunk.extents[cut], self._plan.crop).length
-        for number, (leaf, axis) in enumerate(zip(sample.result.leaves, axes, strict=True)):
-            ndim = len(leaf.shape)
-            fits = {
-                a % ndim for a in (axis, own.axis) if lengths_along(leaf.shape, [a]) == [length]
-            }
-            if len(fits) != 1:
-                raise NoTrial
-            axes[number] = fits.pop()
-        return axes

@@ -6,6 +6,7 @@ chunk examined in full, and only that can refuse a call.
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ LONGEST_GLANCE, TINY = 1024, 64  # rows
 EDGE = 4  # rows of input on each side of a glance's cut, which must vary
 # A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
 VALUES_AT_CUTS = 32
+LONGEST_PERIOD = 256  # rows. A longer chunk is rarely just one period.
 MOST_WINDOWS = 12  # of a glance, where each needs a call of its own
 
 Results = tuple[Result, Result, Result]  # of a window, and of its two parts
@@ -37,7 +39,9 @@ class Finding(NamedTuple):
     fault: Fault | None = None
     """A leaf that differed, and how."""
     second_look: Callable[[], "Finding"] | None = None
-    """Calls `fn` again, where a glance's fault may be only the rounding of another kernel."""
+    """Calls `fn` again, where a glance may have met another kernel's rounding, or luck."""
+    rounded: bool = False
+    """Whether a difference was put down to rounding, which every other chunk will show too."""
 
 
 class Glance(NamedTuple):
@@ -56,9 +60,12 @@ class Comparison(abc.ABC):
         self._span = sample.span(number)
         self._axis = axis = self._span.cut.axis
         self._row_size = sum(math.prod(b.shape) // max(1, b.shape[axis]) for b in sample.inputs)
+        self._variety = self._row_size  # of the values in a row, so many go their own ways
+        self._tried: list[int] = []
 
     @abc.abstractmethod
-    def glance(self, place: int) -> Glance: ...
+    def _glance(self, place: int) -> Glance:
+        """Its download ends with `_inputs_near`."""
 
     @abc.abstractmethod
     def _places(self) -> list[int]: ...
@@ -75,8 +82,38 @@ class Comparison(abc.ABC):
     @abc.abstractmethod
     def _miscount(self, results: Results) -> Fault | None: ...
 
+    @property
+    @abc.abstractmethod
+    def _may_repeat(self) -> bool:
+        """Whether `fn` may get two chunks in one, and is right if it is so for any two."""
+
+    @abc.abstractmethod
+    def _agree(self, results: Results) -> bool: ...
+
+    def glance(self, place: int) -> Glance:
+        glance = self._glance(place)
+
+        def read(*arrays: Any) -> Finding:
+            finding = glance.read(*arrays)
+            # guard: rows-of-like-values-get-many-cuts
+            if finding.fault or not finding.proven or not self._narrows(arrays[-1]):
+                return finding
+            return finding._replace(second_look=lambda: self._glance(place).finding())
+
+        return glance._replace(read=read)
+
+    def _narrows(self, inputs: list[Array]) -> bool:
+        """Values that rise and fall together agree at a cut by luck as often as one does."""
+        if self._variety < VALUES_AT_CUTS or self._span.length < TINY:
+            return False
+        variety = sum(symptoms.courses(array, self._axis) for array in inputs)
+        if 2 * variety <= VALUES_AT_CUTS:
+            self._variety = variety
+        return self._variety == variety
+
     def examine(self) -> Finding:
         """Return a fault only if there is one wherever `fn` lets it be cut."""
+        self._narrows(self._trials.download(self._inputs_near(self._span.length // 2)))
         faults = []
         for finding in self._findings():
             # guard: period-that-divides-the-chunk-is-no-fault
@@ -97,23 +134,53 @@ class Comparison(abc.ABC):
                 found = self._compare(place)
             except Exception:
                 continue  # `fn` may take only some lengths
+            self._tried.append(place)
             # guard: count-is-tried-on-other-rows
             if found.fault is None and (fault := self._miscount_on_other_rows(place)):
                 found = Finding(fault=fault)
             yield found
 
+    def repeats_with_chunk(self) -> bool:
+        """Tell whether `fn` works in periods as long as the chunk, as `x[::4]` does on 4 rows.
+
+        No shorter call can tell that from `x[:1]`. So it gets two chunks in one, as a last resort.
+        """
+        span, trials = self._span, self._trials
+        if not span.extent.length == span.length == span.cut.step:
+            return False
+
+        def agrees(windows: tuple[Window, Window]) -> bool:
+            chunks = [trials.windowed(self._sample, self._number, window) for window in windows]
+            both = [trials.join(self._axis, *pair) for pair in zip(*chunks, strict=True)]
+            return self._agree((trials.call(both), trials.call(chunks[0]), trials.call(chunks[1])))
+
+        # The rows that showed the fault meet at the seam. A selection may agree there by luck.
+        cuts, unit = list(self._tried), span.cut.unit
+        if self._variety < VALUES_AT_CUTS:
+            cuts += [cut for _, cut, _ in span.moved(unit, 1, VALUES_AT_CUTS)]
+        pairs = [(span.at_the_end(cut), span.shifted(cut, span.length)) for cut in cuts]
+        # The chunk twice shows another period, but has the same mean. Its ends, repeated, do not.
+        ends = span.shifted(0, 1), span.shifted(span.length - 1, span.length)
+        pairs += [(span.whole, second) for second in (span.whole, *ends)]
+        try:
+            # A fault that is too slight for this comparison would pass as well.
+            shown = (not self._agree(self._in_parts(0, at, span.length)) for at in self._tried)
+            return self._may_repeat and (self._counts or any(shown)) and all(map(agrees, pairs))
+        except Exception:
+            return False  # `fn` may refuse that length, or find no room for it
+
     @property
     def _counts_by_luck(self) -> bool:
-        return self._counts and self._row_size < VALUES_AT_CUTS
+        return self._variety < VALUES_AT_CUTS and self._counts
 
     def _at_many_cuts(self, place: int) -> list[Results]:
         """Return the results of windows and of their two parts, where one cut is too few."""
-        span = self._span
+        span, rows = self._span, self._rows_for(GLANCE, self._variety)
         # guard: count-gets-many-cuts
         if not self._counts_by_luck:
             return []
         try:
-            if self._seams and (mixed := span.interleaved(place, self._rows_for(GLANCE))):
+            if self._seams and (mixed := span.interleaved(place, rows)):
                 return [(self._on(mixed[0]), self._on(mixed[1]), self._on(mixed[2]))]
             windows = span.moved(span.width(TINY), TINY, MOST_WINDOWS)
             return [self._in_parts(*ends) for ends in windows]
@@ -146,9 +213,9 @@ class Comparison(abc.ABC):
     def _on(self, window: Window) -> Result:
         return self._trials.on(self._sample, self._number, window)
 
-    def _rows_for(self, elements: int) -> int:
+    def _rows_for(self, elements: int, in_a_row: int) -> int:
         unit = self._span.cut.unit
-        return max(1, elements // max(1, self._row_size) // unit) * unit
+        return max(1, elements // max(1, in_a_row) // unit) * unit
 
     def _inputs_near(self, place: int) -> list[Any]:
         middle = self._span.extent.low + place
@@ -156,8 +223,9 @@ class Comparison(abc.ABC):
         near = (take(block, self._axis, rows) for block in self._sample.inputs)
         return [thinned(block, GLANCE // (2 * EDGE), self._axis) for block in near]
 
+    @functools.cached_property
     def _inputs(self) -> list[Array]:
-        """Return enough of the inputs to tell their dtypes and their size."""
+        """Enough of the inputs to tell their dtypes and their size."""
         some = [thinned(block, 16 * GLANCE) for block in self._sample.inputs]
         return list(self._trials.download(some))
 

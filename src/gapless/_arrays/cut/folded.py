@@ -10,6 +10,7 @@ from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.comparisons import (
     GLANCE,
     LONGEST_GLANCE,
+    LONGEST_PERIOD,
     TINY,
     Comparison,
     Fault,
@@ -47,8 +48,8 @@ class Folded(Comparison):
         super().__init__(trials, sample, number, seams)
         self._adds = adds
 
-    def glance(self, place: int) -> Glance:
-        width = self._span.width(min(self._rows_for(GLANCE), LONGEST_GLANCE, place))
+    def _glance(self, place: int) -> Glance:
+        width = self._span.width(min(self._rows_for(GLANCE, self._row_size), LONGEST_GLANCE, place))
         results = self._with_total(self._around(place, width, ahead=3))
         for whole, *parts in self._at_many_cuts(place):
             results += whole, self._trials.combine(*parts)
@@ -89,6 +90,28 @@ class Folded(Comparison):
         total = self._trials.combine(*results[1:])
         return _unequal_count(*self._trials.download([results[0].leaves, total.leaves]))
 
+    @property
+    def _may_repeat(self) -> bool:
+        trials, span = self._trials, self._span
+        if span.length > LONGEST_PERIOD and not self._counts:
+            return False
+        # A mean of two means is right for two chunks, and for no more.
+        a, b = (self._on(span.shifted(at, at + 1)) for at in (0, span.length - 1))
+        combine = trials.combine
+        # guard: mean-of-means-is-no-period
+        return self._are_equal(combine(combine(a, b), b), combine(a, combine(b, b)))
+
+    def _agree(self, results: Results) -> bool:
+        return self._are_equal(results[0], self._trials.combine(*results[1:]))
+
+    def _are_equal(self, first: Result, second: Result) -> bool:
+        pairs = zip(*self._trials.download([first.leaves, second.leaves]), strict=True)
+        rows = 2 * self._span.length
+        return not any(
+            a.shape != b.shape or symptoms.beyond_rounding(a, b, self._inputs, rows).any()
+            for a, b in pairs
+        )
+
     def _places(self) -> list[int]:
         span = self._span
         if self._adds or span.length < TINY * span.cut.unit:
@@ -104,7 +127,7 @@ class Folded(Comparison):
         return self._judge((self._sample.result, first, second), place)
 
     def _judge(self, results: Results, place: int) -> Finding:
-        inputs, rows = self._inputs(), self._span.length
+        inputs, rows = self._inputs, self._span.length
 
         def marks(leaf: int, totals: Totals) -> Array:
             gross = symptoms.beyond_doubt(totals.whole, totals.combined, inputs, self._terms(rows))

@@ -9,9 +9,11 @@ import numpy as np
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.comparisons import (
     EDGE,
-    VALUES_AT_CUTS,
+    GLANCE,
+    LONGEST_PERIOD,
     Fault,
     Finding,
+    Results,
     shapes,
 )
 from gapless._arrays.cut.joined_glances import JoinedGlances
@@ -22,6 +24,7 @@ from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
 _NEAR = 4096  # rows on each side of a cut that is tried on other rows
+_FEWEST_MOVED = 8
 
 
 class Joined(JoinedGlances):
@@ -37,7 +40,8 @@ class Joined(JoinedGlances):
         # guard: period-of-sparse-data-is-no-fault
         for place in self._span.places() if self._by_position else ():
             with contextlib.suppress(Exception):  # `fn` may take only some lengths
-                yield self._compare(place)
+                if place not in self._tried:
+                    yield self._compare(place)
 
     def _places(self) -> list[int]:
         span = self._span
@@ -49,9 +53,9 @@ class Joined(JoinedGlances):
         return span.places(telling) or span.places()
 
     def _compare(self, place: int) -> Finding:
-        span, inputs = self._span, self._inputs()
+        span, inputs = self._span, self._inputs
         parts = self._parts(place, span.shifted if self._one_shape else span.window)
-        masked, proven = None, set()
+        masked, proven, rounded = None, set(), False
         for leaf, (whole, axis) in enumerate(zip(self._whole, self._axes, strict=True)):
             joined = parts[leaf]
             if joined is None or joined.shape != whole.shape:
@@ -70,11 +74,12 @@ class Joined(JoinedGlances):
                 if marks is not None or self._drifts(leaf, place, inputs):
                     shown = symptoms.beyond_rounding(whole, joined, inputs)
                     return Finding(fault=(leaf, agreement.describe(whole, joined, shown)))
+                rounded = True
             if self._varies_near(whole, axis, place / span.length):
                 proven.add(leaf)
         # guard: lucky-agreement-is-tried-on-other-rows
-        fault = self._fault_on_other_rows(place, inputs) if proven and self._cuts > 1 else None
-        return Finding(fault=fault) if fault else Finding(frozenset(proven))
+        fault = self._fault_on_other_rows(span.sooner(place), inputs) if proven else None
+        return Finding(fault=fault) if fault else Finding(frozenset(proven), rounded=rounded)
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
@@ -93,13 +98,14 @@ class Joined(JoinedGlances):
         with contextlib.suppress(Exception):  # `fn` may take only some lengths
             if self.glance(span.places()[0]).finding().fault is None:
                 return None
-        windows = span.moved(place, _NEAR, self._cuts)
+        windows = span.moved(place, _NEAR, max(_FEWEST_MOVED, self._cuts))
         window, at = span.shifted if self._one_shape else span.window, span.cut.scaled(place)
-        near = slice(max(0, at - _NEAR), None)
+        near, most = slice(max(0, at - _NEAR), None), max(1, 4 * GLANCE // min(at, _NEAR))
 
         def rows(start: int, stop: int, part: slice) -> list[Array]:
             one = window(start, stop)
-            return list(trials.download(self._cropped(self._on(one), one, part)))
+            cropped = self._cropped(self._on(one), one, part)
+            return list(trials.download(self._thinned(cropped, most)))
 
         wholes, joins = list[Any](), list[Any]()
         try:
@@ -117,7 +123,7 @@ class Joined(JoinedGlances):
 
     def agrees_after(self, after: Callable[[Any], Any]) -> bool:
         """Tell whether the chunk and its parts agree once `after` has had them."""
-        span, trials, inputs = self._span, self._trials, self._inputs()
+        span, trials, inputs = self._span, self._trials, self._inputs
         place = span.places()[0]
 
         def finished(window: Window) -> list[Array]:
@@ -136,37 +142,16 @@ class Joined(JoinedGlances):
         windows = span.whole, window(0, place), window(place, span.length)
         return all(map(agrees, *map(finished, windows)))
 
-    def repeats_with_chunk(self) -> bool:
-        """Tell whether `fn` works in periods as long as the chunk, as `x[::4]` does on 4 rows.
+    @property
+    def _may_repeat(self) -> bool:
+        return not self._trims and (self._counts or self._span.length <= LONGEST_PERIOD)
 
-        No shorter call can tell that from `x[:1]`. So it gets two chunks in one, as a last resort.
-        """
-        span, trials, axis = self._span, self._trials, self._axis
-        whole_step = span.extent.length == span.length == span.cut.step
-        if all(self._aligned) or self._trims or not whole_step:
-            return False
-
-        def agrees(windows: tuple[Window, Window]) -> bool:
-            chunks = [trials.windowed(self._sample, self._number, window) for window in windows]
-            both = trials.call([trials.join(axis, *pair) for pair in zip(*chunks, strict=True)])
-            whole, *parts = trials.download([r.leaves for r in (both, *map(trials.call, chunks))])
-            return all(
-                b is not None and agreement.difference(a, b, self._inputs()) is None
-                for a, b in zip(whole, self._joined(*parts), strict=True)
-            )
-
-        # The chunk twice shows another period, but has the same mean. Its ends, repeated, do not.
-        seconds = span.whole, span.shifted(0, 1), span.shifted(span.length - 1, span.length)
-        pairs = [(span.whole, second) for second in seconds]
-        # A selection may agree at those seams by luck, so other rows come to lie there too.
-        moved = span.moved(span.cut.unit, 1, VALUES_AT_CUTS) if self._counts_by_luck else []
-        for _, cut, _ in moved:
-            first = span.window(0, cut)._replace(front=span.length - cut)
-            pairs.append((first, span.shifted(cut, span.length)))
-        try:
-            return all(map(agrees, pairs))
-        except Exception:
-            return False  # `fn` may refuse that length, or find no room for it
+    def _agree(self, results: Results) -> bool:
+        whole, *parts = self._trials.download([result.leaves for result in results])
+        return all(
+            b is not None and agreement.difference(a, b, self._inputs) is None
+            for a, b in zip(whole, self._joined(*parts), strict=True)
+        )
 
     def _differs_by_chance(self, whole: Array, joined: Array | None, place: int) -> bool:
         """Rounding may carry a few of many elements over the threshold that selects them."""

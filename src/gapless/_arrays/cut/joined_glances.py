@@ -44,11 +44,15 @@ class JoinedGlances(Comparison):
             raise NoTrial  # the sink says why it cannot be cropped
         # At the array's end, rows behind the window would stand where `fn` should see none.
         self._one_shape = one_shape and all(self._aligned) and span.extent.high == span.cut.high
-        narrowest = min(math.prod(leaf.shape) // max(1, length) for leaf in sample.result.leaves)
-        self._cuts = -(-VALUES_AT_CUTS // max(1, narrowest))
+        sizes = (math.prod(leaf.shape) // max(1, length) for leaf in sample.result.leaves)
+        self._narrowest = min(sizes)
 
-    def glance(self, place: int) -> Glance:
-        span, width = self._span, self._rows_for(GLANCE)
+    @property
+    def _cuts(self) -> int:
+        return -(-VALUES_AT_CUTS // max(1, min(self._narrowest, self._variety)))
+
+    def _glance(self, place: int) -> Glance:
+        span, width = self._span, self._rows_for(GLANCE, self._row_size)
         if not all(self._aligned):
             glance = self._glance_at_parts(place, span.width(min(width, LONGEST_GLANCE, place)))
             wrong = any(map(self._miscount, self._at_many_cuts(place)))

@@ -59,7 +59,10 @@ def reaches_across(
     if _gathers(marks, axis, place):
         return marks
     if agreement.epsilon(whole.dtype):
-        marks &= agreement.apart(whole, masked, 0.0, _noise(whole, inputs))
+        # The rounding of a pedestal goes either way, unlike a running maximum's fault.
+        # guard: pedestal-hides-no-one-sided-difference
+        swing = _centred(whole) if _keeps_its_sign(whole, masked, marks, axis) else whole
+        marks &= agreement.apart(whole, masked, 0.0, _noise(swing, inputs))
     return marks if _share(marks, whole) > _FLIPS else None
 
 
@@ -87,7 +90,10 @@ def recurs(
         return None
     if _gathers(marks, axis, place):
         return marks
-    return follows_position(whole, parts, inputs, axis, place)
+    # Smooth data may show nothing in most of them.
+    trials = zip(np.moveaxis(whole, -1, 0), np.moveaxis(parts, -1, 0), strict=True)
+    faults = (follows_position(*trial, inputs, axis, None) is not None for trial in trials)
+    return marks if sum(faults) > 1 else follows_position(whole, parts, inputs, axis, place)
 
 
 def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> bool:
@@ -126,6 +132,12 @@ def telling_places(result: Array, axis: int) -> Array:
     return np.asarray(changes | np.roll(changes, 1) | np.roll(changes, -1))
 
 
+def courses(rows: Array, axis: int) -> int:
+    """Count the ways in which the values of up to nine rows rise and fall."""
+    values = np.moveaxis(agreement.numbers(rows).real, axis, 0)
+    return int(np.count_nonzero(np.bincount(np.packbits(values[1:] > values[:-1], 0).reshape(-1))))
+
+
 def tells_of_combine(first: Array, second: Array, adds: bool) -> bool:
     """Tell whether a wrong `combine` would have shown. Beside a 0, a sum is also a maximum."""
     if adds:
@@ -147,6 +159,20 @@ def lies_between(whole: Array, first: Array, second: Array, combined: Array) -> 
         return False
     gap = np.sum(agreement.distance(first, second))
     return bool(gap / 7 < np.sum(agreement.distance(whole, combined)) <= gap)
+
+
+def _centred(array: Array) -> Array:
+    values = agreement.numbers(array)
+    finite = values[np.isfinite(values)]
+    return values - finite.mean() if finite.size else values
+
+
+def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool:
+    """Tell whether a marked difference nearly always goes the same way in the next row."""
+    above = np.moveaxis(agreement.numbers(whole).real > agreement.numbers(parts).real, axis, 0)
+    rows = np.moveaxis(marks, axis, 0)
+    turns = (above[1:] != above[:-1])[rows[1:] & rows[:-1]]
+    return len(turns) >= _FEWEST_FITTED and bool(turns.mean() < 0.01)
 
 
 def _rms(values: Array) -> float:

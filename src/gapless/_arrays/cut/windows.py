@@ -59,6 +59,10 @@ class Span:
         """Return the window at the front of a chunk of the usual shape."""
         return self.filled(self.window(start, stop))
 
+    def at_the_end(self, stop: int) -> Window:
+        """Return the first rows at the back of a chunk of the usual shape, which has no halo."""
+        return self.window(0, stop)._replace(front=self.length - stop)
+
     def filled(self, window: Window) -> Window:
         rows, pieces = window.rows, window.pieces
         given = pieces.periods * pieces.rows if pieces else rows.stop - rows.start
@@ -109,10 +113,15 @@ class Span:
         unit = self.cut.unit
         first = self.cut.low // unit + 1  # with less of a halo, its rows would lie elsewhere
         room = (self.length - place - self.cut.high) // unit - first
-        behind = _plain_count(min(most // unit, room // 2))
+        behind = _plain_count(min(most // unit, room // 8))
         step = max(1, (room - behind) // count)
         starts = range(first * unit, (first + room - behind + 1) * unit, step * unit)
         return [(at, at + place, at + place + behind * unit) for at in starts[:count]]
+
+    def sooner(self, place: int) -> int:
+        """Return a place near the front that keeps whole each period which this and the step do."""
+        grain = math.gcd(place, self.cut.step)
+        return min(place, _plain_count(self.length // 8 // grain) * grain)
 
     def masked(self, start: int, stop: int) -> Window:
         """Return the window where it lies in the chunk, with all other rows replaced."""

@@ -1,0 +1,91 @@
+"""Picks the comparison for one chunk, and tries what could excuse a fault that it finds."""
+
+import contextlib
+
+from gapless._arrays.cut.comparisons import Comparison, Finding, Glance
+from gapless._arrays.cut.folded import Folded, Half
+from gapless._arrays.cut.joined import Joined
+from gapless._arrays.cut.subject import Subject
+from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.fold import Combine
+from gapless._arrays.geometry import lengths_along
+from gapless._arrays.targets import parts_of
+from gapless._frameworks import agreement
+from gapless._frameworks.state import Snapshot
+
+
+class Examiner:
+    """Its methods call `fn`, whose `state` tells what rows it may be given."""
+
+    def __init__(self, trials: Trials, subject: Subject, combine: Combine | None) -> None:
+        self._trials, self._combine = trials, combine
+        self._plan, self._out_axes, self._after = subject.plan, subject.out_axes, subject.after
+        self._half: dict[int, Half] = {}
+
+    def forget(self) -> None:
+        self._half = {}
+
+    def glance(self, sample: Sample, cut: int, state: Snapshot) -> Glance | None:
+        comparison = self._comparison(sample, cut, state)
+        try:
+            return comparison.glance(sample.span(cut).places()[0])
+        except Exception:
+            return None  # `fn` may refuse so short a chunk
+
+    def examine(self, sample: Sample, cut: int, leaves: set[int], state: Snapshot) -> Finding:
+        """`leaves` are those of the result that are yet to be proven."""
+        comparison = self._comparison(sample, cut, state)
+        finding = comparison.examine()
+        unproven = leaves - finding.proven
+        # guard: after-may-undo-what-the-cut-did
+        if finding.fault and isinstance(comparison, Joined) and self._after_mends(comparison):
+            raise NoTrial
+        # guard: period-as-long-as-the-chunk-is-no-fault
+        if finding.fault and comparison.repeats_with_chunk():
+            return Finding(frozenset(leaves))
+        if finding.fault or not unproven or not isinstance(comparison, Folded):
+            return finding
+        # All that counts may lie in one half. With such a half of another chunk, it tells more.
+        for half in comparison.halves():
+            values = self._trials.download([half.result.leaves[leaf] for leaf in unproven])
+            if any(agreement.numbers(value).any() for value in values):
+                other, self._half[cut] = self._half.get(cut), half
+                # They may be tiles of two shapes.
+                with contextlib.suppress(ValueError, RuntimeError, TypeError):
+                    return finding if other is None else comparison.across(other, half)
+        return finding
+
+    def _after_mends(self, comparison: Joined) -> bool:
+        """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
+        if self._after is None or not Snapshot(self._after, shared=False).inert:
+            return False
+        return comparison.agrees_after(self._after)
+
+    def _comparison(self, sample: Sample, cut: int, state: Snapshot) -> Comparison:
+        # State that no real chunk has changed may still count the gaps between rows.
+        # guard: only-a-pure-fn-gets-seams
+        seams = state.only_computes
+        if self._combine is not None:
+            return Folded(self._trials, sample, cut, seams, self._combine.adds)
+        one_shape = self._plan.cuts[cut].padded or state.compiled
+        return Joined(self._trials, sample, cut, seams, self._axes(sample, cut), one_shape)
+
+    def _axes(self, sample: Sample, cut: int) -> list[int]:
+        """Return the axis along which each leaf of a result of `map` is joined."""
+        keys = list(parts_of(sample.result.form))
+        by_key = self._out_axes.of(keys, strict=self._after is None)
+        axes = [by_key[key][cut % len(by_key[key])] for key in keys]  # a table has one
+        if self._after is None:
+            return axes
+        # `out_axis` is for what `after` returns, and only `after` knows what other lengths mean.
+        own = self._plan.cuts[cut]
+        length = own.trim(sample.chunk.extents[cut], self._plan.crop).length
+        for number, (leaf, axis) in enumerate(zip(sample.result.leaves, axes, strict=True)):
+            ndim = len(leaf.shape)
+            fits = {
+                a % ndim for a in (axis, own.axis) if lengths_along(leaf.shape, [a]) == [length]
+            }
+            if len(fits) != 1:
+                raise NoTrial
+            axes[number] = fits.pop()
+        return axes
