@@ -194,3 +194,102 @@ def test_a_selection_whose_period_is_the_chunk_is_not_refused(where):
         x = noise(4000, seed)
         y = run(lambda x: x[::1000][x[::1000] > 0.5], x, step=1000, device=where)
         np.testing.assert_equal(y, x[::1000][x[::1000] > 0.5])
+
+
+def running_maximum(x):
+    return np.maximum.accumulate(x, 0)
+
+
+def repeated(column, width):
+    return np.repeat(column[:, None], width, 1).astype("f4")
+
+
+@pytest.mark.parametrize("width", [1, 64])
+def test_a_place_where_smooth_data_agrees_excuses_no_other(where, width):
+    x = repeated(2 + np.sin(np.arange(6000) / 300), width)
+    with pytest.raises(gl.CutError):
+        run(running_maximum, x, step=1500, device=where)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("fn", [running_maximum, lambda x: np.sort(x, 0)])
+def test_a_dependence_that_the_first_chunks_do_not_show_is_refused(where, fn, in_place):
+    x = np.concatenate([np.sort(noise((1000, 64)), 0), noise((3000, 64), 1)])
+    given = x.copy()
+    with pytest.raises(gl.CutError):
+        run(fn, given, step=500, out=given if in_place else None, device=where)
+    np.testing.assert_equal(given, x)
+
+
+def test_a_long_run_is_refused_long_before_its_end(where):
+    x = np.concatenate([np.sort(noise((100, 64)), 0), noise((9900, 64), 1)])
+    with pytest.raises(gl.CutError, match="from 800 to 850"):
+        run(running_maximum, x, step=50, device=where)
+
+
+@pytest.mark.parametrize(
+    ("verb", "fn"), [(gl.map, highest), (gl.reduce, lambda x: (x == highest(x)).sum())]
+)
+def test_wide_rows_of_like_values_do_not_pass_by_luck(where, verb, fn):
+    for seed in range(8):
+        x = repeated(noise(8000, seed), 64) * np.arange(1, 65, dtype="f4")
+        with pytest.raises(gl.CutError):
+            run(fn, x, verb=verb, step=2000, device=where)
+
+
+@pytest.mark.parametrize("fn", [running_maximum, lambda x: np.sort(x, 0)])
+def test_a_pedestal_hides_no_selection(where, fn):
+    with pytest.raises(gl.CutError):
+        run(fn, noise((4000, 8)) + 1000, step=1000, device=where)
+
+
+def moving_sum(x):
+    sums = np.pad(x, [(3, 2), (0, 0)]).cumsum(0)
+    return sums[5:] - sums[:-5]
+
+
+@pytest.mark.parametrize("step", [500, 4096])
+def test_a_running_sum_in_single_precision_is_not_refused(where, step):
+    x = noise((3 * step, 40))
+    y = run(moving_sum, x, step=step, halo=2, device=where)
+    np.testing.assert_allclose(y, moving_sum(x.astype("f8")), atol=2e-3)
+
+
+def test_rounding_that_has_passed_once_is_not_judged_again(where):
+    def fn(x):
+        return np.rint(10 * by_fft(x))
+
+    # The rounding grows with the ramp.
+    x = noise(16_000) + np.arange(16_000, dtype="f4")
+    y = run(lambda x: fn(x).astype("i4"), x, step=4096, halo=1, device=where)
+    np.testing.assert_allclose(y[:-1], fn(x.astype("f8"))[:-1], atol=1)
+
+
+def held(x, period):
+    return x[::period].repeat(period, 0)[: len(x)]
+
+
+PERIODIC = {
+    "held": (gl.map, held, {}),
+    "counted": (gl.reduce, lambda x, period: (x[::period] > 0.5).sum(), {}),
+    "summed": (gl.reduce, lambda x, period: x[::period].sum(0), {}),
+    "highest": (gl.reduce, lambda x, period: x[::period].max(0), {"combine": np.maximum}),
+}
+
+
+@pytest.mark.parametrize("name", PERIODIC)
+@pytest.mark.parametrize("step", [4, 64])
+def test_a_period_as_long_as_a_short_chunk_passes_and_a_longer_one_does_not(where, name, step):
+    (verb, fn, options), x = PERIODIC[name], noise((10 * step, 40))
+    y = run(lambda x: fn(x, step), x, verb=verb, step=step, device=where, **options)
+    np.testing.assert_allclose(y, fn(x, step), 1e-6)
+    with pytest.raises(gl.CutError):
+        run(lambda x: fn(x, 2 * step), x, verb=verb, step=step, device=where, **options)
+
+
+def test_a_mean_of_means_is_not_taken_for_such_a_period(where):
+    with pytest.raises(gl.CutError):
+        run(
+            lambda x: x.mean(0), noise((640, 40)), verb=gl.reduce, step=64,
+            combine=lambda a, b: (a + b) / 2, device=where,
+        )  # fmt: skip

@@ -68,8 +68,8 @@ _EDITS = frozenset({"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"})
 # How containers, arrays and libraries' objects name what changes them, PyTorch's `add_` aside.
 _EDITORS = frozenset({
     "add", "append", "appendleft", "at", "clear", "copyto", "discard", "extend", "extendleft",
-    "fill", "fit", "heappop", "heappush", "insert", "out", "partial_fit", "place", "pop", "popleft",
-    "put", "putmask", "remove", "setattr", "setdefault", "step", "update",
+    "fill", "fit", "heappop", "heappush", "insert", "out", "output", "partial_fit", "place", "pop",
+    "popleft", "put", "putmask", "remove", "setattr", "setdefault", "step", "update",
 })  # fmt: skip
 
 

@@ -275,6 +275,7 @@ class CutCheck:
         self._examine(sample, self._cuts)
         self._last, self._due = sample, 0
         if self._ahead and (found := self._ahead()):
+            # guard: look-ahead-is-undone
             with undone(self._keeper.state):
                 self._try_early(sample, *found)
         if self._passed or not any(self._unproven.values()):

@@ -59,10 +59,16 @@ def reaches_across(
     if _gathers(marks, axis, place):
         return marks
     if agreement.epsilon(whole.dtype):
-        # The rounding of a pedestal goes either way, unlike a running maximum's fault.
+        # Rounding goes either way, unlike a running maximum's fault.
         # guard: pedestal-hides-no-one-sided-difference
-        swing = _centred(whole) if _keeps_its_sign(whole, masked, marks, axis) else whole
-        marks &= agreement.apart(whole, masked, 0.0, _noise(swing, inputs))
+        if _keeps_its_sign(whole, masked, marks, axis):
+            noise = _noise(_centred(whole), inputs)
+        else:
+            # A running sum is as many times as large as its rows, and so is its rounding.
+            summed = agreement.cancellation(inputs) * whole.shape[axis] / agreement.ROUNDINGS
+            # guard: running-sum-may-round
+            noise = max(_noise(whole, inputs), min(summed, _DRIFT * agreement.magnitude(whole)))
+        marks &= agreement.apart(whole, masked, 0.0, noise)
     return marks if _share(marks, whole) > _FLIPS else None
 
 
@@ -168,11 +174,11 @@ def _centred(array: Array) -> Array:
 
 
 def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool:
-    """Tell whether a marked difference nearly always goes the same way in the next row."""
+    """Tell whether a marked difference nearly always goes on in the next row, the same way."""
     above = np.moveaxis(agreement.numbers(whole).real > agreement.numbers(parts).real, axis, 0)
     rows = np.moveaxis(marks, axis, 0)
-    turns = (above[1:] != above[:-1])[rows[1:] & rows[:-1]]
-    return len(turns) >= _FEWEST_FITTED and bool(turns.mean() < 0.01)
+    going_on = np.count_nonzero(rows[1:] & rows[:-1] & (above[1:] == above[:-1]))
+    return bool(going_on >= max(_FEWEST_FITTED, 0.9 * np.count_nonzero(marks)))
 
 
 def _rms(values: Array) -> float:

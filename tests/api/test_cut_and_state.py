@@ -1,0 +1,240 @@
+"""The check of the cut leaves no trace in a function's state, and undoes nobody else's work."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from api.test_cut import ANYWHERE, BLANK_AT_THE_CUTS, STEP, X, by_length, run
+
+import gapless as gl
+
+PATIENCE = 20
+
+
+def stuck_rows(x):
+    """The data has none. The rows that fill up a window to the chunk's shape are such."""
+    return int((np.diff(x, axis=0) == 0).all(1).sum())
+
+
+class Stuck:
+    def __init__(self):
+        self.count, self.done = 0, 0
+
+    def __call__(self, x):
+        self.count += stuck_rows(x)
+        return by_length(x) + self.count
+
+    def after(self, y):
+        self.done += 1
+        return y
+
+
+def in_an_attribute():
+    fn = Stuck()
+    return fn, lambda: fn.count
+
+
+def in_a_closure():
+    count = 0
+
+    def fn(x):
+        nonlocal count
+        count += stuck_rows(x)
+        return by_length(x) + count
+
+    return fn, lambda: count
+
+
+def in_a_list():
+    found = []
+    return lambda x: (found.extend([1] * stuck_rows(x)), by_length(x) + len(found))[
+        1
+    ], found.__len__
+
+
+def in_a_dict():
+    counts = {"stuck": 0}
+
+    def fn(x):
+        counts["stuck"] += stuck_rows(x)
+        return by_length(x) + counts["stuck"]
+
+    return fn, lambda: counts["stuck"]
+
+
+def in_an_array():
+    count = np.zeros((), "f4")
+    return lambda x: by_length(x) + np.add(count, stuck_rows(x), out=count), count.item
+
+
+def in_a_tensor():
+    count = torch.zeros(())
+    return lambda x: by_length(x) + count.add_(stuck_rows(x)).item(), count.item
+
+
+def in_a_generator():
+    rng = np.random.default_rng(0)
+    fresh = rng.bit_generator.state
+    return (
+        lambda x: by_length(x) + rng.uniform(size=stuck_rows(x)).sum(dtype="f4"),
+        lambda: int(rng.bit_generator.state != fresh),
+    )
+
+
+def of_short_calls():
+    short = []
+    return lambda x: (short.extend([1] * (len(x) < STEP)), by_length(x))[1], short.__len__
+
+
+WHOLE_CHUNKS = np.concatenate([X, X[::-1] / 2])[: 6 * STEP]
+EXPECTED = np.concatenate([by_length(part) for part in np.split(WHOLE_CHUNKS, 6)])
+COUNTERS = (
+    in_an_attribute, in_a_closure, in_a_list, in_a_dict, in_an_array, in_a_tensor, in_a_generator,
+    of_short_calls,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("where", ["cpu", "sim"])
+@pytest.mark.parametrize("make", COUNTERS)
+@pytest.mark.parametrize("options", [{}, {"after": np.asarray}, {"before": np.asarray}])
+def test_what_only_the_extra_calls_change_is_put_back(where, make, options):
+    fn, count = make()
+    y = run(fn, WHOLE_CHUNKS, device=where, **options)
+    assert count() == 0
+    np.testing.assert_array_equal(y, EXPECTED)
+
+
+def test_also_while_another_thread_waits_for_the_call():
+    fn = Stuck()
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(run, fn, WHOLE_CHUNKS, device="cpu").result(PATIENCE)
+    np.testing.assert_array_equal(y, EXPECTED)
+
+
+@pytest.mark.parametrize("using", [None, "torch"])
+def test_a_count_on_the_device_is_put_back(device, using):
+    def fn(x, short):
+        short += len(x) < STEP
+        return x + short
+
+    y = run(fn, WHOLE_CHUNKS, gl.whole(np.zeros(1, "f4")), device=device, using=using)
+    np.testing.assert_array_equal(y, WHOLE_CHUNKS)
+
+
+@pytest.mark.parametrize("where", ["cpu", "sim"])
+def test_state_that_a_callback_shares_stays_right_for_both(where):
+    fn = Stuck()
+    y = run(fn, WHOLE_CHUNKS, after=fn.after, device=where)
+    assert (fn.count, fn.done) == (0, 6)
+    np.testing.assert_array_equal(y, EXPECTED)
+
+
+def test_a_shared_object_that_nothing_changes_is_still_checked():
+    class Job:
+        scales = None
+
+        def fn(self, x):
+            if self.scales is None:
+                self.scales = 1
+            return ANYWHERE["centred"](x)
+
+        def after(self, y):
+            return y * self.scales
+
+    job = Job()
+    job.scales = 2
+    with pytest.raises(gl.CutError):
+        run(job.fn, after=job.after, device="cpu")
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Give a function to call inside the first extra call, out of the check's sight."""
+
+    def install(action):
+        actions = [action]
+
+        def hook(x):
+            if len(x) < STEP and actions:
+                actions.pop()()
+
+        monkeypatch.setattr(np, "hook", hook, raising=False)
+        return actions
+
+    return install
+
+
+def test_what_another_thread_changes_meanwhile_stays(meanwhile):
+    log, asked, done, ended = [], threading.Event(), threading.Event(), threading.Event()
+
+    def other():
+        asked.wait(PATIENCE)
+        log.append("kept")
+        done.set()
+        ended.wait(PATIENCE)
+
+    def fn(x):
+        np.hook(x)
+        x[0] += 0 * len(log)
+        return x
+
+    meanwhile(lambda: (asked.set(), done.wait(PATIENCE)))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(other)
+        try:
+            run(fn, WHOLE_CHUNKS, device="cpu")
+        finally:
+            ended.set()
+    assert log == ["kept"]
+
+
+def test_what_fn_has_no_way_to_write_stays(meanwhile):
+    settings = {"gain": 1}
+    meanwhile(lambda: settings.update(gain=2))
+    run(lambda x: np.hook(x) or x * settings["gain"], WHOLE_CHUNKS, device="cpu")
+    assert settings == {"gain": 2}
+
+
+def test_results_that_arrive_meanwhile_stay_in_an_out_that_fn_reaches(meanwhile):
+    memory = np.zeros((len(WHOLE_CHUNKS) + 1, X.shape[1]), "f4")
+    memory[:STEP] = WHOLE_CHUNKS[:STEP] * 2  # so the first download changes nothing
+
+    def fn(x):
+        np.hook(x)
+        x *= memory.ndim
+        return x
+
+    # This stands for a download, which would end at a time of its own.
+    left = meanwhile(lambda: memory[-1].fill(7))
+    run(fn, WHOLE_CHUNKS, out=memory[:-1], device="cpu")
+    assert not left
+    np.testing.assert_array_equal(memory, [*WHOLE_CHUNKS * 2, np.full(X.shape[1], 7)])
+
+
+@pytest.mark.parametrize("options", [{}, {"after": np.asarray}])
+def test_state_that_begins_to_change_after_the_check_counts_once(options):
+    x, seen = WHOLE_CHUNKS.copy(), []
+    x[2 * STEP :: 50, 0] = 9
+
+    def fn(x):
+        seen.extend(x[x > 5])
+        return x - len(seen)
+
+    counts = np.cumsum([np.count_nonzero(part > 5) for part in np.split(x, 6)])
+    y = run(fn, x, device="cpu", **options)
+    assert len(seen) == counts[-1]
+    np.testing.assert_array_equal(y, x - counts.repeat(STEP)[:, None].astype("f4"))
+
+
+def test_a_filter_that_writes_out_of_sight_gets_its_last_rows_back():
+    last, overwrite = np.zeros((1, X.shape[1]), "f4"), np.positive
+
+    def delay(x):
+        y = np.concatenate([last, x[:-1]])
+        overwrite(x[-1:], last)
+        return y
+
+    y = run(delay, BLANK_AT_THE_CUTS, device="cpu")
+    np.testing.assert_array_equal(y[1:], BLANK_AT_THE_CUTS[:-1])
