@@ -30,6 +30,9 @@ class Stuck:
         self.done += 1
         return y
 
+    def report(self, y):
+        return y + self.count
+
 
 def in_an_attribute():
     fn = Stuck()
@@ -98,7 +101,7 @@ COUNTERS = (
 
 @pytest.mark.parametrize("where", ["cpu", "sim"])
 @pytest.mark.parametrize("make", COUNTERS)
-@pytest.mark.parametrize("options", [{}, {"after": np.asarray}, {"before": np.asarray}])
+@pytest.mark.parametrize("options", [{}, {"after": lambda y: y}, {"before": lambda x: x}])
 def test_what_only_the_extra_calls_change_is_put_back(where, make, options):
     fn, count = make()
     y = run(fn, WHOLE_CHUNKS, device=where, **options)
@@ -124,10 +127,11 @@ def test_a_count_on_the_device_is_put_back(device, using):
 
 
 @pytest.mark.parametrize("where", ["cpu", "sim"])
-def test_state_that_a_callback_shares_stays_right_for_both(where):
+@pytest.mark.parametrize(("after", "done"), [("after", 6), ("report", 0)])
+def test_state_that_a_callback_shares_stays_right_for_both(where, after, done):
     fn = Stuck()
-    y = run(fn, WHOLE_CHUNKS, after=fn.after, device=where)
-    assert (fn.count, fn.done) == (0, 6)
+    y = run(fn, WHOLE_CHUNKS, after=getattr(fn, after), device=where)
+    assert (fn.count, fn.done) == (0, done)
     np.testing.assert_array_equal(y, EXPECTED)
 
 
@@ -213,10 +217,46 @@ def test_results_that_arrive_meanwhile_stay_in_an_out_that_fn_reaches(meanwhile)
     np.testing.assert_array_equal(memory, [*WHOLE_CHUNKS * 2, np.full(X.shape[1], 7)])
 
 
-@pytest.mark.parametrize("options", [{}, {"after": np.asarray}])
-def test_state_that_begins_to_change_after_the_check_counts_once(options):
+@pytest.fixture
+def calls(monkeypatch):
+    """What is kept in a library is out of the check's sight."""
+    monkeypatch.setattr(np, "calls", [], raising=False)
+    return np.calls
+
+
+@pytest.mark.parametrize("role", ["fn", "after"])
+def test_a_function_with_state_is_not_called_again(calls, role):
+    count = 0
+
+    def counting(x):
+        nonlocal count
+        count += 1
+        np.calls.append(len(x))
+        return x
+
+    functions = {"fn": lambda x: x, "after": None, role: counting}
+    run(functions["fn"], WHOLE_CHUNKS, after=functions["after"], device="cpu")
+    assert calls == [STEP] * 6
+
+
+def test_nor_is_one_whose_state_begins_with_the_data(calls):
     x, seen = WHOLE_CHUNKS.copy(), []
-    x[2 * STEP :: 50, 0] = 9
+    x[: 2 * STEP] = 0
+
+    def fn(x):
+        np.calls.extend(x[:, 0][x[:, 0] > 0])
+        seen.extend(x[:, 0][x[:, 0] > 0])
+        return x
+
+    run(fn, x, device="cpu")
+    assert calls == seen == list(x[2 * STEP :, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"after": lambda y: y}])
+def test_state_that_begins_to_change_after_the_check_counts_once(options):
+    # With such wide rows, the callbacks are checked on a short chunk from the middle.
+    x, seen = np.tile(WHOLE_CHUNKS, 64), []
+    x[2 * STEP :: 10, 0] = 9
 
     def fn(x):
         seen.extend(x[x > 5])
