@@ -1,6 +1,7 @@
 """The check of the cut leaves no trace in a function's state, and undoes nobody else's work."""
 
-import threading
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -109,10 +110,13 @@ def test_what_only_the_extra_calls_change_is_put_back(where, make, options):
     np.testing.assert_array_equal(y, EXPECTED)
 
 
-def test_also_while_another_thread_waits_for_the_call():
-    fn = Stuck()
+@pytest.mark.parametrize("make", [in_an_attribute, in_a_closure])
+def test_what_fn_assigns_is_put_back_beside_a_busy_thread_too(monkeypatch, make):
+    fn, count = make()
     with ThreadPoolExecutor(1) as pool:
-        y = pool.submit(run, fn, WHOLE_CHUNKS, device="cpu").result(PATIENCE)
+        monkeypatch.setattr(np, "hook", lambda: pool.submit(int).result(PATIENCE), raising=False)
+        y = run(lambda x: np.hook() + fn(x), WHOLE_CHUNKS, device="cpu")
+    assert count() == 0
     np.testing.assert_array_equal(y, EXPECTED)
 
 
@@ -170,35 +174,76 @@ def meanwhile(monkeypatch):
     return install
 
 
-def test_what_another_thread_changes_meanwhile_stays(meanwhile):
-    log, asked, done, ended = [], threading.Event(), threading.Event(), threading.Event()
+class Rig:
+    def __init__(self):
+        self.settings, self.readings = {"gain": 1}, []
 
-    def other():
-        asked.wait(PATIENCE)
-        log.append("kept")
-        done.set()
-        ended.wait(PATIENCE)
-
-    def fn(x):
+    def fn(self, x):
         np.hook(x)
-        x[0] += 0 * len(log)
+        x[:] *= self.settings["gain"]
         return x
 
-    meanwhile(lambda: (asked.set(), done.wait(PATIENCE)))
+    def adjust(self):
+        self.settings["mode"] = "slow"
+
+    def read(self):
+        self.readings.append(1)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_what_another_thread_changes_meanwhile_stays(meanwhile, in_place):
+    rig, x = Rig(), WHOLE_CHUNKS.copy()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(other)
-        try:
-            run(fn, WHOLE_CHUNKS, device="cpu")
-        finally:
-            ended.set()
-    assert log == ["kept"]
+        pool.submit(rig.read).result(PATIENCE)
+        meanwhile(lambda: pool.submit(rig.adjust).result(PATIENCE))
+        run(rig.fn, x, out=x if in_place else None, device="cpu")
+    assert rig.settings == {"gain": 1, "mode": "slow"}
 
 
-def test_what_fn_has_no_way_to_write_stays(meanwhile):
-    settings = {"gain": 1}
-    meanwhile(lambda: settings.update(gain=2))
-    run(lambda x: np.hook(x) or x * settings["gain"], WHOLE_CHUNKS, device="cpu")
-    assert settings == {"gain": 2}
+def test_also_while_the_callbacks_are_tried_ahead_of_the_run(meanwhile):
+    rig, x = Rig(), np.tile(WHOLE_CHUNKS, 64)
+    with ThreadPoolExecutor(1) as pool:
+        meanwhile(lambda: pool.submit(rig.read).result(PATIENCE))
+        run(rig.fn, x, out=x, after=lambda y: y, device="cpu")
+    assert rig.readings == [1]
+
+
+def test_what_a_callback_changes_meanwhile_stays(meanwhile):
+    rig = Rig()
+    # This stands for a call of `after`, which would come at a time of its own.
+    meanwhile(rig.adjust)
+    run(rig.fn, WHOLE_CHUNKS, after=lambda y: y * rig.settings["gain"], device="cpu")
+    assert rig.settings == {"gain": 1, "mode": "slow"}
+
+
+def test_fn_is_checked_though_a_callback_with_state_reads_what_it_reads():
+    dark, settings, peaks = np.ones(X.shape[1], "f4"), {"gain": 2}, []
+
+    def fn(x):
+        x -= dark
+        x[:] *= settings["gain"]
+        return x.cumsum(0)
+
+    def after(y):
+        peaks.append(y.max() * settings["gain"])
+        return y + dark
+
+    for out in (None, x := X.copy()):
+        with pytest.raises(gl.CutError):
+            run(fn, x, out=out, after=after, device="cpu")
+    np.testing.assert_array_equal(x, X)
+
+
+def test_the_check_leaves_nothing_for_the_collector(device):
+    x = WHOLE_CHUNKS.copy()
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        run(lambda x: x * 2, x, device=device)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_results_that_arrive_meanwhile_stay_in_an_out_that_fn_reaches(meanwhile):
@@ -268,13 +313,17 @@ def test_state_that_begins_to_change_after_the_check_counts_once(options):
     np.testing.assert_array_equal(y, x - counts.repeat(STEP)[:, None].astype("f4"))
 
 
-def test_a_filter_that_writes_out_of_sight_gets_its_last_rows_back():
-    last, overwrite = np.zeros((1, X.shape[1]), "f4"), np.positive
+def test_a_filter_gets_its_last_rows_back_beside_a_busy_thread(meanwhile):
+    last = np.zeros((1, X.shape[1]), "f4")
 
     def delay(x):
+        np.hook(x)
         y = np.concatenate([last, x[:-1]])
-        overwrite(x[-1:], last)
+        last[...] = x[-1]
         return y
 
-    y = run(delay, BLANK_AT_THE_CUTS, device="cpu")
-    np.testing.assert_array_equal(y[1:], BLANK_AT_THE_CUTS[:-1])
+    x = BLANK_AT_THE_CUTS
+    with ThreadPoolExecutor(1) as pool:
+        meanwhile(lambda: pool.submit(int).result(PATIENCE))
+        y = run(delay, x, device="cpu")
+    np.testing.assert_array_equal(y[1:], x[:-1])

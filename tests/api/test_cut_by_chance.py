@@ -293,3 +293,17 @@ def test_a_mean_of_means_is_not_taken_for_such_a_period(where):
             lambda x: x.mean(0), noise((640, 40)), verb=gl.reduce, step=64,
             combine=lambda a, b: (a + b) / 2, device=where,
         )  # fmt: skip
+
+
+def test_in_place_the_first_data_tells_where_the_last_does_not(where):
+    x = noise((4000, 16)) * np.repeat([0, 1, 0.1], [500, 1500, 2000]).astype("f4")[:, None]
+    given = x.copy()
+    with pytest.raises(gl.CutError):
+        run(lambda x: highest(x * (x > 0.5)), given, step=500, out=given, device=where)
+    np.testing.assert_equal(given, x)
+
+
+def test_a_signal_may_fade_until_it_underflows(where):
+    x = (noise(6000) * np.repeat([1, 1e-43], 3000)).astype("f4")
+    y = run(by_fft, x, step=1000, halo=1, device=where)
+    np.testing.assert_allclose(y, by_fft(x), atol=1e-5)

@@ -37,6 +37,7 @@ class Checking(Protocol):
     def active(self) -> bool: ...
     def is_due_within(self, count: int) -> bool: ...
     def proceed(self) -> None: ...
+    def catch_up(self) -> None: ...
     def finish(self) -> None: ...
 
 
@@ -230,6 +231,9 @@ class ChunkedCall:
                 bar.advance(skipped + item.place.size * per_position)
                 shown = item.index + 1
                 if check is not None and (sharing or check.active):
+                    if sharing:
+                        with self.link.scope():
+                            check.catch_up()
                     sharing = check.is_due_within(ahead)
                     line.intake.credits.weigh(max(expected, item.nbytes) * (1 + sharing))
             if check is not None:

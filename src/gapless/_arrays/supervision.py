@@ -119,7 +119,7 @@ class Supervisor:
                 Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
-                later=_later(plan.count), rivals=self._rivals(),
+                later=_later(plan, call.options.batch or 1), rivals=self._rivals(),
             )  # fmt: skip
 
     def _rivals(self) -> Rivals:
@@ -131,10 +131,9 @@ class Supervisor:
         if not call.overwritten or call.settings.before is not None:
             return None
         if all(operand.stable for operand in call.inputs):
-            return functools.partial(_later_varied, call)
+            return functools.partial(_varied, call)
         # Once the line has started, only its own thread may read these.
-        found = _later_varied(call)
-        return lambda: found
+        return {far: _varied(call, far) for far in (False, True)}.get
 
     def _look_early(self) -> None:
         """Use the wait for the first upload, where no callback can change anything during it."""
@@ -185,18 +184,18 @@ class _Followed:
         self._then()
 
 
-def _later(count: int) -> list[int]:
-    """Return a few indexes at growing intervals. A verdict on the very last would be waited for."""
-    last = max(1, min(count * 3 // 4, count - 2))
-    powers = (4**power for power in itertools.count(2))
+def _later(plan: Plan, batch: int) -> list[int]:
+    """Return a few indexes at growing intervals, and one at the end, where the CPU is idle."""
+    stub = 2 * plan.chunk(plan.count - 1).size < plan.chunk(0).size
+    last = plan.count - batch - stub
+    powers = (batch * 4**power for power in itertools.count(2))
     return [*itertools.takewhile(lambda index: 2 * index <= last, powers), last]
 
 
-def _later_varied(call: ChunkedCall) -> tuple[int, Chunk, Any] | None:
+def _varied(call: ChunkedCall, far: bool) -> tuple[int, Chunk, Any] | None:
     plan: Plan = call.tiles
     readers = [ChunkReader(operand, plan, call.link.device) for operand in call.inputs]
-    start = _later(plan.count)[-1]
-    for index in itertools.chain(range(start, plan.count), range(start - 1, 0, -1)):
+    for index in range(plan.count * 3 // 4, 0, -1) if far else range(1, plan.count):
         chunk = plan.chunk(index)
         arrays: Any = tuple(reader.read(chunk, private=True) for reader in readers)
         if any(agreement.changes_along(a, axis).any() for a in arrays for axis in plan.axes):

@@ -36,6 +36,11 @@ def rounding(dtypes: Iterable[DType], roundings: float = ROUNDINGS) -> float:
     return max(_SINGLE * roundings, coarsest * _NARROW_ROUNDINGS)
 
 
+def underflow(dtype: DType) -> float:
+    """Return the size below which a float loses its digits, where sums are at least single."""
+    return float(np.finfo("f4" if epsilon(dtype) >= _SINGLE else "f8").tiny)
+
+
 def numbers(array: Array) -> Array:
     """Return the values in a dtype in which NumPy can compare and subtract them."""
     if opaque_name(array.dtype):

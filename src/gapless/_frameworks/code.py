@@ -58,19 +58,11 @@ _LOGGING = frozenset({
 })  # fmt: skip
 # With these, code reaches attributes that it does not name.
 _INDIRECT = frozenset({
-    "__dict__", "__getattribute__", "attrgetter", "getattr", "getmembers", "methodcaller",
-    "setattr", "vars",
+    "__dict__", "__getattribute__", "attrgetter", "getattr", "getmembers", "methodcaller", "vars",
 })  # fmt: skip
 _ASSIGNMENTS = frozenset(
     f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "DEREF", "ATTR")
 )
-_EDITS = frozenset({"DELETE_SUBSCR", "STORE_SLICE", "STORE_SUBSCR"})
-# How containers, arrays and libraries' objects name what changes them, PyTorch's `add_` aside.
-_EDITORS = frozenset({
-    "add", "append", "appendleft", "at", "clear", "copyto", "discard", "extend", "extendleft",
-    "fill", "fit", "heappop", "heappush", "insert", "out", "output", "partial_fit", "place", "pop",
-    "popleft", "put", "putmask", "remove", "setattr", "setdefault", "step", "update",
-})  # fmt: skip
 
 
 class Names(NamedTuple):
@@ -79,10 +71,8 @@ class Names(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
     imports: frozenset[str]
-    assigns: bool
-    """Whether it rebinds a global, a variable of a closure or an attribute."""
-    edits: bool
-    """Whether it seems to change a container, an array or a library's object in place."""
+    assigned: frozenset[str]
+    """The globals, variables of closures and attributes that it rebinds."""
 
     def outward(self, but: Iterable[str] = ()) -> str | None:
         """Return a name by which the code acts outside the program, if it has one."""
@@ -97,12 +87,10 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> Names:
-    found: tuple[set[str], ...] = (set(), set(), set())
-    assigns = edits = False
-    for instruction in dis.get_instructions(code):
-        assigns |= instruction.opname in _ASSIGNMENTS
-        in_place = instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-        edits |= in_place or instruction.opname in _EDITS
+    found: tuple[set[str], ...] = (set(), set(), set(), set())
+    for instruction in dis.get_instructions(code) if code.co_names or code.co_freevars else ():
+        if instruction.opname in _ASSIGNMENTS:
+            found[3].add(instruction.argval)
         if instruction.opcode in dis.hasname:
             operation = instruction.opname
             is_global = operation.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))
@@ -111,17 +99,9 @@ def names_in(code: CodeType) -> Names:
             )
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            inside = names_in(inner)
-            assigns, edits = assigns or inside.assigns, edits or inside.edits
-            for names, more in zip(found, inside[:3], strict=True):
+            for names, more in zip(found, names_in(inner), strict=True):
                 names.update(more)
-    keywords = (name for names in code.co_consts if type(names) is tuple for name in names)
-    edits |= any(map(_is_editor, (*code.co_names, *keywords)))
-    return Names(frozenset(found[0]), frozenset(found[1]), frozenset(found[2]), assigns, edits)
-
-
-def _is_editor(name: object) -> bool:
-    return isinstance(name, str) and (name in _EDITORS or (name[-1:] == "_" != name[:1]))
+    return Names(*map(frozenset, found))
 
 
 def package_of(module: object) -> str:

@@ -12,8 +12,6 @@ from gapless._frameworks import holders, leaves, tensors
 from gapless._frameworks.holders import ABSENT
 from gapless._frameworks.survey import MOST_BYTES, VALUES, Survey
 
-_CONTAINERS = (dict, list, set, collections.deque)
-
 
 class Change(enum.IntEnum):
     NONE = 0
@@ -44,28 +42,26 @@ class Snapshot(Survey):
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
 
-    def writable(self) -> set[int]:
-        """Return the ids of the holders that its own code may change, to judge by that code."""
-        keys = self._generators - (set() if self._draws else self._libraries.keys())
-        # A kernel may write to any array that it is given.
-        arrays = self._contents.keys() - self._generators
-        keys |= {key for key in arrays if self._edits or _on_host(self._seen[key]) is None}
-        rebinds = self._assigns or (self._edits and self._indirect)
-        for key, (holder, _) in self._entries.items():
-            is_container = key in self._seen and isinstance(holder, _CONTAINERS)
-            if self._edits if is_container else rebinds:
-                keys.add(key)
-        return keys
+    def named(self) -> set[int]:
+        """Return the ids of the holders to which the names in its code lead."""
+        return self._in_use
 
-    def within(self, other: "Snapshot") -> set[int]:
-        """Return the ids of its holders that the other reaches too, if only through a view."""
-        keys = (self._entries.keys() | self._contents.keys()) & {*other._seen, *other._entries}
+    def rebound(self) -> set[int]:
+        """Return the ids of the holders that have an entry to which its code assigns."""
+        keys = self._in_use & self._entries.keys() if self._assigned else ()
+        names = {name for name in self._assigned if isinstance(name, str)}
+        return {k for k in keys if k in self._assigned or not names.isdisjoint(self._entries[k][1])}
+
+    def apart_from(self, other: "Snapshot") -> set[int]:
+        """Return the ids of the holders that the other does not reach, even through a view."""
+        keys = {*self._entries, *self._contents} - {*other._seen, *other._entries}
         # Of a module, each has noted only the names that it uses.
-        for key in keys & self._named.keys() & other._named.keys():
+        for key in self._named.keys() & other._named.keys():
             if self._entries[key][1].keys().isdisjoint(other._entries[key][1]):
-                keys.remove(key)
-        arrays, theirs = self._contents.keys() - self._generators, other._arrays
-        return keys | {k for k in arrays if any(_may_overlap(self._seen[k], a) for a in theirs)}
+                keys.add(key)
+        return keys - {
+            id(array) for array in self._arrays for one in other._arrays if _may_overlap(array, one)
+        }
 
     def restore(self, later: "Snapshot", only: Container[int] | None = None) -> None:
         """Undo what has changed between the two, in all holders or `only` in those of these ids."""

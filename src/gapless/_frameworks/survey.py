@@ -79,8 +79,8 @@ class Survey:
         """Whether it prints or logs. Only a `muted` snapshot tells."""
         self._mutable, self._muted = False, muted
         self._attributes: set[str] = set()  # all that the user's code names
+        self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
         self._unnamed: list[tuple[str, Any]] = []  # of the user's objects and classes
-        self._assigns = self._edits = self._draws = False
         self._indirect = self._has_paths = self._aside = self._warns = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
@@ -124,7 +124,7 @@ class Survey:
         if self._has_paths and code.writes_to_paths(self._attributes):
             self._doubt("a path")
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
-        self._aside = True
+        self._aside, self._in_use = True, {*self._entries, *self._contents}
         self._waiting.extend(value for _, value in self._unnamed)
         self._drain()
 
@@ -154,9 +154,6 @@ class Survey:
             self._module(value, [name for name in vars(value) if not name.startswith("__")])
         elif isinstance(value, type):
             self._class(value)
-        elif isinstance(value, types.FrameType):
-            self._code(code.names_in(value.f_code), value.f_globals)
-            self._waiting += () if value.f_locals is value.f_globals else value.f_locals.values()
         elif (contents := holders.generator_contents(value)) is not None:
             self._generators.add(id(value))
             self._read(value, contents)
@@ -228,7 +225,11 @@ class Survey:
             self._note(vars(function), vars(function).items())
             self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             self._code(names, function.__globals__)
-        for cell in function.__closure__ or ():
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if names and name in names.assigned and not self._aside:
+                self._assigned.add(id(cell))
             held = gc.get_referents(cell)  # an empty cell has none
             if names and held and isinstance(held[0], types.ModuleType):
                 self._module(held[0], names.attributes)
@@ -242,9 +243,9 @@ class Survey:
         self.speaks |= self._muted and "print" in names.globals
         self._attributes |= names.attributes
         self._indirect |= names.indirect
-        self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
-        self._assigns, self._edits = self._assigns or names.assigns, self._edits or names.edits
-        self._mutable |= self._assigns or self._draws
+        draws = any(name.startswith("rand") for name in names.attributes | names.globals)
+        self._mutable |= bool(names.assigned) or draws
+        self._assigned.update(() if self._aside else names.assigned)
         if "random" in names.attributes and "cupy" in sys.modules:
             self._library("cupy.random")
         self._scope(scope, names.globals, names.attributes)

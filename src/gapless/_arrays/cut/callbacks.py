@@ -13,7 +13,7 @@ from typing import Any
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.comparisons import GLANCE, LONGEST_GLANCE
-from gapless._arrays.cut.keeper import undone
+from gapless._arrays.cut.keeper import Keeper, undone
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Trials
 from gapless._arrays.cut.windows import Span
@@ -71,7 +71,7 @@ class CallbackCheck:
             return
         # The check of `fn` may have ended before the chunk that first changed its state.
         # guard: last-calls-are-undone
-        with _harmless(), self._call.link.scope(), undone(self._state()) as state:
+        with _harmless(), self._call.link.scope(), Keeper(self._state()).undoing() as state:
             self._check(state)
 
     def _is_inert(self) -> bool:

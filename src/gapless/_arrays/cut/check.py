@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
+from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, others_times, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
@@ -25,7 +25,7 @@ from gapless._frameworks.state import Change, Snapshot
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
 _FREE_EXAMINATIONS = 6  # after so many, the intervals between them double
 
-Ahead = Callable[[], tuple[int, Chunk, Any] | None]
+Ahead = Callable[[bool], tuple[int, Chunk, Any] | None]
 
 
 class Pending(NamedTuple):
@@ -51,9 +51,10 @@ class Pending(NamedTuple):
 class CutCheck:
     """`cuts` are the numbers of the plan's cuts to check.
 
-    In place, `ahead` reads a later chunk that is not uniform. With `prompt`, each chunk is judged
-    before it is written, so that a journal never records one that is refused. Once a chunk has
-    passed, only those at the indexes `later` get a glance, since the data may be of another kind.
+    In place, `ahead` reads a chunk that is not uniform: the next, or with True a far one. With
+    `prompt`, each chunk is judged before it is written, so that a journal never records one that is
+    refused. Once a chunk has passed, only those at the indexes `later` get a glance, since the data
+    may be of another kind there.
     """
 
     def __init__(
@@ -135,11 +136,16 @@ class CutCheck:
         with self._harmless():
             if self._keeper.state.unknown:
                 raise NoTrial
-            if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
-                self._settle(0)
+            self.catch_up()
             if self.is_due_within(0):
                 return self._trials.keep(chunks).leaves
         return None
+
+    def catch_up(self) -> None:
+        """Reach a verdict on all that has been seen, if that takes no wait."""
+        with self._harmless():
+            if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
+                self._settle(0)
 
     def finish(self) -> None:
         """Reach a verdict on all that has been seen."""
@@ -153,7 +159,10 @@ class CutCheck:
     def _rest(self, sample: Sample) -> None:
         self._later = [index for index in self._later if index > sample.item]
         self._passed = True
-        self._let_go() if self._later else self.stop()
+        if self._later:
+            self._let_go()
+        else:
+            self.stop()
 
     def _let_go(self) -> None:
         for pending in self._pending:
@@ -170,7 +179,7 @@ class CutCheck:
         except (CutError, DeviceError):
             raise
         except Exception:
-            self._gave_up = True
+            self._gave_up = not self._passed
             self.stop()
 
     def _take(self, sample: Sample) -> None:
@@ -224,8 +233,8 @@ class CutCheck:
         assert last is not None
         # Such as a filter whose last rows were blank so far. The replay gives them back.
         replay = functools.partial(self._trials.call, last.inputs)
-        with self._trials.at(sample) as current, self._keeper.undoing(replay):
-            yield self._keeper.state
+        with self._trials.at(sample) as current, self._keeper.undoing(replay) as state:
+            yield state
         if current._asked:
             raise NoTrial
 
@@ -273,12 +282,15 @@ class CutCheck:
         if not (self.active and self._unproven):
             return
         self._examine(sample, self._cuts)
-        self._last, self._due = sample, 0
-        if self._ahead and (found := self._ahead()):
+        self._last, passed = sample, not any(self._unproven.values())
+        # A second opinion is not worth the risk of undoing another thread's change.
+        wanted = not passed or self._keeper.state.only_computes or not others_times()
+        if wanted and self._ahead and (found := self._ahead(passed)):
             # guard: look-ahead-is-undone
             with undone(self._keeper.state):
                 self._try_early(sample, *found)
-        if self._passed or not any(self._unproven.values()):
+        self._due = 0
+        if passed or not any(self._unproven.values()):
             self.stop()
 
     def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:

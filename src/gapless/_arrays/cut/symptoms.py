@@ -25,7 +25,7 @@ def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: 
         return agreement.unequal(whole, parts)
     dtypes = [array.dtype for array in (whole, *inputs)]
     relative = agreement.rounding(dtypes, agreement.ROUNDINGS + math.sqrt(terms))
-    return agreement.apart(whole, parts, relative)
+    return agreement.apart(whole, parts, relative, agreement.underflow(whole.dtype))
 
 
 def beyond_doubt(
