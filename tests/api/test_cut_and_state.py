@@ -234,6 +234,24 @@ def test_fn_is_checked_though_a_callback_with_state_reads_what_it_reads():
     np.testing.assert_array_equal(x, X)
 
 
+def test_or_is_a_method_of_the_same_object():
+    class Job:
+        def __init__(self):
+            self.gain, self.done, self.peaks = 2, 0, []
+
+        def fn(self, x):
+            return (x * self.gain).cumsum(0)
+
+        def before(self, x):
+            self.done += 1
+            self.peaks.append(x.max())
+            return x
+
+    job = Job()
+    with pytest.raises(gl.CutError):
+        run(job.fn, before=job.before, depth=1, device="cpu")
+
+
 def test_the_check_leaves_nothing_for_the_collector(device):
     x = WHOLE_CHUNKS.copy()
     alive = weakref.ref(x)

@@ -167,7 +167,9 @@ class Supervisor:
         functions = () if self._combine is None else self._combine.functions
         # A call of one chunk may be over sooner than a large array is copied.
         most = MOST_BYTES if self._check else affordable(call.settings.facts["chunk_bytes"])
-        return Snapshot(*call.reach(), *functions, most_bytes=most, muted=True)
+        rivals = self._rivals().code if self._check else ()
+        theirs = Snapshot(*rivals, shared=False, most_bytes=0).attributes if rivals else ()
+        return Snapshot(*call.reach(), *functions, most_bytes=most, muted=True, theirs=theirs)
 
 
 class _Followed:

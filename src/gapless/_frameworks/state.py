@@ -27,8 +27,9 @@ class Snapshot(Survey):
 
     def again(self) -> "Snapshot":
         return Snapshot(
-            *self._roots, shared=self._shared, most_bytes=self._most_bytes, muted=self._muted
-        )
+            *self._roots, shared=self._shared, most_bytes=self._most_bytes, muted=self._muted,
+            theirs=self._theirs,
+        )  # fmt: skip
 
     def is_unchanged(self) -> bool:
         """Tell whether it is certain that nothing has changed since."""

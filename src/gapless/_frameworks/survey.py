@@ -13,7 +13,7 @@ import sys
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,21 +66,24 @@ class Survey:
 
     Without `shared`, the libraries' global generators are left out. `muted` is for a caller that
     will drop what is printed or logged, so that neither counts as acting outside the program.
+    `theirs` are attributes that other code uses meanwhile, and that count only if this names them.
     """
 
     def __init__(
-        self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False
-    ) -> None:
+        self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False,
+        theirs: Container[str] = (),
+    ) -> None:  # fmt: skip
         self.unknown: str | None = None
         """Why a call could change something that this does not show, if it could."""
         self.compiled = False
         """Whether it reaches a function that is compiled anew for each shape."""
         self.speaks = False
         """Whether it prints or logs. Only a `muted` snapshot tells."""
-        self._mutable, self._muted = False, muted
-        self._attributes: set[str] = set()  # all that the user's code names
+        self._mutable, self._muted, self._theirs = False, muted, theirs
+        self.attributes: set[str] = set()
+        """All that the user's code names."""
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
-        self._unnamed: list[tuple[str, Any]] = []  # of the user's objects and classes
+        self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
         self._indirect = self._has_paths = self._aside = self._warns = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
@@ -115,17 +118,22 @@ class Survey:
         while self._waiting:
             self._drain()
             unnamed, self._unnamed = self._unnamed, []
-            for name, value in unnamed:
+            for key, name, value in unnamed:
                 # guard: what-is-named-later-is-followed
-                if self._indirect or name in self._attributes:
+                if self._indirect or name in self.attributes:
                     self._waiting.append(value)
                 else:
-                    self._unnamed.append((name, value))
-        if self._has_paths and code.writes_to_paths(self._attributes):
+                    self._unnamed.append((key, name, value))
+        if self._has_paths and code.writes_to_paths(self.attributes):
             self._doubt("a path")
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
         self._aside, self._in_use = True, {*self._entries, *self._contents}
-        self._waiting.extend(value for _, value in self._unnamed)
+        for key, name, value in self._unnamed:
+            # guard: callbacks-attributes-are-no-state
+            if name in self._theirs:
+                self._entries[key][1].pop(name, None)
+            else:
+                self._waiting.append(value)
         self._drain()
 
     def _drain(self) -> None:
@@ -192,8 +200,8 @@ class Survey:
         for name in reversed(entries):
             value = self._waiting.pop()
             if name.startswith("__") or _is_for_library(name, bases):
-                self._attributes.add(name)
-            self._unnamed.append((name, value))
+                self.attributes.add(name)
+            self._unnamed.append((id(holder), name, value))
 
     def _read(self, value: Any, contents: Contents) -> None:
         if contents.cost > self._left:
@@ -241,7 +249,7 @@ class Survey:
         if outward := names.outward(but=["print"] * self._muted):
             self._doubt(outward)
         self.speaks |= self._muted and "print" in names.globals
-        self._attributes |= names.attributes
+        self.attributes |= names.attributes
         self._indirect |= names.indirect
         draws = any(name.startswith("rand") for name in names.attributes | names.globals)
         self._mutable |= bool(names.assigned) or draws
