@@ -201,7 +201,8 @@ def test_a_cache_that_fills_once_is_no_state(device):
     assert np.array_equal(x, X)
 
 
-def test_a_cache_that_fills_once_is_no_state_even_in_two_chunks():
+def test_a_cache_that_fills_once_is_no_state_even_in_two_chunks(monkeypatch):
+    monkeypatch.setattr(Download, "done", False)  # so the verdict waits for the end
     cache = {}
     with pytest.raises(gl.CutError):
         run(lambda x: x.cumsum(0) * cache.setdefault(0, 2), X[:1200], device="cpu")

@@ -242,14 +242,14 @@ def test_or_is_a_method_of_the_same_object():
         def fn(self, x):
             return (x * self.gain).cumsum(0)
 
-        def before(self, x):
+        def after(self, y):
             self.done += 1
-            self.peaks.append(x.max())
-            return x
+            self.peaks.append(y.max())
+            return y
 
     job = Job()
     with pytest.raises(gl.CutError):
-        run(job.fn, before=job.before, depth=1, device="cpu")
+        run(job.fn, after=job.after, depth=1, device="cpu")
 
 
 def test_the_check_leaves_nothing_for_the_collector(device):
