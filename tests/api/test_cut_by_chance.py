@@ -1,5 +1,6 @@
 """Dependences on the cut that one comparison may miss, and right functions that resemble them."""
 
+import itertools
 import warnings
 from fractions import Fraction
 
@@ -307,3 +308,14 @@ def test_a_signal_may_fade_until_it_underflows(where):
     x = (noise(6000) * np.repeat([1, 1e-43], 3000)).astype("f4")
     y = run(by_fft, x, step=1000, halo=1, device=where)
     np.testing.assert_allclose(y, by_fft(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024)])
+def test_noise_needs_no_glance_at_the_end(where, shape, monkeypatch):
+    monkeypatch.setattr(np, "lengths", [], raising=False)
+    step = shape[0] // 3
+    for x, glances in ((noise(shape), 1), (np.sort(noise(shape), 0), 2)):
+        np.lengths.clear()
+        run(lambda x: np.lengths.append(len(x)) or x * 2, x, step=step, device=where)
+        runs = [real for real, _ in itertools.groupby(length == step for length in np.lengths)]
+        assert runs.count(False) == glances

@@ -119,7 +119,8 @@ class Supervisor:
                 Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
-                later=_later(plan, call.options.batch or 1), rivals=self._rivals(),
+                later=_later(plan, call.options.batch or 1, combine is not None),
+                rivals=self._rivals(),
             )  # fmt: skip
 
     def _rivals(self) -> Rivals:
@@ -186,10 +187,10 @@ class _Followed:
         self._then()
 
 
-def _later(plan: Plan, batch: int) -> list[int]:
-    """Return a few indexes at growing intervals, and one at the end, where the CPU is idle."""
+def _later(plan: Plan, batch: int, folds: bool) -> list[int]:
+    """Return a few indexes at growing intervals. Copies are still under way behind the last."""
     stub = 2 * plan.chunk(plan.count - 1).size < plan.chunk(0).size
-    last = plan.count - batch - stub
+    last = min(plan.count * 3 // 4 if folds else plan.count, plan.count - batch - stub)
     powers = (batch * 4**power for power in itertools.count(2))
     return [*itertools.takewhile(lambda index: 2 * index <= last, powers), last]
 

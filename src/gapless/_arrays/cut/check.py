@@ -67,7 +67,7 @@ class CutCheck:
         self._in_place, self._ahead = in_place, ahead
         self._lag = 0 if prompt else 1
         self._trials, self.active, self._maker = trials, True, maker
-        self._later, self._rivals = list(later), rivals
+        self._later, self._final, self._rivals = list(later), max(later, default=None), rivals
         self._kept: Keeper | None = None
         self._unproven: dict[int, set[int]] = {}  # the leaves, by cut, once a call has been clean
         self._pending: list[Pending] = []
@@ -274,6 +274,9 @@ class CutCheck:
         if finding is None or finding.fault:
             return False
         self._unproven[cut] -= finding.proven
+        # A glance at the end shows in the call's time, as those on the way do not.
+        if finding.rough and finding.proven and self._later[-1:] == [self._final]:
+            self._later.pop()
         return True
 
     def _look_ahead(self, sample: Sample) -> None:

@@ -42,6 +42,8 @@ class Finding(NamedTuple):
     """Calls `fn` again, where a glance may have met another kernel's rounding, or luck."""
     rounded: bool = False
     """Whether a difference was put down to rounding, which every other chunk will show too."""
+    rough: bool = False
+    """Whether what agreed was like noise, and so as telling as any other chunk could be."""
 
 
 class Glance(NamedTuple):

@@ -131,7 +131,12 @@ class JoinedGlances(Comparison):
             return Finding()
         uniform = np.reshape(list(map(agreement.is_uniform, whole)), (-1, len(self._axes)))
         # A leaf must vary in most of the windows.
-        return Finding(frozenset(np.flatnonzero(uniform.mean(0) < 0.5).tolist()))
+        proven = frozenset(np.flatnonzero(uniform.mean(0) < 0.5).tolist())
+        # Rows that are wide enough to need no more than one cut are few in a glance.
+        seen = (inputs[0], self._axis) if self._cuts == 1 else (whole[0], self._axes[0])
+        # Of a small chunk, the glance may hold the very maximum that `fn` divides by.
+        large = self._span.length * self._variety >= 64 * GLANCE
+        return Finding(proven, rough=large and not self._counts and symptoms.is_rough(*seen))
 
     @property
     def _counts(self) -> bool:

@@ -17,6 +17,7 @@ from gapless._frameworks.agreement import REDUCED_PRECISION
 _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
 _GROSS, _DRIFT = 2.0**-4, 2.0**-10
 _FITTED, _FEWEST_FITTED = 65_536, 32  # elements
+_ROUGH_ROWS = 1024
 
 
 def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: int = 1) -> Array:
@@ -136,6 +137,14 @@ def telling_places(result: Array, axis: int) -> Array:
     """Mark the places where a cut would show: those next to a change of the result."""
     changes = np.concatenate([[False], agreement.changes_along(result, axis), [False]])
     return np.asarray(changes | np.roll(changes, 1) | np.roll(changes, -1))
+
+
+def is_rough(array: Array, axis: int) -> bool:
+    """Tell whether its first rows turn up or down about as often as noise, which hides no cut."""
+    values = agreement.numbers(np.moveaxis(array, axis, 0)[:_ROUGH_ROWS]).real
+    rises = values[1:] > values[:-1]
+    turns = rises[1:] != rises[:-1]
+    return turns.size >= _ROUGH_ROWS // 2 and bool(np.count_nonzero(turns) > 0.6 * turns.size)
 
 
 def courses(rows: Array, axis: int) -> int:

@@ -1,5 +1,6 @@
 """Where a chunk is cut again to check the cut, and which of its rows `fn` then gets. Pure."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -186,7 +187,8 @@ def _plain_count(most: int) -> int:
     return next(filter(_is_plain, range(most, 0, -1)), 1)
 
 
-def _divisors(number: int) -> list[int]:
+@functools.lru_cache(maxsize=16)
+def _divisors(number: int) -> tuple[int, ...]:
     small = np.arange(1, math.isqrt(number) + 1)
     small = small[number % small == 0]
-    return sorted({*small.tolist(), *(number // small).tolist()}, reverse=True)
+    return tuple(sorted({*small.tolist(), *(number // small).tolist()}, reverse=True))
