@@ -310,7 +310,7 @@ def test_a_signal_may_fade_until_it_underflows(where):
     np.testing.assert_allclose(y, by_fft(x), atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024)])
+@pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024), (6, 1 << 19)])
 def test_noise_needs_no_glance_at_the_end(where, shape, monkeypatch):
     monkeypatch.setattr(np, "lengths", [], raising=False)
     step = shape[0] // 3

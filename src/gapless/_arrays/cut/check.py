@@ -233,8 +233,11 @@ class CutCheck:
         assert last is not None
         # Such as a filter whose last rows were blank so far. The replay gives them back.
         replay = functools.partial(self._trials.call, last.inputs)
-        with self._trials.at(sample) as current, self._keeper.undoing(replay) as state:
-            yield state
+        keeper = self._keeper
+        # The next chunk waits for this, and a look takes a fifth of a glance's time.
+        undoing = keeper.quiet() if keeper.state.only_computes else keeper.undoing(replay)
+        with self._trials.at(sample) as current, undoing:
+            yield keeper.state
         if current._asked:
             raise NoTrial
 
@@ -267,6 +270,8 @@ class CutCheck:
     def _clears(self, sample: Sample, cut: int, glance: Glance | None) -> bool:
         finding = None if glance is None else glance.finding()
         if finding is not None and finding.second_look is not None:
+            # Another kernel's rounding will show in every chunk, and costs a whole call each time.
+            self._later = [] if finding.fault else self._later
             # guard: second-look-needs-an-fn-without-state
             self._require_no_new_state(sample)
             with self._extra_calls(sample), contextlib.suppress(Exception):

@@ -143,8 +143,10 @@ def is_rough(array: Array, axis: int) -> bool:
     """Tell whether its first rows turn up or down about as often as noise, which hides no cut."""
     values = agreement.numbers(np.moveaxis(array, axis, 0)[:_ROUGH_ROWS]).real
     rises = values[1:] > values[:-1]
+    # Noise turns at two rows in three. Of just two rows, every other value goes unlike the last.
+    rises, least = (rises, 0.6) if len(rises) > 1 else (rises.reshape(-1), 0.45)
     turns = rises[1:] != rises[:-1]
-    return turns.size >= _ROUGH_ROWS // 2 and bool(np.count_nonzero(turns) > 0.6 * turns.size)
+    return turns.size >= _ROUGH_ROWS // 2 and bool(np.count_nonzero(turns) > least * turns.size)
 
 
 def courses(rows: Array, axis: int) -> int:
