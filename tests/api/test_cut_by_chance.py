@@ -319,3 +319,11 @@ def test_noise_needs_no_glance_at_the_end(where, shape, monkeypatch):
         run(lambda x: np.lengths.append(len(x)) or x * 2, x, step=step, device=where)
         runs = [real for real, _ in itertools.groupby(length == step for length in np.lengths)]
         assert runs.count(False) == glances
+
+
+def test_a_mean_that_two_chunks_nearly_share_is_no_period(where):
+    # Only the first chunk varies, so no later one can make up for it.
+    x = np.random.default_rng(0).integers(0, 60_000, (20, 100, 100), "u2")
+    x[7:] = 0
+    with pytest.raises(gl.CutError):
+        run(lambda x: (x - x.mean()) / 60_000, x, step=7, device=where)

@@ -270,12 +270,13 @@ class CutCheck:
     def _clears(self, sample: Sample, cut: int, glance: Glance | None) -> bool:
         finding = None if glance is None else glance.finding()
         if finding is not None and finding.second_look is not None:
-            # Another kernel's rounding will show in every chunk, and costs a whole call each time.
-            self._later = [] if finding.fault else self._later
+            differed = finding.fault is not None
             # guard: second-look-needs-an-fn-without-state
             self._require_no_new_state(sample)
             with self._extra_calls(sample), contextlib.suppress(Exception):
                 finding = finding.second_look()
+            if differed and not finding.fault:
+                self._later = []  # each would take a whole call to find another kernel's rounding
         if finding is None or finding.fault:
             return False
         self._unproven[cut] -= finding.proven

@@ -165,9 +165,7 @@ class Comparison(abc.ABC):
         ends = span.shifted(0, 1), span.shifted(span.length - 1, span.length)
         pairs += [(span.whole, second) for second in (span.whole, *ends)]
         try:
-            # A fault that is too slight for this comparison would pass as well.
-            shown = (not self._agree(self._in_parts(0, at, span.length)) for at in self._tried)
-            return self._may_repeat and (self._counts or any(shown)) and all(map(agrees, pairs))
+            return self._may_repeat and all(map(agrees, pairs))
         except Exception:
             return False  # `fn` may refuse that length, or find no room for it
 
@@ -201,6 +199,11 @@ class Comparison(abc.ABC):
             return twice(self._span.width(TINY)) and twice(place) if self._counts_by_luck else None
         except Exception:
             return None  # `fn` may take only some lengths
+
+    def _are_alike(self, whole: Array, parts: Array | None, terms: int = 1) -> bool:
+        if parts is None or whole.shape != parts.shape:
+            return False
+        return not symptoms.beyond_rounding(whole, parts, self._inputs, terms).any()
 
     def _is_random(self) -> bool:
         trials, sample = self._trials, self._sample

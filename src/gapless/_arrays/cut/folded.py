@@ -106,11 +106,7 @@ class Folded(Comparison):
 
     def _are_equal(self, first: Result, second: Result) -> bool:
         pairs = zip(*self._trials.download([first.leaves, second.leaves]), strict=True)
-        rows = 2 * self._span.length
-        return not any(
-            a.shape != b.shape or symptoms.beyond_rounding(a, b, self._inputs, rows).any()
-            for a, b in pairs
-        )
+        return all(self._are_alike(a, b, 2 * self._span.length) for a, b in pairs)
 
     def _places(self) -> list[int]:
         span = self._span

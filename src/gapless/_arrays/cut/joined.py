@@ -148,10 +148,8 @@ class Joined(JoinedGlances):
 
     def _agree(self, results: Results) -> bool:
         whole, *parts = self._trials.download([result.leaves for result in results])
-        return all(
-            b is not None and agreement.difference(a, b, self._inputs) is None
-            for a, b in zip(whole, self._joined(*parts), strict=True)
-        )
+        pairs = zip(whole, self._joined(*parts), strict=True)
+        return all(self._are_alike(a, b) for a, b in pairs)
 
     def _differs_by_chance(self, whole: Array, joined: Array | None, place: int) -> bool:
         """Rounding may carry a few of many elements over the threshold that selects them."""
