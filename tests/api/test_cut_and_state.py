@@ -1,10 +1,12 @@
 """The check of the cut leaves no trace in a function's state, and undoes nobody else's work."""
 
 import gc
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pluggy
 import pytest
 import torch
 from api.test_cut import ANYWHERE, BLANK_AT_THE_CUTS, STEP, X, by_length, run
@@ -345,3 +347,28 @@ def test_a_filter_gets_its_last_rows_back_beside_a_busy_thread(meanwhile):
         meanwhile(lambda: pool.submit(int).result(PATIENCE))
         y = run(delay, x, device="cpu")
     np.testing.assert_array_equal(y[1:], x[:-1])
+
+
+@pytest.mark.parametrize("after", [None, lambda y: y])
+def test_a_server_that_draws_random_numbers_meanwhile_does_not_end_the_check(monkeypatch, after):
+    # This stands for its thread, as in a Dask worker.
+    monkeypatch.setattr(np, "hook", random.random, raising=False)
+
+    def centred(x):
+        np.hook()
+        return x - x.mean(0)
+
+    with pytest.raises(gl.CutError):
+        run(centred, after=after, device="cpu")
+
+
+def test_a_library_may_draw_them_for_fn(monkeypatch):
+    monkeypatch.setattr(pluggy, "jitter", random.random, raising=False)
+
+    def fn(x):
+        return x + np.float32(pluggy.jitter())
+
+    random.seed(0)
+    expected = np.concatenate([fn(part) for part in np.split(WHOLE_CHUNKS, 6)])
+    random.seed(0)
+    np.testing.assert_array_equal(run(fn, WHOLE_CHUNKS, device="cpu"), expected)

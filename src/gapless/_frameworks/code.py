@@ -18,6 +18,10 @@ _PURE = frozenset({
     "json", "math", "numbers", "operator", "posixpath", "random", "re", "statistics", "string",
     "struct", "time", "types", "typing", "warnings", "weakref", "zlib",
 })  # fmt: skip
+# Libraries that have generators of their own, and leave Python's alone.
+_NUMERIC = frozenset(
+    {"cupy", "cupyx", "gapless", "jax", "jaxlib", "numba", "numpy", "scipy", "torch"}
+)
 # Libraries whose business is files, screens or networks.
 _OUTWARD = frozenset({
     "PIL", "boto3", "distributed", "fsspec", "h5py", "httpx", "imageio", "loguru", "matplotlib",
@@ -131,6 +135,12 @@ def acts_outward(module: object, name: object = None) -> bool:
         return name in _OUTWARD_BUILTINS
     acts = package in sys.stdlib_module_names and package not in _PURE
     return acts and name not in _LOOKING.get(package, ())
+
+
+def may_use_random(module: object) -> bool:
+    """Tell whether a library may draw from the generator of Python's `random`."""
+    package = package_of(module)
+    return package == "random" or package not in {"", *_PURE, *_NUMERIC}
 
 
 def only_logs(module: object, name: object) -> bool:

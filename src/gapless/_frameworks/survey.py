@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import os
+import random
 import sys
 import types
 import typing
@@ -96,7 +97,10 @@ class Survey:
         generators = list(holders.global_generators())
         self._libraries = {id(generator): generator for generator in generators}
         self._seen = {} if shared else dict(self._libraries)
-        self._waiting = collections.deque([*roots, *(generators if shared else ())])
+        # Servers' threads draw from `random` at any time, so it counts only if it is within reach.
+        # guard: random-counts-only-within-reach
+        numeric = [one for one in generators if not isinstance(one, random.Random)]
+        self._waiting = collections.deque([*roots, *(numeric if shared else ())])
         self._walk()
 
     @property
@@ -212,6 +216,8 @@ class Survey:
 
     def _library(self, module: Any, name: Any = None) -> None:
         self._has_paths |= code.package_of(module) == "pathlib"
+        if code.may_use_random(module):
+            self._waiting.extend(self._libraries.values())
         self._warns |= code.package_of(module) == "warnings"
         if self._muted and code.only_logs(module, name):
             self.speaks = True
