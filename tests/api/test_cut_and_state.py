@@ -1,12 +1,15 @@
 """The check of the cut leaves no trace in a function's state, and undoes nobody else's work."""
 
+import enum
 import gc
 import random
+import statistics
+import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pluggy
 import pytest
 import torch
 from api.test_cut import ANYWHERE, BLANK_AT_THE_CUTS, STEP, X, by_length, run
@@ -352,23 +355,95 @@ def test_a_filter_gets_its_last_rows_back_beside_a_busy_thread(meanwhile):
 @pytest.mark.parametrize("after", [None, lambda y: y])
 def test_a_server_that_draws_random_numbers_meanwhile_does_not_end_the_check(monkeypatch, after):
     # This stands for its thread, as in a Dask worker.
-    monkeypatch.setattr(np, "hook", random.random, raising=False)
+    monkeypatch.setattr(np, "hook", lambda x: len(x) < STEP and random.random(), raising=False)
 
     def centred(x):
-        np.hook()
+        np.hook(x)
         return x - x.mean(0)
 
     with pytest.raises(gl.CutError):
         run(centred, after=after, device="cpu")
 
 
-def test_a_library_may_draw_them_for_fn(monkeypatch):
-    monkeypatch.setattr(pluggy, "jitter", random.random, raising=False)
+class Noise(enum.Enum):
+    WHITE = 0
 
+    def draw(self):
+        return random.random()
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: Noise.WHITE.draw(), lambda: statistics.NormalDist().samples(1)[0]]
+)
+def test_fn_may_draw_them_by_a_way_that_the_check_does_not_follow(draw):
     def fn(x):
-        return x + np.float32(pluggy.jitter())
+        return x + np.float32(draw())
 
     random.seed(0)
     expected = np.concatenate([fn(part) for part in np.split(WHOLE_CHUNKS, 6)])
     random.seed(0)
     np.testing.assert_array_equal(run(fn, WHOLE_CHUNKS, device="cpu"), expected)
+
+
+class Lazy:
+    def __init__(self):
+        self.gain, self.cancelled = 2, False
+
+    def fn(self, x):
+        np.hook(x)
+        if self.gain is None:
+            self.gain = 2
+        return x * self.gain + self.cancelled * 0
+
+
+def test_an_attribute_that_fn_does_not_assign_stays_as_a_signal_handler_set_it(meanwhile):
+    job = Lazy()
+    meanwhile(lambda: setattr(job, "cancelled", True))
+    run(job.fn, WHOLE_CHUNKS, device="cpu")
+    assert job.cancelled
+
+
+def test_what_another_calls_callback_changes_meanwhile_stays(meanwhile):
+    rig, asked, done = Rig(), threading.Event(), threading.Event()
+
+    def load(number):
+        if number:
+            asked.wait(PATIENCE)
+            rig.adjust()
+            done.set()
+        return np.zeros(1)
+
+    meanwhile(lambda: (asked.set(), done.wait(PATIENCE)))
+    with gl.stream(lambda x: x, [0, 1], before=load, device="cpu") as outer:
+        next(outer)
+        run(rig.fn, WHOLE_CHUNKS, device="cpu")
+    assert rig.settings == {"gain": 1, "mode": "slow"}
+
+
+def test_fn_is_checked_though_it_makes_an_object_with_a_name_that_a_callback_reads():
+    class Integrator:
+        def __init__(self, gain):
+            self.gain = gain
+
+        def __call__(self, x):
+            return x.cumsum(0) * self.gain
+
+    settings, peaks = types.SimpleNamespace(gain=2), []
+    with pytest.raises(gl.CutError):
+        run(
+            lambda x: Integrator(settings.gain)(x), device="cpu",
+            after=lambda y: peaks.append(y.max() * settings.gain) or y,
+        )  # fmt: skip
+
+
+def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(calls):
+    x, seen = np.tile(WHOLE_CHUNKS, 128), []
+    x[2 * STEP :: 10, 0] = 9
+
+    def fn(x):
+        np.calls.extend(x[x > 5])
+        seen.extend(x[x > 5])
+        return x
+
+    run(fn, x, after=lambda y: y, device="cpu")
+    assert len(calls) == len(seen) == np.count_nonzero(x > 5)

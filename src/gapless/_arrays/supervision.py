@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -50,9 +51,12 @@ class Supervisor:
             self._begin()
         self._run(run, sink, compute)
         postponed, self._postponed = self._postponed, None
-        if postponed is not None and self._check is not None and self._check.saw_no_state:
+        if postponed is not None and self._check is not None:
+            with self._call.link.scope():
+                is_harmless = self._check.has_seen_no_state()
             try:
-                postponed.run_last()
+                if is_harmless:
+                    postponed.run_last()
             finally:
                 self._call.drop_wholes()
 
@@ -125,7 +129,9 @@ class Supervisor:
 
     def _rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
-        return Rivals([*filter(None, self._callbacks), *own], self._call.options.out)
+        return Rivals(
+            [*filter(None, self._callbacks), *own], self._call.options.out, time.monotonic()
+        )
 
     def _ahead(self) -> Ahead | None:
         call = self._call

@@ -7,6 +7,7 @@ import functools
 import queue
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from types import CoroutineType
@@ -116,7 +117,7 @@ class WorkerThread(threading.Thread):
     def __init__(self, stage: str, work: Callable[[], Any]) -> None:
         super().__init__(name=f"gapless-{stage}", daemon=True)
         self._work: Callable[[], Any] | None = work
-        self.stage = stage
+        self.stage, self.made = stage, time.monotonic()
         self.reading = False  # whether it is in the source, which may block for good
 
     def run(self) -> None:

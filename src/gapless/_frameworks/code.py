@@ -63,6 +63,7 @@ _LOGGING = frozenset({
 # With these, code reaches attributes that it does not name.
 _INDIRECT = frozenset({
     "__dict__", "__getattribute__", "attrgetter", "getattr", "getmembers", "methodcaller", "vars",
+    "__setattr__", "setattr",
 })  # fmt: skip
 _ASSIGNMENTS = frozenset(
     f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("GLOBAL", "DEREF", "ATTR")
@@ -140,7 +141,7 @@ def acts_outward(module: object, name: object = None) -> bool:
 def may_use_random(module: object) -> bool:
     """Tell whether a library may draw from the generator of Python's `random`."""
     package = package_of(module)
-    return package == "random" or package not in {"", *_PURE, *_NUMERIC}
+    return package in ("random", "statistics") or package not in {"", *_PURE, *_NUMERIC}
 
 
 def only_logs(module: object, name: object) -> bool:

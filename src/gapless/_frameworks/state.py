@@ -2,6 +2,8 @@
 
 import collections
 import enum
+import itertools
+import random
 from collections.abc import Container
 from typing import Any
 
@@ -11,6 +13,9 @@ from gapless._core.dtypes import Array
 from gapless._frameworks import holders, leaves, tensors
 from gapless._frameworks.holders import ABSENT
 from gapless._frameworks.survey import MOST_BYTES, VALUES, Survey
+
+Place = int | tuple[int, Any]
+"""A holder, by its id, or one entry of it."""
 
 
 class Change(enum.IntEnum):
@@ -43,44 +48,73 @@ class Snapshot(Survey):
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
 
-    def named(self) -> set[int]:
-        """Return the ids of the holders to which the names in its code lead."""
-        return self._in_use
+    def overlook_random(self) -> None:
+        """Forget Python's generator unless it is within reach. Servers' threads draw from it."""
+        # guard: random-counts-only-within-reach
+        if not self._uses_random:
+            self._contents.pop(id(random.random.__self__), None)  # type: ignore[attr-defined]
 
-    def rebound(self) -> set[int]:
-        """Return the ids of the holders that have an entry to which its code assigns."""
-        keys = self._in_use & self._entries.keys() if self._assigned else ()
-        names = {name for name in self._assigned if isinstance(name, str)}
-        return {k for k in keys if k in self._assigned or not names.isdisjoint(self._entries[k][1])}
+    def rebound(self, constructors: bool = True) -> set[tuple[int, Any]]:
+        """Return the attributes, globals and cells to which its code assigns, by their names."""
+        assigned = self._assigned | self._initialised if constructors else self._assigned
+        keys = self._in_use & self._entries.keys() if assigned else ()
+        places = ((k, name) for k in keys if not self._is_container(k) for name in self._names(k))
+        return {(key, name) for key, name in places if name in assigned or key in assigned}
 
-    def apart_from(self, other: "Snapshot") -> set[int]:
-        """Return the ids of the holders that the other does not reach, even through a view."""
-        keys = {*self._entries, *self._contents} - {*other._seen, *other._entries}
-        # Of a module, each has noted only the names that it uses.
-        for key in self._named.keys() & other._named.keys():
-            if self._entries[key][1].keys().isdisjoint(other._entries[key][1]):
-                keys.add(key)
-        return keys - {
-            id(array) for array in self._arrays for one in other._arrays if _may_overlap(array, one)
+    def fillable(self) -> set[int]:
+        """Return the holders that its code names and that change with no such assignment."""
+        return {
+            key
+            for key in self._in_use
+            if key in self._contents or self._is_container(key) or self._is_open(key)
         }
 
-    def restore(self, later: "Snapshot", only: Container[int] | None = None) -> None:
-        """Undo what has changed between the two, in all holders or `only` in those of these ids."""
+    def uses(self, places: set[tuple[int, Any]]) -> set[tuple[int, Any]]:
+        """Return those of another's `rebound` that its own code names."""
+        attributes = {*self.attributes, "cell_contents"}
+        return {
+            (key, name)
+            for key, name in places
+            if key in self._in_use and name in self._names(key)
+            if key in self._named or name in attributes or self._indirect
+        }
+
+    def shared_with(self, other: "Snapshot") -> set[int]:
+        """Return the holders that the other reaches too, if only through a view."""
+        keys = {*self._entries, *self._contents} & {*other._seen, *other._entries}
+        pairs = itertools.product(self._arrays, other._arrays)
+        return keys | {id(ours) for ours, theirs in pairs if _may_overlap(ours, theirs)}
+
+    def restore(self, later: "Snapshot", only: Container[Place] | None = None) -> None:
+        """Undo what has changed between the two, everywhere or `only` in these places."""
+
+        def wanted(place: Place) -> bool:
+            return only is None or place in only
+
         for key, (contents, saved) in self._contents.items():
-            moved = key not in later._contents or self._has_moved(key, later)
-            if moved and (only is None or key in only):
+            if wanted(key) and (key not in later._contents or self._has_moved(key, later)):
                 contents.write(saved)
         for key, (holder, entries) in self._entries.items():
-            changed = key not in later._entries or self._change_in(key, later)
-            if not changed or (only is not None and key not in only):
+            if holder is None or (key in later._entries and not self._change_in(key, later)):
                 continue
-            if isinstance(holder, list | set | collections.deque):
-                holders.refill(holder, list(entries.values()))
-            elif holder is not None:
-                now = later._entries.get(key, (None, {}))[1]
+            if not isinstance(holder, list | set | collections.deque):
+                now = later._names(key)
                 for name in entries.keys() | now.keys():
-                    if (value := entries.get(name, ABSENT)) is not now.get(name, ABSENT):
+                    value = entries.get(name, ABSENT)
+                    if value is not now.get(name, ABSENT) and (wanted(key) or wanted((key, name))):
                         holders.put(holder, name, value)
+            elif wanted(key):
+                holders.refill(holder, list(entries.values()))
+
+    def _names(self, key: int) -> dict[Any, Any]:
+        return self._entries.get(key, (None, {}))[1]
+
+    def _is_container(self, key: int) -> bool:
+        return isinstance(self._seen.get(key), dict | list | set | collections.deque)
+
+    def _is_open(self, key: int) -> bool:
+        """Tell whether code that it does not see may assign to any attribute of this holder."""
+        return self._indirect and key not in self._named
 
     def _has_moved(self, key: int, later: "Snapshot") -> bool:
         return key in later._contents and later._contents[key][1] != self._contents[key][1]

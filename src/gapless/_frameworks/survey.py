@@ -9,7 +9,6 @@ import functools
 import gc
 import itertools
 import os
-import random
 import sys
 import types
 import typing
@@ -84,8 +83,9 @@ class Survey:
         self.attributes: set[str] = set()
         """All that the user's code names."""
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
+        self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
-        self._indirect = self._has_paths = self._aside = self._warns = False
+        self._indirect = self._has_paths = self._aside = self._warns = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
         # By the holder's id. Each keeps its holder alive, so that no other takes that id.
@@ -97,10 +97,7 @@ class Survey:
         generators = list(holders.global_generators())
         self._libraries = {id(generator): generator for generator in generators}
         self._seen = {} if shared else dict(self._libraries)
-        # Servers' threads draw from `random` at any time, so it counts only if it is within reach.
-        # guard: random-counts-only-within-reach
-        numeric = [one for one in generators if not isinstance(one, random.Random)]
-        self._waiting = collections.deque([*roots, *(numeric if shared else ())])
+        self._waiting = collections.deque([*roots, *(generators if shared else ())])
         self._walk()
 
     @property
@@ -216,8 +213,7 @@ class Survey:
 
     def _library(self, module: Any, name: Any = None) -> None:
         self._has_paths |= code.package_of(module) == "pathlib"
-        if code.may_use_random(module):
-            self._waiting.extend(self._libraries.values())
+        self._uses_random |= code.may_use_random(module)
         self._warns |= code.package_of(module) == "warnings"
         if self._muted and code.only_logs(module, name):
             self.speaks = True
@@ -239,17 +235,20 @@ class Survey:
             self._note(vars(function), vars(function).items())
             self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             self._code(names, function.__globals__)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if names and name in names.assigned and not self._aside:
-                self._assigned.add(id(cell))
+            self._note_assignments(function, names.assigned)
+        for cell in function.__closure__ or ():
             held = gc.get_referents(cell)  # an empty cell has none
             if names and held and isinstance(held[0], types.ModuleType):
                 self._module(held[0], names.attributes)
             else:
                 self._note(cell, [("cell_contents", value) for value in held])
         return None
+
+    def _note_assignments(self, function: types.FunctionType, names: frozenset[str]) -> None:
+        if names and not self._aside:
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            noted = self._initialised if function.__name__ in _CONSTRUCTORS else self._assigned
+            noted.update(names, (id(cell) for name, cell in cells if name in names))
 
     def _code(self, names: code.Names, scope: dict[str, Any]) -> None:
         if outward := names.outward(but=["print"] * self._muted):
@@ -259,7 +258,7 @@ class Survey:
         self._indirect |= names.indirect
         draws = any(name.startswith("rand") for name in names.attributes | names.globals)
         self._mutable |= bool(names.assigned) or draws
-        self._assigned.update(() if self._aside else names.assigned)
+        self._uses_random |= bool(names.imports)
         if "random" in names.attributes and "cupy" in sys.modules:
             self._library("cupy.random")
         self._scope(scope, names.globals, names.attributes)

@@ -69,7 +69,6 @@ class CallbackCheck:
         # guard: callback-with-state-is-not-called-again
         if self._initial.unknown or self._initial.change_to(self._initial.again()):
             return
-        # The check of `fn` may have ended before the chunk that first changed its state.
         # guard: last-calls-are-undone
         with _harmless(), self._call.link.scope(), Keeper(self._state()).undoing() as state:
             self._check(state)

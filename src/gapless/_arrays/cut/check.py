@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, others_times, undone
+from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
@@ -75,12 +75,20 @@ class CutCheck:
         self._last: Sample | None = None
         self._calls = self._changes = self._examinations = self._due = 0
         self._examined = self._index = -1
-        self._gave_up = self._passed = False
+        self._passed = False
 
-    @property
-    def saw_no_state(self) -> bool:
-        """Whether a real call has changed nothing, and none has since been seen to."""
-        return bool(self._unproven) and not self._gave_up
+    def has_seen_no_state(self) -> bool:
+        """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
+        if not self._unproven:
+            return False
+        with self._harmless():
+            # guard: state-that-began-late-gets-no-last-calls
+            if self._kept is not None and self._kept.look():
+                raise NoTrial
+        clean = self._kept is not None
+        if not self.active:
+            self.stop()
+        return clean
 
     @property
     def _keeper(self) -> Keeper:
@@ -156,13 +164,19 @@ class CutCheck:
         self._let_go()
         self.active, self._kept = False, None
 
+    def _leave_to_callbacks(self) -> None:
+        """Stop, but go on watching the state for the check of the callbacks, if there are any."""
+        keeper = self._kept if self._rivals.code else None
+        self.stop()
+        self._kept = keeper
+
     def _rest(self, sample: Sample) -> None:
         self._later = [index for index in self._later if index > sample.item]
         self._passed = True
         if self._later:
             self._let_go()
         else:
-            self.stop()
+            self._leave_to_callbacks()
 
     def _let_go(self) -> None:
         for pending in self._pending:
@@ -179,7 +193,6 @@ class CutCheck:
         except (CutError, DeviceError):
             raise
         except Exception:
-            self._gave_up = not self._passed
             self.stop()
 
     def _take(self, sample: Sample) -> None:
@@ -205,7 +218,7 @@ class CutCheck:
         self._unproven = {cut: set(range(len(sample.result.leaves))) for cut in self._cuts}
         # guard: contested-state-gets-no-extra-calls
         if not self._passed and self._keeper.is_contested:
-            self.stop()  # it is checked with the callbacks, while none of them runs
+            self._leave_to_callbacks()
         else:
             self._pending.append(Pending(sample, self._glances(sample)))
 
@@ -215,7 +228,7 @@ class CutCheck:
         return self._combine is not None and self._calls < 3 and not self._combine.inert
 
     def _is_clean(self, sample: Sample) -> bool:
-        change = self._keeper.look()
+        change = self._keeper.look(first=True)
         if change is Change.GROWN and self._in_place and self._calls == 1 and self._ahead:
             # A cache has filled, or so it seems. No second chunk can tell before the first write.
             with undone(self._keeper.state), self._keeper.quiet():
@@ -293,8 +306,9 @@ class CutCheck:
         self._examine(sample, self._cuts)
         self._last, passed = sample, not any(self._unproven.values())
         # A second opinion is not worth the risk of undoing another thread's change.
-        wanted = not passed or self._keeper.state.only_computes or not others_times()
+        wanted = not passed or not self._keeper.others_times()
         if wanted and self._ahead and (found := self._ahead(passed)):
+            self._require_no_new_state(sample)
             # guard: look-ahead-is-undone
             with undone(self._keeper.state):
                 self._try_early(sample, *found)

@@ -4,6 +4,7 @@ A real call that changes nothing proves little about other rows: `fn` may count 
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,15 +13,17 @@ from typing import Any, NamedTuple
 from gapless._arrays.cut.trials import NoTrial
 from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted
-from gapless._frameworks.state import Change, Snapshot
+from gapless._frameworks.state import Change, Place, Snapshot
 
 
 class Rivals(NamedTuple):
-    """What gapless's own threads work on while `fn` is called again."""
+    """What the call's own threads work on while `fn` is called again."""
 
     code: Sequence[Any] = ()
     """Callbacks, and inputs that read themselves."""
     out: Any = None
+    since: float = math.inf
+    """Workers that were made before this time are another call's."""
 
 
 NO_RIVALS = Rivals()
@@ -32,18 +35,20 @@ class Keeper:
     def __init__(self, state: Snapshot, rivals: Rivals = NO_RIVALS) -> None:
         self.state, self._rivals = state, rivals
 
-    def look(self) -> Change:
-        """Return what has changed since the last look."""
+    def look(self, first: bool = False) -> Change:
+        """Return what has changed since the last look. `first` is until a call has been clean."""
         before, self.state = self.state, self.state.again()
         if self.state.unknown:
             raise NoTrial
+        if not first:
+            before.overlook_random()
         return before.change_to(self.state)
 
     @property
     def is_contested(self) -> bool:
-        """Whether `fn` assigns to what a rival reaches, which would see any change."""
-        rebound = self.state.rebound()
-        return bool(rebound and rebound - self._apart_from(self._rivals.code))
+        """Whether `fn` assigns to something that a rival uses, which would see any change."""
+        rebound = self.state.rebound(constructors=False)
+        return bool(rebound and self._rivals.code and self._reach().uses(rebound))
 
     def quiet(self) -> contextlib.AbstractContextManager[None]:
         # guard: extra-calls-print-nothing
@@ -55,7 +60,8 @@ class Keeper:
 
         `replay` repeats the last real call, which gives back what could not be restored.
         """
-        before, times = self.state, others_times()
+        before, times = self.state, self.others_times()
+        before.overlook_random()
         with self.quiet():
             try:
                 yield before
@@ -64,7 +70,7 @@ class Keeper:
                 change = Change.CHANGED if later.unknown else before.change_to(later)
                 if change:
                     # guard: extra-calls-are-undone
-                    before.restore(later, self._own(alone=times == others_times()))
+                    before.restore(later, self._own(later, alone=times == self.others_times()))
                 self.state = before.again() if change else later
                 if change and replay and before.change_to(self.state) > Change.GROWN:
                     # guard: filters-state-is-put-back
@@ -72,16 +78,28 @@ class Keeper:
                 if change > Change.GROWN:
                     raise NoTrial
 
-    def _own(self, alone: bool) -> set[int]:
-        """Return the holders whose changes can only be `fn`'s."""
-        # guard: callbacks-changes-are-not-undone
-        # guard: results-are-not-undone
-        own = self._apart_from(self._rivals.code, self._rivals.out)
-        # guard: other-threads-changes-are-not-undone
-        return own if alone else own & self.state.rebound()
+    def others_times(self) -> list[object]:
+        """Return the CPU time of each thread that is not the call's. It stands still in a wait."""
+        this, since = threading.current_thread(), self._rivals.since
+        return [
+            _cpu_time(thread)
+            for thread in threading.enumerate()
+            # guard: another-calls-workers-are-others
+            if thread is not this and not (isinstance(thread, WorkerThread) and thread.made > since)
+        ]
 
-    def _apart_from(self, code: Sequence[Any], *arrays: Any) -> set[int]:
-        return self.state.apart_from(Snapshot(*code, *arrays, shared=bool(code), most_bytes=0))
+    def _own(self, later: Snapshot, alone: bool) -> set[Place]:
+        """Return the places whose changes can only be `fn`'s."""
+        theirs, rebound = self._reach(), self.state.rebound() | later.rebound()
+        # guard: callbacks-changes-are-not-undone
+        filled = self.state.fillable() - self.state.shared_with(theirs)
+        # guard: other-threads-changes-are-not-undone
+        return {*(rebound - theirs.uses(rebound)), *(filled if alone else ())}
+
+    def _reach(self) -> Snapshot:
+        code, out, _ = self._rivals
+        # guard: results-are-not-undone
+        return Snapshot(*code, out, shared=bool(code), most_bytes=0)
 
 
 @contextlib.contextmanager
@@ -89,23 +107,15 @@ def undone(state: Snapshot) -> Iterator[Snapshot]:
     """For calls that may well change something, while no callback is running."""
     if state.unknown:
         raise NoTrial
-    times = others_times()
     try:
         yield state
     finally:
         if state.change_to(later := state.again()):
             # guard: early-calls-spare-what-they-do-not-name
-            only = None if times == others_times() else state.named()
+            own: set[Place] = {*state.rebound(), *later.rebound(), *state.fillable()}
             # guard: early-calls-are-undone
-            state.restore(later, only)
+            state.restore(later, own)
             raise NoTrial
-
-
-def others_times() -> list[object]:
-    """Return the CPU time of each of the user's other threads, which stands still as it waits."""
-    this = threading.current_thread()
-    others = (t for t in threading.enumerate() if t is not this and not isinstance(t, WorkerThread))
-    return [_cpu_time(thread) for thread in others]
 
 
 def _cpu_time(thread: threading.Thread) -> object:
