@@ -436,8 +436,25 @@ def test_fn_is_checked_though_it_makes_an_object_with_a_name_that_a_callback_rea
         )  # fmt: skip
 
 
+def wide_noise():
+    """Its first chunk is the only one to get a glance, and the callbacks get short ones."""
+    return np.random.default_rng(0).random((4 * STEP, 2048), "f4")
+
+
+def test_what_only_the_calls_with_the_callbacks_change_is_put_back():
+    x, short = wide_noise(), []
+    x[STEP:, 0] = 9
+
+    def fn(x):
+        short.extend([1] * bool(len(x) < STEP and x.max() > 5))
+        return x
+
+    run(fn, x, after=lambda y: y, device="cpu")
+    assert not short
+
+
 def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(calls):
-    x, seen = np.tile(WHOLE_CHUNKS, 128), []
+    x, seen = wide_noise(), []
     x[2 * STEP :: 10, 0] = 9
 
     def fn(x):
