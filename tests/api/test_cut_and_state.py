@@ -13,10 +13,9 @@ import numpy as np
 import pytest
 import torch
 from api.test_cut import ANYWHERE, BLANK_AT_THE_CUTS, STEP, X, by_length, run
+from support import PATIENCE
 
 import gapless as gl
-
-PATIENCE = 20
 
 
 def stuck_rows(x):
@@ -58,9 +57,12 @@ def in_a_closure():
 
 def in_a_list():
     found = []
-    return lambda x: (found.extend([1] * stuck_rows(x)), by_length(x) + len(found))[
-        1
-    ], found.__len__
+
+    def fn(x):
+        found.extend([1] * stuck_rows(x))
+        return by_length(x) + len(found)
+
+    return fn, found.__len__
 
 
 def in_a_dict():
