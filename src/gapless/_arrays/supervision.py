@@ -11,7 +11,7 @@ from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
 from gapless._arrays.cut.check import Ahead, CutCheck
-from gapless._arrays.cut.keeper import Rivals
+from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
@@ -41,6 +41,7 @@ class Supervisor:
         self._postponed: CallbackCheck | None = None
         self._call, self._combine, self._shrinks = call, combine, shrinks
         self._check: CutCheck | None = None
+        self._rivals = NO_RIVALS  # of the check, where there is one
         self._prepared: Snapshot | None = None  # from before the first call of `before`
         self._early: Snapshot | None = None  # from before the first call of `fn`
         self._started = False
@@ -112,6 +113,7 @@ class Supervisor:
             if (cut.auto or hidden) and cut.unit < cut.step < cut.length
         ]
         self._check = self._postponed = self._early = None
+        self._rivals = self._find_rivals() if cuts else NO_RIVALS
         if cuts and any(self._callbacks):
             together = CallbackCheck(call, self._callbacks, cuts, combine)
             # guard: before-and-after-are-checked
@@ -124,10 +126,10 @@ class Supervisor:
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
                 later=_later(plan, call.options.batch or 1, combine is not None),
-                rivals=self._rivals(),
+                rivals=self._rivals,
             )  # fmt: skip
 
-    def _rivals(self) -> Rivals:
+    def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
         return Rivals(
             [*filter(None, self._callbacks), *own], self._call.options.out, time.monotonic()
@@ -174,7 +176,7 @@ class Supervisor:
         functions = () if self._combine is None else self._combine.functions
         # A call of one chunk may be over sooner than a large array is copied.
         most = MOST_BYTES if self._check else affordable(call.settings.facts["chunk_bytes"])
-        rivals = self._rivals().code if self._check else ()
+        rivals = self._rivals.code
         theirs = Snapshot(*rivals, shared=False, most_bytes=0).attributes if rivals else ()
         return Snapshot(*call.reach(), *functions, most_bytes=most, muted=True, theirs=theirs)
 
