@@ -7,7 +7,7 @@ from support import assert_same, notes
 
 import gapless as gl
 from gapless._devices import kernel_cache as cache
-from gapless._persistent import compiler, source, values
+from gapless._persistent import compiler, modules, source, values
 from gapless._persistent.layout import lay_out
 
 FOUR = gl.Spec(4, "f4")
@@ -68,6 +68,38 @@ def test_each_kind_of_step_compiles_and_links_into_the_kernel(sm_90, kind, block
     cubin = sm_90(KINDS[kind](), layout(blocks))
     assert cubin.startswith(b"\x7fELF")
     assert source.KERNEL.encode() in cubin
+
+
+@pytest.mark.parametrize("blocks", [1, 8])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_step_without_variables_leaves_its_module_for_the_next(sm_90, kind, blocks):
+    cubin, card, module = sm_90(KINDS[kind](), layout(blocks)), object(), object()
+    assert modules.retire(card, cubin, module) is None
+    assert [modules.take(card, cubin) for _ in range(2)] == [module, None]
+
+
+COUNTERS = [
+    "__device__ int n; __device__ void count(const int*, int* y) { *y = ++n; }",
+    "__device__ void count(const int*, int* y) { static int n = 1; *y = n++; }",
+    "namespace own { __device__ int n[2]; }"
+    " __device__ void count(const int*, int* y) { *y = ++own::n[1]; }",
+]
+
+
+@pytest.mark.parametrize("text", COUNTERS)
+def test_a_module_with_the_steps_variables_is_not_kept(sm_90, text):
+    one, module = [gl.Spec(1, "i4")], object()
+    cubin = sm_90(gl.Cuda(text, "count"), lay_out(one, one, {}, 1, 1, 1))
+    assert modules.retire(object(), cubin, module) is module
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("text", COUNTERS)
+def test_a_steps_variables_start_afresh_in_each_kernel(text):
+    one = gl.Spec(1, "i4")
+    for _ in range(2):
+        with gl.Persistent(gl.Cuda(text, "count"), inputs=one, outputs=one, threads=1) as kernel:
+            assert [kernel([0])[0] for _ in range(2)] == [1, 2]
 
 
 @pytest.mark.gpu

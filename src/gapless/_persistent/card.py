@@ -9,7 +9,7 @@ from gapless._core.errors import DeviceError, Error, OutOfMemory, from_driver
 from gapless._devices.gpu import Gpu
 from gapless._native import Pages
 from gapless._native.mailbox import Current, Resident
-from gapless._persistent import compiler
+from gapless._persistent import compiler, modules
 from gapless._persistent.backend import KernelBackend, pages
 from gapless._persistent.layout import KernelLayout
 from gapless._persistent.source import KERNEL
@@ -44,7 +44,9 @@ class CardBackend(KernelBackend):
         # guard: frees-wait-for-kernel
         Pages.defer_frees()
         with Current(context):
-            self._module = self._call("cuModuleLoadData", self._cubin)
+            self._module = modules.take(self._gpu, self._cubin)
+            if self._module is None:
+                self._module = self._call("cuModuleLoadData", self._cubin)
             function = self._call("cuModuleGetFunction", self._module, KERNEL.encode())
             self._check_fit(function)
         try:
@@ -68,7 +70,8 @@ class CardBackend(KernelBackend):
                 context.free(block)
             if (module := self._module) is not None:
                 self._module = None
-                self._call("cuModuleUnload", module)
+                if (spare := modules.retire(self._gpu, self._cubin, module)) is not None:
+                    self._call("cuModuleUnload", spare)
         if self._deferring:
             self._deferring = False
             Pages.resume_frees()

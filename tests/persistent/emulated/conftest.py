@@ -17,7 +17,7 @@ from support import ROOT
 
 from gapless._devices.choice import choose
 from gapless._native import Driver, Sim
-from gapless._persistent import card, compiler, kernel, lifetime
+from gapless._persistent import card, compiler, kernel, lifetime, modules
 
 INVALID_CONTEXT = 201
 # What Numba would make of `sums`. It also fails on a negative number, and after a -2 it first waits
@@ -137,6 +137,7 @@ def cuda(_bindings, build, monkeypatch):
         kernel, "_backend", lambda name, *rest: card.CardBackend(choose(name), *rest)
     )
     monkeypatch.setattr(lifetime, "LONGEST_STAY", 20.0)
+    monkeypatch.setattr(modules, "MOST_IDLE", 0)  # so each kernel loads and unloads one
     choose("sim")  # whose own streams stay
     yield _bindings
     stalls, _bindings.stalls = _bindings.stalls, []

@@ -13,7 +13,8 @@ from support import PATIENCE, assert_same, wait_until
 import gapless as gl
 from gapless._devices.choice import choose
 from gapless._native import Driver, Sim
-from gapless._persistent import lifetime
+from gapless._native.mailbox import Current
+from gapless._persistent import lifetime, modules
 
 PAIR, ONES = gl.Spec(2, "i8"), np.ones(2, "i8")
 
@@ -86,6 +87,40 @@ def test_every_answer_is_the_plain_loops_and_closing_frees_all(held, blocks):
     before = held()
     workload(blocks=blocks)
     assert held() == before
+
+
+@pytest.fixture
+def loads(cuda, monkeypatch):
+    """Lets two modules stay, and lists each load."""
+    load, seen = cuda.cuModuleLoadData, []
+    monkeypatch.setattr(cuda, "cuModuleLoadData", lambda image: seen.append(image) or load(image))
+    monkeypatch.setattr(modules, "MOST_IDLE", 2)
+    yield seen
+    idle = modules._idle[gpu := choose("sim")]
+    with Current(gpu.context):
+        while idle:
+            cuda.cuModuleUnload(idle.pop()[1])
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_module_is_loaded_once_for_kernels_that_follow_each_other(loads, blocks):
+    for _ in range(3):
+        with summing(blocks=blocks) as kernel:
+            assert_same(kernel(ONES), ONES)
+    assert len(loads) == 1
+
+
+def test_kernels_that_live_together_get_a_module_each(loads):
+    summing().close()
+    with summing(), summing():
+        assert len(loads) == 2
+
+
+def test_only_the_newest_idle_modules_stay(cuda, loads):
+    before = len(cuda.modules)
+    for depth in (1, 2, 4, 2, 4):
+        summing(depth=depth).close()
+    assert (len(loads), len(cuda.modules) - before) == (3, 2)
 
 
 def test_a_step_that_raises_fails_its_request_and_the_kernel_goes_on():
