@@ -70,12 +70,8 @@ void bind_context(nb::module_& module) {
              // guard: download-to-pageable-memory-is-waited-for
              self.ptr->synchronize(handle(stream));
            })
-      .def("copy",
-           [](ContextRef& self, Address to, Address from, std::size_t size, Address stream) {
-             Context::Scope scope(*self.ptr);
-             const Driver& driver = self.ptr->driver;
-             driver.check(driver.copy_within(to, from, size, handle(stream)), "cuMemcpyDtoDAsync");
-           })
+      .def("copy", [](ContextRef& self, Address to, Address from, std::size_t size,
+                      Address stream) { self.ptr->copy(to, from, size, handle(stream)); })
       .def("declare",
            [](ContextRef& self, const OwnedView& host, bool write) {
              if (char* bytes = host.view.packed())

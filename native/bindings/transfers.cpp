@@ -84,12 +84,13 @@ struct MoverRef {
 };
 
 // Copies once the work queued on `stream` so far has run: pinned memory on the stream `own`, and
-// any other through the ring.
+// any other through the ring. `device` is first filled from `original`, unless that is 0.
 Transfer copy_beside(nb::pointer_and_handle<MoverRef> self, Route route, const OwnedView& host,
                      Address device, Address stream, Address own, std::size_t piece,
-                     nb::object keep, bool timed) {
+                     nb::object keep, bool timed, Address original) {
   ContextRef& context = self.p->context;
   if (!context.ptr) throw std::invalid_argument("this mover has no device");
+  if (original) context.ptr->copy(device, original, host.view.size(), handle(stream));
   auto gate = std::make_shared<Event>(context.ptr, handle(stream));
   char* bytes = host.view.packed();
   if (!bytes || !context.ptr->is_pinned(Alias::resolve(bytes), host.view.size())) {
@@ -134,7 +135,7 @@ void bind_mover(nb::module_& module) {
           },
           "context"_a.none(), "threads"_a, "slots"_a, "slot_size"_a, "spin"_a, "cpus"_a)
       .def("move", copy_beside, "route"_a, "host"_a, "device"_a, "stream"_a, "own"_a, "piece"_a,
-           "keep"_a.none(), "timed"_a)
+           "keep"_a.none(), "timed"_a, "original"_a)
       .def("copy", [](nb::pointer_and_handle<MoverRef> self, const OwnedView& target,
                       const OwnedView& source, std::size_t piece) {
         nb::object keep = nb::make_tuple(self.h, target.owner, source.owner);

@@ -56,6 +56,11 @@ bool Context::send(const void* start, std::size_t size, Address to, Handle strea
   return status == cu::success;
 }
 
+void Context::copy(Address to, Address from, std::size_t size, Handle stream) const {
+  Scope scope(*this);
+  driver.check(driver.copy_within(to, from, size, stream), "cuMemcpyDtoDAsync");
+}
+
 void Context::declare(const void* start, std::size_t size, bool write) const {
   if (driver.host_access) driver.check(driver.host_access(start, size, write), "host access");
 }

@@ -44,6 +44,7 @@ class Context {
   // having done nothing, if the card could read it later instead: page-locked or managed memory,
   // or any at all where the card shares the host's page tables.
   bool send(const void* start, std::size_t size, Address to, Handle stream) const;
+  void copy(Address to, Address from, std::size_t size, Handle stream) const;
   void declare(const void* start, std::size_t size, bool write) const;
   void synchronize(Handle stream) const;
 

@@ -107,6 +107,19 @@ def test_a_gate_orders_a_download_after_another_streams_copy(gpu, block):
         assert (target == value).all()
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_download_from_an_original_lets_later_work_change_it(gpu, block, pinned):
+    stream, size = Stream(gpu.context), ROOM // 2
+    old, new, target = (gl.pinned_empty(size, "u1", device=gpu.name) for _ in range(3))
+    old[...], new[...], target = 1, 2, target if pinned else np.empty(size, "u1")
+    waiting.finish(
+        Transfer.direct(gpu.context, UP, old, block, stream.handle, None, False),
+        gpu.move(DOWN, target, block + size, stream.handle, None, original=block),
+        Transfer.direct(gpu.context, UP, new, block, stream.handle, None, False),
+    )
+    assert (target == 1).all()
+
+
 def test_memory_counts_as_pinned_only_inside_one_registration(gpu):
     array = pages(3 << 20)
     first, second = array[: 1 << 20], array[1 << 20 : 2 << 20]

@@ -43,17 +43,20 @@ class Gpu(Device):
             self.context.declare(view_of(host), False)
 
     def move(
-        self, route: Route, host: Host, address: int, stream: int, keep: object, timed: bool = False
-    ) -> Transfer:
+        self, route: Route, host: Host, address: int, stream: int, keep: object,
+        timed: bool = False, original: int = 0,
+    ) -> Transfer:  # fmt: skip
         """Copy between `host` and the device's `address`, after the work now queued on `stream`.
 
         Later work goes on beside the copy, and `keep` lives until it has ended. Pinned memory is
         copied directly, and the transfer then has an `end` event for streams to wait on. Other
-        memory goes through the mover.
+        memory goes through the mover. With `original`, `address` first gets a copy of the bytes
+        there, so that later work may change them.
         """
         own = (self._up if route is _UP else self._down).handle
         piece = self.piece(getattr(host, "job_size", 0) or host.nbytes)
-        return self.mover.move(route, view_of(host), address, stream, own, piece, keep, timed)
+        view = view_of(host)
+        return self.mover.move(route, view, address, stream, own, piece, keep, timed, original)
 
     def pinned_empty(self, shape: Shape, dtype: DType) -> Array:
         pages = Pages(math.prod(shape) * dtype.itemsize, self.context, self.threads)

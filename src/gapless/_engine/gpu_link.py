@@ -243,12 +243,13 @@ class GpuLink(Link):
         else:
             host = target = device.take(shape, dtype) if target is None else target
             if (order := storage_order(target)) is not None:
-                host, leaf = target.transpose(order), adapter.permute(leaf, order)
+                host, leaf, address = target.transpose(order), adapter.permute(leaf, order), 0
             # `fn` may refill the array that it returned while the download is still reading.
             # guard: large-result-is-copied
-            block = self._copy(leaf)
+            block = self.allocate(shape, dtype) if address else self._copy(leaf)
+            at = adapter.address(block)
             # guard: download-waits-for-fn
-            transfer = device.move(_DOWN, host, adapter.address(block), stream, block, self.timed)
+            transfer = device.move(_DOWN, host, at, stream, block, self.timed, address)
         item.transfers.append(("download", transfer))
         # guard: after-waits-for-small-download
         # guard: after-waits-for-large-download

@@ -147,6 +147,7 @@ class Mover:
         piece: int,
         keep: object,
         timed: bool,
+        original: int,
     ) -> Transfer: ...
     def copy(self, target: HostView, source: HostView, piece: int, /) -> Transfer: ...
 
