@@ -1,6 +1,5 @@
 """Dependences on the cut that one comparison may miss, and right functions that resemble them."""
 
-import itertools
 import warnings
 from fractions import Fraction
 
@@ -10,6 +9,7 @@ from api.test_cut import run
 from scipy import ndimage, signal
 
 import gapless as gl
+from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.joined import Joined
 
 pytestmark = pytest.mark.parametrize("where", ["cpu", "sim"])
@@ -312,13 +312,12 @@ def test_a_signal_may_fade_until_it_underflows(where):
 
 @pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024), (6, 1 << 19)])
 def test_noise_needs_no_glance_at_the_end(where, shape, monkeypatch):
-    monkeypatch.setattr(np, "lengths", [], raising=False)
-    step = shape[0] // 3
-    for x, glances in ((noise(shape), 1), (np.sort(noise(shape), 0), 2)):
-        np.lengths.clear()
-        run(lambda x: np.lengths.append(len(x)) or x * 2, x, step=step, device=where)
-        runs = [real for real, _ in itertools.groupby(length == step for length in np.lengths)]
-        assert runs.count(False) == glances
+    glance, items = Examiner.glance, []
+    monkeypatch.setattr(Examiner, "glance", lambda *it: items.append(it[1].item) or glance(*it))
+    for x, glanced in ((noise(shape), [0]), (np.sort(noise(shape), 0), [0, 2])):
+        items.clear()
+        run(lambda x: x * 2, x, step=shape[0] // 3, device=where)
+        assert items == glanced
 
 
 def test_a_mean_that_two_chunks_nearly_share_is_no_period(where):

@@ -34,7 +34,7 @@ class Runner(Protocol):
 class LocalRunner:
     def __init__(self, call: ChunkedCall, combine: Combine | None) -> None:
         self.call, self._combine = call, combine
-        self._supervisor = Supervisor(call, combine, shrinks=True)
+        self._supervisor = Supervisor(call, combine, is_local=True)
 
     def open(self, closing: contextlib.ExitStack) -> None:
         pass

@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, cast
 
 from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
+from gapless._arrays.cut.border_check import MOST_UNJUDGED, BorderCheck, Rereading
+from gapless._arrays.cut.borders import Borders, width_for
 from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
 from gapless._arrays.cut.check import Ahead, CutCheck
+from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
@@ -33,14 +37,15 @@ class Supervisor:
     """Runs a call's chunks, and watches `fn` where the cut is not the user's."""
 
     def __init__(
-        self, call: ChunkedCall, combine: Combine | None, shrinks: bool,
+        self, call: ChunkedCall, combine: Combine | None, is_local: bool,
         callbacks: Callbacks | None = None,
     ) -> None:  # fmt: skip
         """`callbacks` are the user's own `before` and `after`, if the call's wrap them."""
         self._callbacks = callbacks or (call.settings.before, call.settings.after)
         self._postponed: CallbackCheck | None = None
-        self._call, self._combine, self._shrinks = call, combine, shrinks
+        self._call, self._combine, self._is_local = call, combine, is_local
         self._check: CutCheck | None = None
+        self._borders: BorderCheck | None = None
         self._rivals = NO_RIVALS  # of the check, where there is one
         self._prepared: Snapshot | None = None  # from before the first call of `before`
         self._early: Snapshot | None = None  # from before the first call of `fn`
@@ -70,6 +75,10 @@ class Supervisor:
         try:
             if check is None or not check.active:
                 return call.run(run, sink, watched, meanwhile=self._look_early)
+            if self._borders is not None:
+                # A cluster's task counts once it has ended. Here each chunk that is written does.
+                # guard: resumed-run-looks-back
+                self._borders.begin(run, MOST_UNJUDGED if self._is_local else 0)
             followed = cast(Sink, _Followed(sink, check.proceed))
             return call.run(run, followed, watched, check, self._look_early)
         except BaseException as error:
@@ -95,7 +104,7 @@ class Supervisor:
     @property
     def _may_shrink(self) -> bool:
         call = self._call
-        return self._shrinks and not call.options.resume and any(c.auto for c in call.tiles.cuts)
+        return self._is_local and not call.options.resume and any(c.auto for c in call.tiles.cuts)
 
     def _begin(self) -> None:
         call, plan, combine = self._call, self._call.tiles, self._combine
@@ -112,7 +121,7 @@ class Supervisor:
             # A chunk of one unit cannot be cut again, and `fn` is never given a longer one.
             if (cut.auto or hidden) and cut.unit < cut.step < cut.length
         ]
-        self._check = self._postponed = self._early = None
+        self._check = self._borders = self._postponed = self._early = None
         self._rivals = self._find_rivals() if cuts else NO_RIVALS
         if cuts and any(self._callbacks):
             together = CallbackCheck(call, self._callbacks, cuts, combine)
@@ -121,13 +130,32 @@ class Supervisor:
         if cuts:
             merge = combine.merge if combine else None
             subject = Subject.of_batches(call, self._callbacks[1])
+            self._borders = self._border_check(subject, cuts)
             self._check = CutCheck(
                 Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
                 later=_later(plan, call.options.batch or 1, combine is not None),
-                rivals=self._rivals,
+                rivals=self._rivals, borders=self._borders,
             )  # fmt: skip
+
+    def _border_check(self, subject: Subject, cuts: list[int]) -> BorderCheck | None:
+        """Return the check of the real cuts along the axis on which chunks follow each other."""
+        call, plan, combine = self._call, subject.plan, self._combine
+        number = max(number for number, cut in enumerate(plan.cuts) if cut.count > 1)
+        cut = plan.cuts[number]
+        if number not in cuts or not cut.auto or cut.padded or call.plan is not call.tiles:
+            return None
+        width = width_for(plan, number, call.settings.facts["chunk_bytes"])
+        if width is None or subject.finish or (combine and not combine.adds):
+            return None
+        trials = Trials(call.link, subject.apply, combine.merge if combine else None, sys.maxsize)
+        borders, examiner = Borders(trials, plan, number, width), Examiner(trials, subject, combine)
+        rereading = None
+        if not call.overwritten and call.settings.before is None:
+            stable = all(operand.stable for operand in call.inputs)
+            rereading = Rereading(functools.partial(_read, call), stable)
+        return BorderCheck(trials, borders, examiner, combine is not None, rereading)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
@@ -158,6 +186,8 @@ class Supervisor:
         if state is not None and self._may_shrink:
             compute = functools.partial(self._noting_lack, compute, state)
         assert running.item is not None
+        if self._borders is not None and self._borders.active:
+            compute = functools.partial(self._borders.observe, compute)
         if check is None or not check.wants(running.item._index):
             return compute(chunks)
         observe = functools.partial(check.observe, chunks=chunks, state=state)
@@ -203,12 +233,16 @@ def _later(plan: Plan, batch: int, folds: bool) -> list[int]:
     return [*itertools.takewhile(lambda index: 2 * index <= last, powers), last]
 
 
+def _read(call: ChunkedCall, chunk: Chunk) -> tuple[Any, ...]:
+    readers = (ChunkReader(operand, call.tiles, call.link.device) for operand in call.inputs)
+    return tuple(reader.read(chunk, private=True) for reader in readers)
+
+
 def _varied(call: ChunkedCall, far: bool) -> tuple[int, Chunk, Any] | None:
     plan: Plan = call.tiles
-    readers = [ChunkReader(operand, plan, call.link.device) for operand in call.inputs]
     for index in range(plan.count * 3 // 4, 0, -1) if far else range(1, plan.count):
         chunk = plan.chunk(index)
-        arrays: Any = tuple(reader.read(chunk, private=True) for reader in readers)
+        arrays = _read(call, chunk)
         if any(agreement.changes_along(a, axis).any() for a in arrays for axis in plan.axes):
             return index, chunk, arrays
     return None

@@ -43,7 +43,7 @@ class Share:
         call.keeps_wholes = True
         roots = [fn, *(c for c in call.constants if not isinstance(c, Operand))]
         self._fn = Stateless("fn", call.launch, roots, call.link)
-        self._supervisor = Supervisor(call, combine, shrinks=False, callbacks=callbacks)
+        self._supervisor = Supervisor(call, combine, is_local=False, callbacks=callbacks)
         self._require_wanted, self._combine = require_wanted, combine
 
     def memory(self) -> int | None:

@@ -23,7 +23,7 @@ from gapless._frameworks import code, holders, tensors
 from gapless._frameworks.holders import Contents
 
 MOST_BYTES = 32 * MIB
-_MOST_OBJECTS = 50_000
+_MOST_OBJECTS, _OBJECT_COST = 50_000, 4096
 
 VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
 _FIXED = (
@@ -79,13 +79,14 @@ class Survey:
         """Whether it reaches a function that is compiled anew for each shape."""
         self.speaks = False
         """Whether it prints or logs. Only a `muted` snapshot tells."""
+        self.warns = False
         self._mutable, self._muted, self._theirs = False, muted, theirs
         self.attributes: set[str] = set()
         """All that the user's code names."""
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
         self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
-        self._indirect = self._has_paths = self._aside = self._warns = self._uses_random = False
+        self._indirect = self._has_paths = self._aside = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
         # By the holder's id. Each keeps its holder alive, so that no other takes that id.
@@ -109,7 +110,12 @@ class Survey:
     def only_computes(self) -> bool:
         """Whether it has no state of its own and gives no warning, whatever data it gets."""
         own = self._contents.keys() - self._libraries.keys()
-        return not (self.unknown or self._mutable or own or self._warns)
+        return not (self.unknown or self._mutable or own or self.warns)
+
+    @property
+    def cost(self) -> int:
+        """How long the walk takes, in bytes that could be copied meanwhile."""
+        return self._most_bytes - self._left + _OBJECT_COST * len(self._seen)
 
     @property
     def holds_arrays(self) -> bool:
@@ -214,7 +220,7 @@ class Survey:
     def _library(self, module: Any, name: Any = None) -> None:
         self._has_paths |= code.package_of(module) == "pathlib"
         self._uses_random |= code.may_use_random(module)
-        self._warns |= code.package_of(module) == "warnings"
+        self.warns |= code.package_of(module) == "warnings"
         if self._muted and code.only_logs(module, name):
             self.speaks = True
         elif code.acts_outward(module, name):

@@ -9,10 +9,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
-from gapless._arrays.cut.refusals import refusal
+from gapless._arrays.cut.refusals import OVERWRITTEN, refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
 from gapless._arrays.download import Download
@@ -54,13 +55,14 @@ class CutCheck:
     In place, `ahead` reads a chunk that is not uniform: the next, or with True a far one. With
     `prompt`, each chunk is judged before it is written, so that a journal never records one that is
     refused. Once a chunk has passed, only those at the indexes `later` get a glance, since the data
-    may be of another kind there.
+    may be of another kind there. `borders` go on to the end.
     """
 
     def __init__(
         self, trials: Trials, subject: Subject, cuts: Sequence[int], *,
         combine: Combine | None, in_place: bool, ahead: Ahead | None, prompt: bool,
         maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
+        borders: BorderCheck | None = None,
     ) -> None:  # fmt: skip
         self.subject, self._cuts, self._combine = subject, cuts, combine
         self._examiner = Examiner(trials, subject, combine)
@@ -76,6 +78,8 @@ class CutCheck:
         self._calls = self._changes = self._examinations = self._due = 0
         self._examined = self._index = -1
         self._passed = False
+        self._borders = borders
+        self._belated: CutError | None = None
 
     def has_seen_no_state(self) -> bool:
         """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
@@ -139,6 +143,26 @@ class CutCheck:
         if sample is not None:
             with self._harmless():
                 self._take(sample)
+        self._pass_borders(ended=False)
+
+    def _pass_borders(self, ended: bool) -> None:
+        borders, offence = self._borders, None
+        if borders and borders.active and self._unproven and (ended or not self._waits_for_combine):
+            with self._harmless():
+                # Their look at the state would hide a change from the verdicts that are pending.
+                settle = functools.partial(self._settle, 0)
+                offence = borders.proceed(self._keeper, settle, not self._lag, ended)
+        if borders is None or offence is None:
+            return
+        sample, fault, rows = offence
+        error = refusal(
+            self.subject, self._combine, self._maker, sample, borders.number, *fault, rows
+        )
+        # guard: in-place-run-is-refused-only-at-its-end
+        if not self._in_place:
+            raise error
+        self._belated = CutError(f"{error} {OVERWRITTEN}")
+        self.stop()
 
     def _keep(self, chunks: Any) -> list[Any] | None:
         with self._harmless():
@@ -159,10 +183,19 @@ class CutCheck:
         """Reach a verdict on all that has been seen."""
         with self._harmless():
             self._settle(0)
+        self._pass_borders(ended=True)
+        if self._belated is not None:
+            raise self._belated
 
     def stop(self) -> None:
         self._let_go()
+        self._look_no_further()
         self.active, self._kept = False, None
+
+    def _look_no_further(self) -> None:
+        self._later = []
+        if self._borders is not None:
+            self._borders.stop()
 
     def _leave_to_callbacks(self) -> None:
         """Stop, but go on watching the state for the check of the callbacks, if there are any."""
@@ -173,7 +206,7 @@ class CutCheck:
     def _rest(self, sample: Sample) -> None:
         self._later = [index for index in self._later if index > sample.item]
         self._passed = True
-        if self._later:
+        if self._later or (self._borders and self._borders.active):
             self._let_go()
         else:
             self._leave_to_callbacks()
@@ -240,19 +273,12 @@ class CutCheck:
         # guard: fn-with-state-is-not-called-again
         return not change
 
-    @contextlib.contextmanager
-    def _extra_calls(self, sample: Sample) -> Iterator[Snapshot]:
+    def _extra_calls(self, sample: Sample) -> contextlib.AbstractContextManager[Snapshot]:
         last = self._last
         assert last is not None
         # Such as a filter whose last rows were blank so far. The replay gives them back.
         replay = functools.partial(self._trials.call, last.inputs)
-        keeper = self._keeper
-        # The next chunk waits for this, and a look takes a fifth of a glance's time.
-        undoing = keeper.quiet() if keeper.state.only_computes else keeper.undoing(replay)
-        with self._trials.at(sample) as current, undoing:
-            yield keeper.state
-        if current._asked:
-            raise NoTrial
+        return self._keeper.extra_calls(self._trials.at(sample), replay)
 
     def _glances(self, sample: Sample) -> dict[int, Glance | None]:
         if self._waits_for_combine:
@@ -289,7 +315,8 @@ class CutCheck:
             with self._extra_calls(sample), contextlib.suppress(Exception):
                 finding = finding.second_look()
             if differed and not finding.fault:
-                self._later = []  # each would take a whole call to find another kernel's rounding
+                # Each look would take a whole call to find another kernel's rounding.
+                self._look_no_further()
         if finding is None or finding.fault:
             return False
         self._unproven[cut] -= finding.proven
@@ -314,7 +341,7 @@ class CutCheck:
                 self._try_early(sample, *found)
         self._due = 0
         if passed or not any(self._unproven.values()):
-            self.stop()
+            self._rest(sample)
 
     def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:
         inputs = self._trials.keep(self._trials.link.put(self.subject.arguments(arrays))).leaves
@@ -344,7 +371,8 @@ class CutCheck:
             if finding.fault:
                 raise refusal(self.subject, self._combine, self._maker, sample, cut, *finding.fault)
             # guard: rounding-is-judged-once
-            self._later = [] if finding.rounded else self._later
+            if finding.rounded:
+                self._look_no_further()
             self._unproven[cut] -= finding.proven
 
     def _require_no_new_state(self, sample: Sample) -> None:

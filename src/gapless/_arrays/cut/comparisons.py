@@ -46,6 +46,14 @@ class Finding(NamedTuple):
     """Whether what agreed was like noise, and so as telling as any other chunk could be."""
 
 
+class Seen(NamedTuple):
+    """What `in_two` gave for a border, on the host, and the rows in front of its cut."""
+
+    whole: list[Array]
+    sides: list[Array]
+    width: int
+
+
 class Glance(NamedTuple):
     download: Download
     read: Callable[..., Finding]
@@ -92,6 +100,21 @@ class Comparison(abc.ABC):
     @abc.abstractmethod
     def _agree(self, results: Results) -> bool: ...
 
+    @abc.abstractmethod
+    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
+        """Return the leaves of the chunk's result, and those of its two parts as one."""
+
+    @abc.abstractmethod
+    def _shows_again(self, place: int, seen: Seen) -> bool: ...
+
+    def shows_again(self, place: int, seen: Seen) -> bool:
+        """Tell whether a border's difference is the same here, where the chunk has its cut.
+
+        Rounding would come out otherwise in another shape, and in the border's repeats too.
+        """
+        self._tried.append(place)
+        return self._shows_again(place, seen)
+
     def glance(self, place: int) -> Glance:
         glance = self._glance(place)
 
@@ -123,7 +146,7 @@ class Comparison(abc.ABC):
                 return finding
             faults.append(finding)
         # guard: random-fn-is-not-refused
-        if faults and self._is_random():
+        if faults and self.is_random():
             raise NoTrial
         return faults[0] if faults else Finding()
 
@@ -205,7 +228,7 @@ class Comparison(abc.ABC):
             return False
         return not symptoms.beyond_rounding(whole, parts, self._inputs, terms).any()
 
-    def _is_random(self) -> bool:
+    def is_random(self) -> bool:
         trials, sample = self._trials, self._sample
         first, again = trials.download([sample.result.leaves, trials.call(sample.inputs).leaves])
         pairs = zip(first, again, strict=True)

@@ -1,8 +1,10 @@
 """Picks the comparison for one chunk, and tries what could excuse a fault that it finds."""
 
 import contextlib
+from collections.abc import Callable
 
-from gapless._arrays.cut.comparisons import Comparison, Finding, Glance
+from gapless._arrays.cut.borders import Borders
+from gapless._arrays.cut.comparisons import Comparison, Finding, Glance, Seen
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
@@ -26,7 +28,7 @@ class Examiner:
         self._half = {}
 
     def glance(self, sample: Sample, cut: int, state: Snapshot) -> Glance | None:
-        comparison = self._comparison(sample, cut, state)
+        comparison = self.comparison(sample, cut, state)
         try:
             return comparison.glance(sample.span(cut).places()[0])
         except Exception:
@@ -34,11 +36,11 @@ class Examiner:
 
     def examine(self, sample: Sample, cut: int, leaves: set[int], state: Snapshot) -> Finding:
         """`leaves` are those of the result that are yet to be proven."""
-        comparison = self._comparison(sample, cut, state)
+        comparison = self.comparison(sample, cut, state)
         finding = comparison.examine()
         unproven = leaves - finding.proven
         # guard: after-may-undo-what-the-cut-did
-        if finding.fault and isinstance(comparison, Joined) and self._after_mends(comparison):
+        if finding.fault and self._after_mends(comparison):
             raise NoTrial
         # guard: period-as-long-as-the-chunk-is-no-fault
         if finding.fault and comparison.repeats_with_chunk():
@@ -55,22 +57,37 @@ class Examiner:
                     return finding if other is None else comparison.across(other, half)
         return finding
 
-    def _after_mends(self, comparison: Joined) -> bool:
+    def stays(
+        self, staged: Callable[[int], Sample], borders: Borders, seen: Seen, state: Snapshot
+    ) -> bool:
+        """Tell whether a border's fault stays, wherever its cut is put in a chunk."""
+        failed = None
+        for place in borders.places:
+            with contextlib.suppress(Exception):  # `fn` may take only some lengths
+                comparison = self.comparison(staged(place), borders.number, state)
+                if not comparison.shows_again(place, seen):
+                    return False
+                failed = comparison
+        if failed and (failed.is_random() or self._after_mends(failed)):
+            raise NoTrial
+        return failed is not None and not failed.repeats_with_chunk()
+
+    def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
         if self._after is None or not Snapshot(self._after, shared=False).inert:
             return False
-        return comparison.agrees_after(self._after)
+        return isinstance(comparison, Joined) and comparison.agrees_after(self._after)
 
-    def _comparison(self, sample: Sample, cut: int, state: Snapshot) -> Comparison:
+    def comparison(self, sample: Sample, cut: int, state: Snapshot) -> Comparison:
         # State that no real chunk has changed may still count the gaps between rows.
         # guard: only-a-pure-fn-gets-seams
         seams = state.only_computes
         if self._combine is not None:
             return Folded(self._trials, sample, cut, seams, self._combine.adds)
         one_shape = self._plan.cuts[cut].padded or state.compiled
-        return Joined(self._trials, sample, cut, seams, self._axes(sample, cut), one_shape)
+        return Joined(self._trials, sample, cut, seams, self.axes(sample, cut), one_shape)
 
-    def _axes(self, sample: Sample, cut: int) -> list[int]:
+    def axes(self, sample: Sample, cut: int) -> list[int]:
         """Return the axis along which each leaf of a result of `map` is joined."""
         keys = list(parts_of(sample.result.form))
         by_key = self._out_axes.of(keys, strict=self._after is None)

@@ -17,10 +17,10 @@ from gapless._arrays.cut.comparisons import (
     Finding,
     Glance,
     Results,
+    Seen,
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
-from gapless._arrays.download import as_array
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -77,14 +77,28 @@ class Folded(Comparison):
         pairs = zip(first.inputs, second.inputs, strict=True)
         both = self._trials.call([self._trials.join(self._axis, *pair) for pair in pairs])
         finding = self._judge((both, first.result, second.result), self._span.places()[0])
-        if finding.fault and self._is_random():
+        if finding.fault and self.is_random():
             raise NoTrial
         return finding
 
     @property
     def _counts(self) -> bool:
-        layouts = map(self._trials.link.layout_of, map(as_array, self._sample.result.leaves))
-        return self._adds and any(layout and layout.dtype.kind in "iu" for layout in layouts)
+        return self._adds and any(map(self._trials.is_count, self._sample.result.leaves))
+
+    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
+        """Only counts are compared. Any other leaf is 0."""
+        span, trials = self._span, self._trials
+        parts = self._on(span.window(0, place)), self._on(span.window(place, span.length))
+        whole, combined = (
+            [leaf if trials.is_count(leaf) else 0 for leaf in result.leaves]
+            for result in (self._sample.result, trials.combine(*parts))
+        )
+        return whole, combined
+
+    def _shows_again(self, place: int, seen: Seen) -> bool:
+        here = map(np.subtract, *self._trials.download(list(self.in_two(place))))
+        # guard: border-must-lose-as-many-in-a-chunk
+        return all(map(np.array_equal, here, map(np.subtract, seen.whole, seen.sides)))
 
     def _miscount(self, results: Results) -> Fault | None:
         total = self._trials.combine(*results[1:])

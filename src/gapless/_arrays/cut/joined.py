@@ -1,6 +1,7 @@
 """`map`'s comparison: the results of a chunk's parts are cropped and joined."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from gapless._arrays.cut.comparisons import (
     Fault,
     Finding,
     Results,
+    Seen,
     shapes,
 )
 from gapless._arrays.cut.joined_glances import JoinedGlances
@@ -28,10 +30,42 @@ _FEWEST_MOVED = 8
 
 
 class Joined(JoinedGlances):
-    _whole: list[Array]
-    """The chunk's result on the host, once it is examined."""
     _by_position = False
     """Whether it has differed where the rows around made no difference."""
+
+    @functools.cached_property
+    def _whole(self) -> list[Array]:
+        """The chunk's result on the host."""
+        return list(self._trials.download(self._cropped(self._sample.result, self._span.whole)))
+
+    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
+        span = self._span
+        windows = span.window(0, place), span.window(place, span.length)
+        parts = zip(self._axes, *(self._cropped(self._on(w), w) for w in windows), strict=True)
+        whole = self._trials.keep(self._cropped(self._sample.result, span.whole)).leaves
+        return whole, [self._trials.join(*leaf) for leaf in parts]
+
+    def _shows_again(self, place: int, seen: Seen) -> bool:
+        span, parts = self._span, self._parts(place, self._span.window)
+        if any(lost := _lost(seen.whole, seen.sides)):
+            return lost == _lost(self._whole, parts)
+        if not all(self._aligned):
+            return self._compare(place).fault is not None
+        at, width = span.cut.scaled(place), span.cut.scaled(seen.width)
+        for *pairs, axis in zip(
+            self._whole, parts, seen.whole, seen.sides, self._axes, strict=True
+        ):
+            here = [take(array, axis, slice(max(0, at - width), None)) for array in pairs[:2]]
+            there = [take(array, axis, slice(max(0, width - at), None)) for array in pairs[2:]]
+            here = [take(array, axis, slice(there[0].shape[axis])) for array in here]
+            # guard: border-must-differ-alike-in-a-chunk
+            if symptoms.differ_alike(there, here, self._inputs):
+                marks = symptoms.beyond_rounding(pairs[0], pairs[1], self._inputs)
+                near = take(marks, axis, slice(max(0, at - width), at + width))
+                # guard: rare-fault-counts-at-a-real-cut
+                is_only_there = np.count_nonzero(near) == np.count_nonzero(marks)
+                return is_only_there or self._compare(place).fault is not None
+        return False
 
     def _findings(self) -> Iterator[Finding]:
         yield from super()._findings()
@@ -45,7 +79,6 @@ class Joined(JoinedGlances):
 
     def _places(self) -> list[int]:
         span = self._span
-        self._whole = self._trials.download(self._cropped(self._sample.result, span.whole))
         if not all(self._aligned) or span.cut.scale != 1:
             return span.places()
         pairs = zip(self._whole, self._axes, strict=True)
@@ -185,3 +218,7 @@ class Joined(JoinedGlances):
         middle = round(whole.shape[axis] * fraction)
         near = take(whole, axis, slice(max(0, middle - EDGE), middle + EDGE))
         return bool(agreement.changes_along(near, axis).any())
+
+
+def _lost(whole: list[Array], parts: list[Array]) -> list[int]:
+    return [a.size - b.size for a, b in zip(whole, parts, strict=True)]

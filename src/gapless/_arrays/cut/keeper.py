@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.trials import NoTrial
+from gapless._core.current import Current
 from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
@@ -34,6 +35,7 @@ class Keeper:
 
     def __init__(self, state: Snapshot, rivals: Rivals = NO_RIVALS) -> None:
         self.state, self._rivals = state, rivals
+        self._times = self.others_times()
 
     def look(self, first: bool = False) -> Change:
         """Return what has changed since the last look. `first` is until a call has been clean."""
@@ -49,6 +51,24 @@ class Keeper:
         """Whether `fn` assigns to something that a rival uses, which would see any change."""
         rebound = self.state.rebound(constructors=False)
         return bool(rebound and self._rivals.code and self._reach().uses(rebound))
+
+    @property
+    def may_see_seams(self) -> bool:
+        """Whether a call may get rows that are not neighbours. It notes no gap, or is undone."""
+        undoable = not (self.state.warns or self._rivals.code)
+        return self.state.only_computes or (undoable and self._times == self.others_times())
+
+    @contextlib.contextmanager
+    def extra_calls(
+        self, at: contextlib.AbstractContextManager[Current], replay: Callable[[], object]
+    ) -> Iterator[Snapshot]:
+        """Do as `undoing` does, with `fn` at this place, for which it must not ask."""
+        # The next chunk waits for this, and a look takes a fifth of a glance's time.
+        undoing = self.quiet() if self.state.only_computes else self.undoing(replay)
+        with at as current, undoing:
+            yield self.state
+        if current._asked:
+            raise NoTrial
 
     def quiet(self) -> contextlib.AbstractContextManager[None]:
         # guard: extra-calls-print-nothing

@@ -8,19 +8,29 @@ from gapless._core import nests
 from gapless._core.errors import CutError
 from gapless._core.spelling import option
 
+# To stop at once would leave a part of the array as it was, and nobody would know which.
+OVERWRITTEN = (
+    "This showed only after the first write in place, so the run went on to its end. The array now "
+    "holds what that chunk gives, which is wrong near some cuts."
+)
+
 
 def refusal(
     subject: Subject, combine: Combine | None, maker: str, sample: Sample, number: int, leaf: int,
-    difference: str,
+    difference: str, rows: str = "",
 ) -> CutError:  # fmt: skip
-    """`number` is the cut's, and `leaf` that of the part of the result that differs."""
+    """`number` is the cut's, and `leaf` that of the part of the result that differs.
+
+    `rows` names what was compared, if that is not the sample's own chunk.
+    """
     cut, form = subject.tiles.cuts[number], sample.result.form
     chunk = subject.tiles.chunk(sample.item)
     keys = [key for key, part in parts_of(form).items() for _ in nests.leaves(part)]
     what = label("result", keys[leaf])
+    rows = rows or f"The chunk from {chunk.start} to {chunk.stop}"
     seen = (
-        f"The {what} of {maker} depends on where axis {cut.axis} is cut. The chunk from "
-        f"{chunk.start} to {chunk.stop}, in one piece and in two"
+        f"The {what} of {maker} depends on where axis {cut.axis} is cut. "
+        f"{rows}, in one piece and in two"
     )
     if combine is not None:
         return CutError(

@@ -122,6 +122,19 @@ def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> 
     return explained > max(0.9 * _rms(a - b), least + _noise(every - every.mean(), inputs))
 
 
+def differ_alike(first: Sequence[Array], second: Sequence[Array], inputs: Sequence[Array]) -> bool:
+    """Tell whether one pair of results differs, and the other by about as much in those places."""
+    marks = beyond_rounding(first[0], first[1], inputs)
+    with np.errstate(all="ignore"):
+        ours, theirs = (
+            np.subtract(*(agreement.numbers(array)[marks] * np.ones(1) for array in pair))
+            for pair in (first, second)
+        )
+        alike = (abs(ours - theirs) <= abs(ours) / 4) | ~(np.isfinite(ours) | np.isfinite(theirs))
+    alike &= agreement.unequal(second[0], second[1])[marks]
+    return bool(np.count_nonzero(alike) > 0.9 * alike.size)
+
+
 def are_close(whole: Array, parts: Array) -> bool:
     """Tell whether the rounding of another kernel could explain every difference."""
     relative = _across_kernels(whole) if agreement.epsilon(whole.dtype) else 0.0

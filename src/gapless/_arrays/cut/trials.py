@@ -14,6 +14,7 @@ from gapless._core import nests
 from gapless._core.current import Current, working_on
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
+from gapless._frameworks import leaves
 
 _SHARES = 12  # of `memory`: the check has half, for three chunks' inputs and results
 
@@ -96,8 +97,27 @@ class Trials:
         axis = sample.chunk.plan.axes[number]
         return [self._window(block, axis, window) for block in sample.inputs]
 
+    def block(self, leaf: Any) -> Any:
+        """Return a real call's argument or result in a form that can be sliced, with no copy."""
+        host = leaves.host_array(as_array(leaf))
+        return self.link.adopt(leaf) if host is None else host
+
+    def is_count(self, block: Any) -> bool:
+        layout = self.link.layout_of(as_array(block))
+        return layout is not None and layout.dtype.kind in "iu"
+
     def join(self, axis: int, *blocks: Any) -> Any:
-        return self.link.xp.concatenate([self._operand(block) for block in blocks], axis=axis)
+        operands = list(map(self._operand, blocks))
+        xp = np if isinstance(operands[0], np.ndarray) else self.link.xp
+        return self.block(xp.concatenate(operands, axis=axis))
+
+    def repeated(self, block: Any, axis: int, length: int, ending: bool = False) -> Any:
+        """Return so many rows of the block's repeats, which begin as it does or end so."""
+        while block.shape[axis] < length:
+            block = self.join(axis, block, block)
+        return take(
+            block, axis, slice(block.shape[axis] - length, None) if ending else slice(length)
+        )
 
     def picked(self, block: Any, axis: int, pieces: Pieces) -> Any:
         shape, axis = tuple(block.shape), axis % len(block.shape)
