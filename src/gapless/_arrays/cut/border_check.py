@@ -32,7 +32,7 @@ MOST_UNJUDGED = 2 * _MOST_WAITING
 """So many cuts may lie between the last verdict and the last chunk that is written."""
 _STATE_FOR_A_BORDER = 128 * KIB  # to look at so much takes a tenth of a chunk's time
 # Differences that prove harmless use it up: by one in step 2, and by half in step 3.
-_PATIENCE = 32
+_PATIENCE = 16
 
 
 class Rereading(NamedTuple):
@@ -189,6 +189,9 @@ class BorderCheck:
             both = examiner.comparison(sample, self.number, state).in_two(borders.width)
             whole, sides, inputs = trials.download([*both, border.inputs])
             fault = probes.difference(whole, sides, inputs)
+            # guard: rounding-at-a-border-costs-no-whole-chunk
+            if fault and probes.is_another_kernels(whole, sides, inputs, borders.axes):
+                fault, grossly = None, False
             # guard: border-is-tried-in-a-chunk
             if fault and examiner.stays(staged, borders, Seen(whole, sides, borders.width), state):
                 at = border.chunk.extents[self.number].start + borders.width

@@ -126,7 +126,7 @@ class Borders:
         assert self._tail is not None
         trials, cut = self._trials, self.cut
         length = cut.low + cut.step + cut.high
-        return [trials.repeated(x, cut.axis, length, ending=True) for x in self._tail.inputs]
+        return [trials.stretched(x, cut.axis, length) for x in self._tail.inputs]
 
     def in_a_chunk(self, border: Border, place: int) -> Border:
         """Return a chunk of the usual shape with the cut at `place`. Each side's rows repeat."""
@@ -134,16 +134,16 @@ class Borders:
         start, seam = extents[self.number].start + self.width - place, cut.low + self.width
         extents[self.number] = Extent(start, start + cut.step, cut.low, cut.high, 0)
 
-        def stretched(block: Any) -> Any:
+        def widened(block: Any) -> Any:
             front, back = (
                 take(block, cut.axis, slice(seam)),
                 take(block, cut.axis, slice(seam, None)),
             )
-            front = trials.repeated(front, cut.axis, cut.low + place, ending=True)
-            back = trials.repeated(back, cut.axis, cut.step - place + cut.high)
+            front = trials.stretched(front, cut.axis, cut.low + place)
+            back = trials.stretched(back, cut.axis, cut.step - place + cut.high)
             return trials.join(cut.axis, front, back)
 
-        inputs = list(map(stretched, border.inputs))
+        inputs = list(map(widened, border.inputs))
         return Border(border.item, Chunk(self.plan, tuple(extents)), inputs)
 
     def _aligned(self, result: Any, length: int) -> list[Any] | None:

@@ -189,11 +189,7 @@ class CutCheck:
 
     def stop(self) -> None:
         self._let_go()
-        self._look_no_further()
         self.active, self._kept = False, None
-
-    def _look_no_further(self) -> None:
-        self._later = []
         if self._borders is not None:
             self._borders.stop()
 
@@ -315,8 +311,7 @@ class CutCheck:
             with self._extra_calls(sample), contextlib.suppress(Exception):
                 finding = finding.second_look()
             if differed and not finding.fault:
-                # Each look would take a whole call to find another kernel's rounding.
-                self._look_no_further()
+                self._later = []  # each would take a whole call to find another kernel's rounding
         if finding is None or finding.fault:
             return False
         self._unproven[cut] -= finding.proven
@@ -371,8 +366,7 @@ class CutCheck:
             if finding.fault:
                 raise refusal(self.subject, self._combine, self._maker, sample, cut, *finding.fault)
             # guard: rounding-is-judged-once
-            if finding.rounded:
-                self._look_no_further()
+            self._later = [] if finding.rounded else self._later
             self._unproven[cut] -= finding.proven
 
     def _require_no_new_state(self, sample: Sample) -> None:

@@ -27,6 +27,7 @@ from gapless._frameworks import agreement
 
 _NEAR = 4096  # rows on each side of a cut that is tried on other rows
 _FEWEST_MOVED = 8
+_NO_ROUNDING = 16  # so many floats do not differ by just the same again in another shape
 
 
 class Joined(JoinedGlances):
@@ -51,20 +52,25 @@ class Joined(JoinedGlances):
             return lost == _lost(self._whole, parts)
         if not all(self._aligned):
             return self._compare(place).fault is not None
-        at, width = span.cut.scaled(place), span.cut.scaled(seen.width)
-        for *pairs, axis in zip(
-            self._whole, parts, seen.whole, seen.sides, self._axes, strict=True
-        ):
-            here = [take(array, axis, slice(max(0, at - width), None)) for array in pairs[:2]]
-            there = [take(array, axis, slice(max(0, width - at), None)) for array in pairs[2:]]
-            here = [take(array, axis, slice(there[0].shape[axis])) for array in here]
+        at, width, inputs = span.cut.scaled(place), span.cut.scaled(seen.width), self._inputs
+        for leaf, axis in enumerate(self._axes):
+            whole, joined, skip = self._whole[leaf], parts[leaf], max(0, width - at)
+            rows = slice(at - width + skip, at - width + seen.whole[leaf].shape[axis])
+            here = take(whole, axis, rows), take(joined, axis, rows)
+            there = (
+                take(seen.whole[leaf], axis, slice(skip, None)),
+                take(seen.sides[leaf], axis, slice(skip, None)),
+            )
+            exactly = symptoms.differ_alike(there, here, inputs, 0.0)
+            # guard: rounding-never-repeats-itself
+            if exactly >= _NO_ROUNDING and agreement.epsilon(whole.dtype):
+                return True
             # guard: border-must-differ-alike-in-a-chunk
-            if symptoms.differ_alike(there, here, self._inputs):
-                marks = symptoms.beyond_rounding(pairs[0], pairs[1], self._inputs)
-                near = take(marks, axis, slice(max(0, at - width), at + width))
+            if symptoms.differ_alike(there, here, inputs, 0.25):
+                marks = symptoms.beyond_rounding(whole, joined, inputs)
                 # guard: rare-fault-counts-at-a-real-cut
-                is_only_there = np.count_nonzero(near) == np.count_nonzero(marks)
-                return is_only_there or self._compare(place).fault is not None
+                is_rare = symptoms.lies_near(marks, axis, at, width)
+                return is_rare or self._compare(place).fault is not None
         return False
 
     def _findings(self) -> Iterator[Finding]:

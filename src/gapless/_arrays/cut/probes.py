@@ -101,3 +101,17 @@ def difference(whole: list[Array], sides: list[Array], inputs: list[Array]) -> F
         if (marks := symptoms.beyond_rounding(a, b, inputs)).any():
             return leaf, agreement.describe(a, b, marks)
     return None
+
+
+def is_another_kernels(
+    whole: list[Array], sides: list[Array], inputs: list[Array], axes: list[int] | None
+) -> bool:
+    """Tell whether a border differs from its sides only slightly, and at both its far ends too."""
+    if axes is None or not all(map(symptoms.are_close, whole, sides)):
+        return False
+    for a, b, axis in zip(whole, sides, axes, strict=True):
+        marks = np.moveaxis(symptoms.beyond_rounding(a, b, inputs), axis, 0)
+        quarter = max(1, len(marks) // 4)
+        if marks.any() and not (marks[:quarter].any() and marks[-quarter:].any()):
+            return False
+    return True

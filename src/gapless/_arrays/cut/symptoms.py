@@ -19,6 +19,8 @@ _GROSS, _DRIFT = 2.0**-4, 2.0**-10
 _FITTED, _FEWEST_FITTED = 65_536, 32  # elements
 _ROUGH_ROWS = 1024
 
+Pair = tuple[Array, Array]
+
 
 def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: int = 1) -> Array:
     """Mark what differs by more than the dtypes explain, in sums of so many terms."""
@@ -122,17 +124,27 @@ def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> 
     return explained > max(0.9 * _rms(a - b), least + _noise(every - every.mean(), inputs))
 
 
-def differ_alike(first: Sequence[Array], second: Sequence[Array], inputs: Sequence[Array]) -> bool:
-    """Tell whether one pair of results differs, and the other by about as much in those places."""
-    marks = beyond_rounding(first[0], first[1], inputs)
+def differ_alike(first: Pair, second: Pair, inputs: Sequence[Array], slack: float) -> int:
+    """Count where one pair of results differs, if nearly all of it is so in the other pair too.
+
+    The differences may be apart by `slack` of their size.
+    """
+    marks = beyond_rounding(*first, inputs)
     with np.errstate(all="ignore"):
         ours, theirs = (
             np.subtract(*(agreement.numbers(array)[marks] * np.ones(1) for array in pair))
             for pair in (first, second)
         )
-        alike = (abs(ours - theirs) <= abs(ours) / 4) | ~(np.isfinite(ours) | np.isfinite(theirs))
-    alike &= agreement.unequal(second[0], second[1])[marks]
-    return bool(np.count_nonzero(alike) > 0.9 * alike.size)
+        alike = (abs(ours - theirs) <= slack * abs(ours)) | ~(
+            np.isfinite(ours) | np.isfinite(theirs)
+        )
+    count = int(np.count_nonzero(alike & agreement.unequal(*second)[marks]))
+    return count if count > 0.9 * alike.size else 0
+
+
+def lies_near(marks: Array, axis: int, place: int, reach: int) -> bool:
+    near = np.moveaxis(marks, axis, 0)[max(0, place - reach) : place + reach]
+    return bool(np.count_nonzero(near) == np.count_nonzero(marks))
 
 
 def are_close(whole: Array, parts: Array) -> bool:

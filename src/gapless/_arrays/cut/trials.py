@@ -111,13 +111,13 @@ class Trials:
         xp = np if isinstance(operands[0], np.ndarray) else self.link.xp
         return self.block(xp.concatenate(operands, axis=axis))
 
-    def repeated(self, block: Any, axis: int, length: int, ending: bool = False) -> Any:
-        """Return so many rows of the block's repeats, which begin as it does or end so."""
-        while block.shape[axis] < length:
-            block = self.join(axis, block, block)
-        return take(
-            block, axis, slice(block.shape[axis] - length, None) if ending else slice(length)
-        )
+    def stretched(self, block: Any, axis: int, length: int) -> Any:
+        """Return so many rows that end as the block does, with its repeats in front."""
+        rest, repeats = length - block.shape[axis], block
+        while repeats.shape[axis] < rest:
+            repeats = self.join(axis, repeats, repeats)
+        both = self.join(axis, take(repeats, axis, slice(max(0, rest))), block)
+        return take(both, axis, slice(max(0, -rest), None))
 
     def picked(self, block: Any, axis: int, pieces: Pieces) -> Any:
         shape, axis = tuple(block.shape), axis % len(block.shape)
