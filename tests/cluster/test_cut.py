@@ -34,6 +34,15 @@ def test_the_cut_is_checked(spread, device):
     assert os.listdir() == ["x.npy"]
 
 
+@pytest.mark.parametrize("cut", range(1, 8))
+def test_so_is_each_cut_between_two_tasks(spread, cut):
+    x = X.copy()
+    x[100 * cut, 0] = 50
+    np.save("x.npy", x)
+    with pytest.raises(gl.CutError, match=f"around the cut at {100 * cut}"):
+        spread(lambda x: x + (np.diff(x, axis=0, prepend=x[:1]) > 9))
+
+
 def test_combine_may_have_a_function_for_each_part_or_take_whole_results(spread, device):
     def fn(x):
         return x.min(), x.max()

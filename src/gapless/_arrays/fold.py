@@ -16,6 +16,8 @@ from gapless._engine.sinks import Sink, ToHost
 from gapless._frameworks import tensors
 from gapless._frameworks.state import Snapshot
 
+_SELECTING = ("maximum", "minimum", "fmax", "fmin", "max", "min", "logical_or", "logical_and")
+
 
 class DefaultAdd:
     """`operator.add`, told apart from one that the user has chosen."""
@@ -44,6 +46,8 @@ class Combine:
             checks.function("combine", function)
         self.is_default = isinstance(given, DefaultAdd)
         self.adds = self.is_default or any(f in (operator.add, np.add) for f in self.functions)
+        self.selects = all(getattr(f, "__name__", "") in _SELECTING for f in self.functions)
+        """Whether it only ever picks one of two values, and so does not round."""
 
     @functools.cached_property
     def inert(self) -> bool:

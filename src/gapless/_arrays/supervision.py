@@ -147,7 +147,7 @@ class Supervisor:
         if number not in cuts or not cut.auto or cut.padded or call.plan is not call.tiles:
             return None
         width = width_for(plan, number, call.settings.facts["chunk_bytes"])
-        if width is None or subject.finish or (combine and not combine.adds):
+        if width is None or subject.finish:
             return None
         trials = Trials(call.link, subject.apply, combine.merge if combine else None, sys.maxsize)
         borders, examiner = Borders(trials, plan, number, width), Examiner(trials, subject, combine)
@@ -155,7 +155,7 @@ class Supervisor:
         if not call.overwritten and call.settings.before is None:
             stable = all(operand.stable for operand in call.inputs)
             rereading = Rereading(functools.partial(_read, call), stable)
-        return BorderCheck(trials, borders, examiner, combine is not None, rereading)
+        return BorderCheck(trials, borders, examiner, combine, rereading)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]

@@ -20,6 +20,7 @@ from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Keeper
 from gapless._arrays.cut.probes import Probes
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
+from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
 from gapless._core.current import running
@@ -52,11 +53,11 @@ class BorderCheck:
     """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
 
     def __init__(
-        self, trials: Trials, borders: Borders, examiner: Examiner, folds: bool,
+        self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
         rereading: Rereading | None,
     ) -> None:  # fmt: skip
         self._trials, self._borders, self._examiner = trials, borders, examiner
-        self._folds, self._rereading, self.number = folds, rereading, borders.number
+        self._combine, self._rereading, self.number = combine, rereading, borders.number
         self.active, self._has_begun, self._patience = True, False, _PATIENCE
         self._index = self._end = -1
         self._probes: Probes | None = None
@@ -139,10 +140,12 @@ class BorderCheck:
 
     def _learn(self, sample: Sample) -> None:
         self._has_begun, trials = True, self._trials
-        if not self._folds:
+        if (combine := self._combine) is None:
             self._borders.axes = self._examiner.axes(sample, self.number)
+            return
+        counts = any(trials.is_count(trials.block(leaf)) for leaf in sample.result.leaves)
         # What a cut does to a sum of floats is either common, or lost in the rounding.
-        elif not any(trials.is_count(trials.block(leaf)) for leaf in sample.result.leaves):
+        if not (combine.selects or (combine.adds and counts)):
             self.stop()
 
     def _is_due(self, keeper: Keeper) -> bool:
@@ -181,7 +184,9 @@ class BorderCheck:
         borders, trials, examiner = self._borders, self._trials, self._examiner
 
         def staged(place: int) -> Sample:
-            chunk = borders.in_a_chunk(border, place)
+            # Where two repeats meet, they would make events that outdo the border's own.
+            repeats = self._combine is None or not self._combine.selects
+            chunk = borders.in_a_chunk(border, place, repeats)
             return chunk.sample(trials.call(chunk.inputs))
 
         with self._extra_calls(keeper, border) as state:

@@ -1,10 +1,11 @@
 """Keeps the rows on both sides of each real cut, with their results, as the chunks go by."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.trials import Result, Sample, Trials, take
-from gapless._arrays.cut.windows import Span
+from gapless._arrays.cut.windows import Span, Window
 from gapless._arrays.geometry import Chunk, Extent, Plan
 from gapless._core import nests
 from gapless._core.sizes import KIB
@@ -13,6 +14,7 @@ from gapless._core.sizes import KIB
 _SIDE, _ROWS = 16 * KIB, (16, 1024)
 # A border is at most this share of a chunk, unless it is too small to take any time.
 _SHARE, _SLIGHT = 64, 256 * KIB
+_PERIODS = (960, 240, 48, 12, 4, 2)  # the most of these that a side has room for stay whole in it
 
 Reader = Callable[[Chunk], Any]
 
@@ -114,9 +116,9 @@ class Borders:
                 self._tail = mine._replace(results=self._copies(found, self.axes, end))
             if tail and window:
                 head = slice(trim.kept.start, min(trim.kept.start + rows, trim.kept.stop))
-                known = (
-                    found and tail.results and self._behind(tail.results, found, self.axes, head)
-                )
+                known = None
+                if found and tail.results:
+                    known = self._behind(tail.results, found, self.axes, head)
                 self.waiting.append(Border(index, window, inputs, known))
 
         return note_result
@@ -128,20 +130,23 @@ class Borders:
         length = cut.low + cut.step + cut.high
         return [trials.stretched(x, cut.axis, length) for x in self._tail.inputs]
 
-    def in_a_chunk(self, border: Border, place: int) -> Border:
-        """Return a chunk of the usual shape with the cut at `place`. Each side's rows repeat."""
+    def in_a_chunk(self, border: Border, place: int, repeats: bool) -> Border:
+        """Return a chunk of the usual shape with the cut at `place`.
+
+        It is filled up with `repeats` of each side, or else with those of the outermost rows.
+        """
         cut, trials, extents = self.cut, self._trials, list(border.chunk.extents)
         start, seam = extents[self.number].start + self.width - place, cut.low + self.width
         extents[self.number] = Extent(start, start + cut.step, cut.low, cut.high, 0)
 
         def widened(block: Any) -> Any:
-            front, back = (
-                take(block, cut.axis, slice(seam)),
-                take(block, cut.axis, slice(seam, None)),
-            )
-            front = trials.stretched(front, cut.axis, cut.low + place)
-            back = trials.stretched(back, cut.axis, cut.step - place + cut.high)
-            return trials.join(cut.axis, front, back)
+            axis, lengths = cut.axis, (cut.low + place, cut.step - place + cut.high)
+            if not repeats:
+                front, back = lengths[0] - seam, lengths[1] - (block.shape[axis] - seam)
+                rows = slice(max(0, -front), None)
+                return trials.window(block, axis, Window(rows, rows, rows, max(0, front), back))
+            sides = take(block, axis, slice(seam)), take(block, axis, slice(seam, None))
+            return trials.join(axis, *map(trials.stretched, sides, (axis, axis), lengths))
 
         inputs = list(map(widened, border.inputs))
         return Border(border.item, Chunk(self.plan, tuple(extents)), inputs)
@@ -168,8 +173,10 @@ def width_for(plan: Plan, number: int, chunk_bytes: int) -> int | None:
     halos = cut.low + cut.high
     row = max(1, chunk_bytes // (cut.step + halos))
     wanted = max(_SIDE // row, min(_ROWS[0], cut.step // (4 * _SHARE)))
-    width = Span(cut, cut.extent(0), plan.crop).width(min(wanted, _ROWS[1], cut.step // 8))
+    most = min(wanted, _ROWS[1], cut.step // 8)
+    grains = (math.lcm(cut.unit, math.gcd(cut.step, period)) for period in _PERIODS)
+    grain = next((grain for grain in grains if grain <= most), cut.unit)
+    width = max(1, most // grain) * grain
     rows = 2 * width + halos
-    return (
-        width if rows * _SHARE <= cut.step or (rows * row <= _SLIGHT and rows < cut.step) else None
-    )
+    is_slight = rows * row <= _SLIGHT and rows < cut.step
+    return width if is_slight or rows * _SHARE <= cut.step else None

@@ -86,19 +86,20 @@ class Folded(Comparison):
         return self._adds and any(map(self._trials.is_count, self._sample.result.leaves))
 
     def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
-        """Only counts are compared. Any other leaf is 0."""
+        """A sum of floats rounds, and is 0 here."""
         span, trials = self._span, self._trials
         parts = self._on(span.window(0, place)), self._on(span.window(place, span.length))
         whole, combined = (
-            [leaf if trials.is_count(leaf) else 0 for leaf in result.leaves]
+            [0 if self._adds and not trials.is_count(leaf) else leaf for leaf in result.leaves]
             for result in (self._sample.result, trials.combine(*parts))
         )
         return whole, combined
 
     def _shows_again(self, place: int, seen: Seen) -> bool:
-        here = map(np.subtract, *self._trials.download(list(self.in_two(place))))
+        here = map(agreement.distance, *self._trials.download(list(self.in_two(place))))
+        there = map(agreement.distance, seen.whole, seen.sides)
         # guard: border-must-lose-as-many-in-a-chunk
-        return all(map(np.array_equal, here, map(np.subtract, seen.whole, seen.sides)))
+        return not any(agreement.unequal(a, b).any() for a, b in zip(here, there, strict=True))
 
     def _miscount(self, results: Results) -> Fault | None:
         total = self._trials.combine(*results[1:])

@@ -95,7 +95,7 @@ class Trials:
 
     def windowed(self, sample: Sample, number: int, window: Window) -> list[Any]:
         axis = sample.chunk.plan.axes[number]
-        return [self._window(block, axis, window) for block in sample.inputs]
+        return [self.window(block, axis, window) for block in sample.inputs]
 
     def block(self, leaf: Any) -> Any:
         """Return a real call's argument or result in a form that can be sliced, with no copy."""
@@ -155,7 +155,7 @@ class Trials:
         with working_on(current), np.errstate(all="ignore"):
             yield current
 
-    def _window(self, block: Any, axis: int, window: Window) -> Any:
+    def window(self, block: Any, axis: int, window: Window) -> Any:
         rows = take(block, axis, window.rows)
         if window.pieces:
             rows = self.picked(rows, axis, window.pieces)

@@ -1,0 +1,267 @@
+"""Dependences on the cut that show at one real cut only, and right calls that must not notice."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from api.test_cut import memory_for, run
+from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, noise
+
+import gapless as gl
+from gapless._arrays.cut.border_check import BorderCheck
+from gapless._arrays.cut.borders import Borders
+
+STEP, CHUNKS = 2048, 40
+LENGTH = STEP * CHUNKS
+CUTS = [1, 16, 17, 33, CHUNKS - 1]
+
+
+def with_spike(row, shape=(LENGTH,)):
+    x = noise(shape)
+    x[(row, *[0] * (x.ndim - 1))] = 50
+    return x
+
+
+def despiked(x):
+    """Replaces an outlier by the mean of its neighbours. It needs a halo of 1."""
+    y = x * 1
+    y[1:-1] -= (x[1:-1] > 9) * (x[1:-1] - (x[:-2] + x[2:]) / 2)
+    return y
+
+
+@pytest.mark.parametrize("using", [None, "torch"])
+@pytest.mark.parametrize("shape", [(LENGTH,), (LENGTH, 40)])
+@pytest.mark.parametrize("cut", CUTS)
+def test_an_outlier_at_any_one_cut_is_found(device, using, shape, cut):
+    for row in (cut * STEP - 1, cut * STEP):
+        x = with_spike(row, shape)
+        with pytest.raises(gl.CutError, match=f"around the cut at {cut * STEP}, .*Pass halo="):
+            run(despiked, x, step=STEP, device=device, using=using)
+        y = run(despiked, x, step=STEP, halo=1, device=device, using=using)
+        np.testing.assert_allclose(y, despiked(x), 1e-4, 1e-5)
+
+
+def test_an_outlier_elsewhere_leaves_the_result_right(device):
+    x = with_spike(5 * STEP + 7)
+    np.testing.assert_allclose(run(despiked, x, step=STEP, device=device), despiked(x), 1e-4)
+
+
+def ringing(x):
+    """An outlier shows three rows later, and nowhere else."""
+    y = x * 1
+    y[3:] += x[:-3] > 9
+    return y
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"halo": 2}, {"halo": (1, 5), "boundary": "edge"}, {"before": abs}, {"after": abs}],
+    ids=str,
+)
+def test_so_is_one_that_shows_behind_the_cut_and_beyond_the_halo(device, options):
+    step = step_of(noise(LENGTH), **options)
+    x = with_spike(7 * step - 3)
+    with pytest.raises(gl.CutError, match=f"around the cut at {7 * step}"):
+        run(ringing, x, step=STEP, device=device, **options)
+
+
+def step_of(x, **options):
+    stops = []
+    run(lambda x: stops.append(gl.current().stop) or x, x, step=STEP, device="cpu", **options)
+    return stops[0]
+
+
+def test_so_is_one_along_the_last_axis_of_several_inputs(device):
+    x = with_spike(9 * STEP, (LENGTH, 3)).T.copy()
+    with pytest.raises(gl.CutError, match=rf"result\['b'\].*axis -1.*around the cut at {9 * STEP}"):
+        gl.map(
+            lambda a, b: {"a": a + 1, "b": despiked(b.T).T}, x, x, axis=-1, device=device,
+            memory=2 * memory_for(x.T, STEP),
+        )  # fmt: skip
+
+
+def test_so_is_one_in_front_of_a_last_chunk_of_a_few_rows(device):
+    with pytest.raises(gl.CutError, match=f"around the cut at {LENGTH}"):
+        run(despiked, with_spike(LENGTH, (LENGTH + 2,)), step=STEP, device=device)
+
+
+@pytest.mark.parametrize("after", [None, abs])
+def test_so_is_one_whose_fn_reaches_something_mutable(device, after):
+    with pytest.raises(gl.CutError, match="around the cut"):
+        run(holding_state(despiked), with_spike(9 * STEP), step=STEP, device=device, after=after)
+
+
+def rises(x):
+    return (x[1:] > 9) & (x[:-1] <= 9)
+
+
+EVENTS = {
+    "counted": (gl.reduce, lambda x: rises(x).sum(), {}),
+    "beside a sum": (gl.reduce, lambda x: (x.sum(), rises(x).sum()), {}),
+    "selected": (gl.map, lambda x: x[1:][rises(x)], {}),
+    "any": (gl.reduce, lambda x: rises(x).any(), {"combine": np.logical_or}),
+    "largest": (gl.reduce, lambda x: (rises(x) * x[1:]).max(), {"combine": np.maximum}),
+}
+
+
+@pytest.mark.parametrize("name", EVENTS)
+def test_one_event_that_a_cut_loses_is_found(device, name):
+    verb, fn, options = EVENTS[name]
+    x = with_spike(9 * STEP)
+    x[[STEP // 4, 3 * STEP // 4]] = 50
+    with pytest.raises(gl.CutError, match=f"around the cut at {9 * STEP}"):
+        run(fn, x, verb=verb, step=STEP, device=device, **options)
+
+
+def spread(x):
+    return x.max() - x.min()
+
+
+def test_a_range_is_not_the_largest_of_ranges(device):
+    for seed in range(6):
+        x = noise(LENGTH, seed) ** 8 - noise(LENGTH, seed + 9) ** 8
+        with pytest.raises(gl.CutError):
+            run(spread, x, verb=gl.reduce, combine=np.maximum, step=STEP, device=device)
+
+
+class Sliceable:
+    def __init__(self, array):
+        self.shape, self.dtype, self._array = array.shape, array.dtype, array
+
+    def __getitem__(self, index):
+        return self._array[index]
+
+
+def unwrapped(x):
+    return x - 6 * np.cumsum(np.diff(x, prepend=x[:1]) > 3)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Sliceable])
+@pytest.mark.parametrize("offset", [100, 700, 1100, 1700])
+def test_one_jump_within_a_chunk_that_fn_carries_on_is_found(wrap, offset):
+    x = noise(LENGTH)
+    x[21 * STEP + offset :] += 6
+    with pytest.raises(gl.CutError, match="The rows from"):
+        gl.map(unwrapped, wrap(x), memory=memory_for(x, STEP), device="cpu")
+
+
+def test_a_slight_fault_on_a_pedestal_is_not_taken_for_rounding():
+    for seed in range(4):
+        with pytest.raises(gl.CutError):
+            run(
+                lambda x: np.minimum(x, x[0] + 0.5),
+                noise(16_000, seed) + 1000,
+                step=2000,
+                device="cpu",
+            )
+
+
+def test_in_place_the_run_ends_first_and_the_error_says_so(device):
+    x = with_spike(3 * STEP)
+    chunked = gl.map(lambda x: despiked(x) + 1, x, chunk=STEP, device=device)
+    with pytest.raises(gl.CutError, match=r"chunk=2048.*now holds what that chunk gives"):
+        run(lambda x: despiked(x) + 1, x, out=x, step=STEP, device=device)
+    np.testing.assert_equal(x, chunked)
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut):
+    np.save(tmp_path / "x.npy", x := with_spike(cut * STEP))
+    options = {"out": tmp_path / "y.npy", "resume": True, "memory": memory_for(x, STEP)}
+    for _ in range(4):
+        with pytest.raises(gl.CutError, match=f"around the cut at {cut * STEP}"):
+            gl.map(despiked, tmp_path / "x.npy", device="cpu", **options)
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """The places at which a border was tried in a whole chunk."""
+    places, in_a_chunk = [], Borders.in_a_chunk
+    monkeypatch.setattr(Borders, "in_a_chunk", lambda *it: places.append(it[2]) or in_a_chunk(*it))
+    return places
+
+
+RIGHT = {
+    "filter": (lambda x: highest(x, 7), {"halo": 3}),
+    "consumed halo": (lambda x: x[2:] - x[:-2], {"halo": 1, "crop": False}),
+    "halved": (lambda x: x[::2], {"scale": Fraction(1, 2)}),
+    "doubled": (lambda x: highest(x).repeat(2), {"scale": 2, "halo": 1}),
+    "selected": (lambda x: x[x > 0.7], {}),
+    "in place": (lambda x: np.multiply(x, 2, out=x), {}),
+    "transform": (by_fft, {"halo": 1}),
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", "sim"])
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_call_passes_at_the_first_look(where, name, monkeypatch):
+    (fn, options), x, looks = RIGHT[name], noise(LENGTH + 10), []
+    examine = BorderCheck._examine
+    monkeypatch.setattr(BorderCheck, "_examine", lambda *it: looks.append(it) or examine(*it))
+    y = run(fn, x, step=STEP, device=where, **options)
+    np.testing.assert_allclose(y, fn(x.copy()), atol=1e-5)
+    assert not looks
+
+
+@pytest.mark.parametrize("block", [512, 1024])
+def test_blocks_that_are_longer_than_a_border_are_excused(block, staged):
+    x = noise(LENGTH)
+    y = run(lambda x: in_blocks(x, block), x, step=STEP, device="cpu")
+    np.testing.assert_equal(y, in_blocks(x, block))
+    total = run(
+        lambda x: (x == in_blocks(x, block)).sum(), x, verb=gl.reduce, step=STEP, device="cpu"
+    )
+    assert total == (x == in_blocks(x, block)).sum()
+    assert 0 < len(staged) <= 4
+
+
+def coarse_if_short(x, least=300):
+    """As when a library picks another kernel for a few rows."""
+    return x * 3 if len(x) > least else (x.astype("f2") * 3).astype("f4")
+
+
+def test_another_kernels_rounding_costs_no_whole_chunk(staged):
+    x = noise(LENGTH)
+    np.testing.assert_equal(run(coarse_if_short, x, step=STEP, device="cpu"), x * 3)
+    assert not staged
+
+
+@pytest.mark.parametrize("name", ["mask", "count", "selection"])
+def test_nor_is_it_refused_where_it_flips_an_element(name, staged):
+    def above(x):
+        return coarse_if_short(x) > 1.5
+
+    verb, fn = {
+        "mask": (gl.map, lambda x: coarse_if_short(x, STEP * (len(x) not in (256, STEP))) > 1.5),
+        "count": (gl.reduce, lambda x: above(x).sum()),
+        "selection": (gl.map, lambda x: x[above(x)]),
+    }[name]
+    x = np.round(noise(LENGTH), 2) + np.float32(0.003)
+    x[9 * STEP] = 0.5001
+    np.testing.assert_equal(run(fn, x, verb=verb, step=STEP, device="cpu"), fn(x))
+    assert staged
+
+
+def test_state_that_begins_late_gets_no_extra_call(monkeypatch):
+    monkeypatch.setattr(np, "calls", [], raising=False)
+    seen = []
+
+    def fn(x):
+        np.calls.append(len(x) == STEP or not seen)
+        seen.extend(x[x > 9])
+        return x * 2
+
+    x = with_spike(20 * STEP + 900)
+    np.testing.assert_equal(run(fn, x, step=STEP, device="cpu"), x * 2)
+    assert (seen, all(np.calls)) == ([50], True)
+
+
+def test_gaps_that_a_callback_reads_are_not_made_up():
+    gaps, stamps = [], np.arange(LENGTH)
+
+    def noting(t):
+        gaps.extend(t[1:][np.diff(t) > 1])
+        return t
+
+    run(noting, stamps, step=STEP, after=lambda t: t - len(gaps), device="cpu")
+    assert not gaps
