@@ -237,7 +237,7 @@ def test_nor_is_it_refused_where_it_flips_an_element(name, staged):
         "selection": (gl.map, lambda x: x[above(x)]),
     }[name]
     x = np.round(noise(LENGTH), 2) + np.float32(0.003)
-    x[9 * STEP] = 0.5001
+    x[STEP - 1] = 0.5001
     np.testing.assert_equal(run(fn, x, verb=verb, step=STEP, device="cpu"), fn(x))
     assert staged
 

@@ -225,7 +225,7 @@ def test_a_dependence_that_the_first_chunks_do_not_show_is_refused(where, fn, in
 def test_a_long_run_is_refused_long_before_its_end(where):
     x = np.concatenate([np.sort(noise((100, 64)), 0), noise((9900, 64), 1)])
     with pytest.raises(gl.CutError, match="from 800 to 850"):
-        run(running_maximum, x, step=50, device=where)
+        run(running_maximum, x, step=50, tail="pad", device=where)  # which leaves it to a glance
 
 
 @pytest.mark.parametrize(

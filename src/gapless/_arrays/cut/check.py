@@ -143,7 +143,8 @@ class CutCheck:
         if sample is not None:
             with self._harmless():
                 self._take(sample)
-        self._pass_borders(ended=False)
+        if self._borders is not None and self._borders.has_work:
+            self._pass_borders(ended=False)
 
     def _pass_borders(self, ended: bool) -> None:
         borders, offence = self._borders, None

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from gapless._arrays.cut import symptoms
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """What `in_two` gave for a border, on the host, and the rows in front of its cut."""
+    """What `in_parts` gave for a border, on the host, and the rows in front of its cut."""
 
     whole: list[Array]
     sides: list[Array]
@@ -101,8 +101,8 @@ class Comparison(abc.ABC):
     def _agree(self, results: Results) -> bool: ...
 
     @abc.abstractmethod
-    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
-        """Return the leaves of the chunk's result, and those of its two parts as one."""
+    def in_parts(self, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        """Return the leaves of the chunk's result, and as one those of its parts when cut there."""
 
     @abc.abstractmethod
     def _shows_again(self, place: int, seen: Seen) -> bool: ...
@@ -206,7 +206,7 @@ class Comparison(abc.ABC):
             if self._seams and (mixed := span.interleaved(place, rows)):
                 return [(self._on(mixed[0]), self._on(mixed[1]), self._on(mixed[2]))]
             windows = span.moved(span.width(TINY), TINY, MOST_WINDOWS)
-            return [self._in_parts(*ends) for ends in windows]
+            return [self._halved(*ends) for ends in windows]
         except Exception:
             return []  # `fn` may take only some lengths
 
@@ -215,7 +215,7 @@ class Comparison(abc.ABC):
 
         def twice(place: int) -> Fault | None:
             windows = self._span.moved(place, TINY, VALUES_AT_CUTS)
-            faults = filter(None, (self._miscount(self._in_parts(*ends)) for ends in windows))
+            faults = filter(None, (self._miscount(self._halved(*ends)) for ends in windows))
             return next(itertools.islice(faults, 1, None), None)
 
         try:
@@ -263,9 +263,9 @@ class Comparison(abc.ABC):
         The second part is `ahead` times as long as the first.
         """
         width = min(width, place)
-        return self._in_parts(place - width, place, min(self._span.length, place + ahead * width))
+        return self._halved(place - width, place, min(self._span.length, place + ahead * width))
 
-    def _in_parts(self, start: int, place: int, stop: int) -> Results:
+    def _halved(self, start: int, place: int, stop: int) -> Results:
         whole, first, second = (
             self._on(self._span.window(*ends))
             for ends in ((start, stop), (start, place), (place, stop))

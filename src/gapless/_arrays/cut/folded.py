@@ -1,7 +1,7 @@
 """`reduce`'s comparison: the results of a chunk's parts are combined."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,18 +85,17 @@ class Folded(Comparison):
     def _counts(self) -> bool:
         return self._adds and any(map(self._trials.is_count, self._sample.result.leaves))
 
-    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
+    def in_parts(self, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
         """A sum of floats rounds, and is 0 here."""
-        span, trials = self._span, self._trials
-        parts = self._on(span.window(0, place)), self._on(span.window(place, span.length))
+        trials = self._trials
         whole, combined = (
             [0 if self._adds and not trials.is_count(leaf) else leaf for leaf in result.leaves]
-            for result in (self._sample.result, trials.combine(*parts))
+            for result in (self._sample.result, trials.total(self._sample, self._number, places))
         )
         return whole, combined
 
     def _shows_again(self, place: int, seen: Seen) -> bool:
-        here = map(agreement.distance, *self._trials.download(list(self.in_two(place))))
+        here = map(agreement.distance, *self._trials.download(list(self.in_parts([place]))))
         there = map(agreement.distance, seen.whole, seen.sides)
         # guard: border-must-lose-as-many-in-a-chunk
         return not any(agreement.unequal(a, b).any() for a, b in zip(here, there, strict=True))

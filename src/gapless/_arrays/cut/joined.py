@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,10 @@ class Joined(JoinedGlances):
         """The chunk's result on the host."""
         return list(self._trials.download(self._cropped(self._sample.result, self._span.whole)))
 
-    def in_two(self, place: int) -> tuple[list[Any], list[Any]]:
+    def in_parts(self, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
         span = self._span
-        windows = span.window(0, place), span.window(place, span.length)
-        parts = zip(self._axes, *(self._cropped(self._on(w), w) for w in windows), strict=True)
+        each = (self._cropped(self._on(window), window) for window in span.parts(places))
+        parts = zip(self._axes, *each, strict=True)
         whole = self._trials.keep(self._cropped(self._sample.result, span.whole)).leaves
         return whole, [self._trials.join(*leaf) for leaf in parts]
 

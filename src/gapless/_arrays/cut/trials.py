@@ -1,6 +1,7 @@
 """Extra calls of `fn`, on parts of a chunk that is still on the device."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from gapless._arrays.download import Download, as_array
 from gapless._arrays.geometry import Chunk, index_along
 from gapless._core import nests
 from gapless._core.current import Current, working_on
+from gapless._core.dtypes import Shape
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
 from gapless._frameworks import leaves
@@ -87,8 +89,11 @@ class Trials:
 
     def call(self, inputs: Sequence[Any]) -> Result:
         """Run `fn` on copies of these blocks."""
+        return self.keep_result(self._run(inputs))
+
+    def _run(self, inputs: Sequence[Any]) -> Any:
         copies = tuple(map(self.link.adapter.expose, self.keep(list(inputs)).leaves))
-        return self.keep_result(self.link.compute(self._apply, copies))
+        return self.link.compute(self._apply, copies)
 
     def on(self, sample: Sample, number: int, window: Window) -> Result:
         return self.call(self.windowed(sample, number, window))
@@ -99,8 +104,20 @@ class Trials:
 
     def block(self, leaf: Any) -> Any:
         """Return a real call's argument or result in a form that can be sliced, with no copy."""
+        if self.link.adapter.describe_contiguous(leaf) and not self.link.adapter.tracks_gradient(
+            leaf
+        ):
+            return leaf
         host = leaves.host_array(as_array(leaf))
         return self.link.adopt(leaf) if host is None else host
+
+    def empty_like(self, block: Any, shape: Shape) -> Any:
+        if self._stays_on_host(block):
+            return np.empty(shape, block.dtype)
+        return self.link.allocate(shape, self.link.adapter.layout(block).dtype)
+
+    def workable(self, block: Any) -> Any:
+        return block if self._stays_on_host(block) else self.link.adapter.workable(block)
 
     def is_count(self, block: Any) -> bool:
         layout = self.link.layout_of(as_array(block))
@@ -131,6 +148,16 @@ class Trials:
         assert merge is not None
         pair = [self.present(Result(r.form, self.keep(r.leaves).leaves)) for r in (first, second)]
         return self.keep(self.link.compute(lambda pair: merge(*pair), pair))
+
+    def total(self, sample: Sample, number: int, places: Sequence[int]) -> Result:
+        """Combine the results of a chunk's parts, with no more copies than `reduce` makes."""
+        link, merge, windows = self.link, self._merge, sample.span(number).parts(places)
+        assert merge is not None
+        parts = (link.private(self._run(self.windowed(sample, number, w))) for w in windows)
+        total = next(parts)
+        for part in parts:
+            total = link.compute(functools.partial(merge, total), part)
+        return self.keep(total)
 
     def differs(self, first: Any, second: Any) -> Any:
         """Return a number, on the device, that is 0 if one leaf begins with the other's bytes."""
@@ -172,12 +199,15 @@ class Trials:
         return xp.concatenate([front, rows, back], axis=axis)
 
     def _bytes(self, leaf: Any) -> Any:
-        flat = self._operand(leaf).reshape(-1)
+        flat = self._operand(leaf).ravel()
         return flat.view(np.uint8 if isinstance(flat, np.ndarray) else self.link.xp.uint8)
 
     def _operand(self, leaf: Any) -> Any:
-        on_host = isinstance(leaf, np.ndarray) and self.link.device.kind == "cuda"
-        return leaf if on_host or not hasattr(leaf, "shape") else self.link.adapter.operand(leaf)
+        is_plain = self._stays_on_host(leaf) or not hasattr(leaf, "shape")
+        return leaf if is_plain else self.link.adapter.operand(leaf)
+
+    def _stays_on_host(self, leaf: Any) -> bool:
+        return isinstance(leaf, np.ndarray) and self.link.device.kind == "cuda"
 
 
 def take(array: Any, axis: int, part: slice) -> Any:

@@ -1,7 +1,9 @@
 """Where a chunk is cut again to check the cut, and which of its rows `fn` then gets. Pure."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +57,9 @@ class Span:
         skip = cut.scaled(extent.low + start - first) if self._crop else 0
         core = slice(cut.scaled(start), cut.scaled(stop))
         return Window(slice(first, last), core, slice(skip, skip + core.stop - core.start))
+
+    def parts(self, places: Sequence[int]) -> list[Window]:
+        return [self.window(*ends) for ends in itertools.pairwise([0, *places, self.length])]
 
     def shifted(self, start: int, stop: int) -> Window:
         """Return the window at the front of a chunk of the usual shape."""
