@@ -47,9 +47,9 @@ def test_an_outlier_elsewhere_leaves_the_result_right(device):
 
 
 def ringing(x):
-    """An outlier shows three rows later, and nowhere else."""
+    """An outlier shows eight rows later, and nowhere else."""
     y = x * 1
-    y[3:] += x[:-3] > 9
+    y[8:] += x[:-8] > 9
     return y
 
 
@@ -164,9 +164,9 @@ def test_in_place_the_run_ends_first_and_the_error_says_so(device):
     np.testing.assert_equal(x, chunked)
 
 
-@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("cut", [*CUTS, CHUNKS])
 def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut):
-    np.save(tmp_path / "x.npy", x := with_spike(cut * STEP))
+    np.save(tmp_path / "x.npy", x := with_spike(cut * STEP, (LENGTH + 300,)))
     options = {"out": tmp_path / "y.npy", "resume": True, "memory": memory_for(x, STEP)}
     for _ in range(4):
         with pytest.raises(gl.CutError, match=f"around the cut at {cut * STEP}"):
@@ -215,30 +215,30 @@ def test_blocks_that_are_longer_than_a_border_are_excused(block, staged):
     assert 0 < len(staged) <= 4
 
 
-def coarse_if_short(x, least=300):
-    """As when a library picks another kernel for a few rows."""
-    return x * 3 if len(x) > least else (x.astype("f2") * 3).astype("f4")
+def by_shape(x, exact=(STEP, 512)):
+    """As when a library picks its kernel by the shape. A border has 512 rows."""
+    return x * 3 if len(x) in exact else (x.astype("f2") * 3).astype("f4")
 
 
 def test_another_kernels_rounding_costs_no_whole_chunk(staged):
     x = noise(LENGTH)
-    np.testing.assert_equal(run(coarse_if_short, x, step=STEP, device="cpu"), x * 3)
+    np.testing.assert_equal(run(by_shape, x, step=STEP, device="cpu"), x * 3)
     assert not staged
 
 
-@pytest.mark.parametrize("name", ["mask", "count", "selection"])
-def test_nor_is_it_refused_where_it_flips_an_element(name, staged):
-    def above(x):
-        return coarse_if_short(x) > 1.5
+FLIPPED = {
+    "mask": (gl.map, lambda x: by_shape(x) > 1.5),
+    "count": (gl.reduce, lambda x: (by_shape(x, (STEP, 512, 1024)) > 1.5).sum()),
+    "selection": (gl.map, lambda x: x[by_shape(x, (STEP, 512, 1024)) > 1.5]),
+}
 
-    verb, fn = {
-        "mask": (gl.map, lambda x: coarse_if_short(x, STEP * (len(x) not in (256, STEP))) > 1.5),
-        "count": (gl.reduce, lambda x: above(x).sum()),
-        "selection": (gl.map, lambda x: x[above(x)]),
-    }[name]
-    x = np.round(noise(LENGTH), 2) + np.float32(0.003)
+
+@pytest.mark.parametrize("name", FLIPPED)
+def test_nor_is_it_refused_where_it_flips_an_element(name, staged):
+    (verb, fn), x = FLIPPED[name], np.round(noise(3 * STEP), 2) + np.float32(0.003)
     x[STEP - 1] = 0.5001
-    np.testing.assert_equal(run(fn, x, verb=verb, step=STEP, device="cpu"), fn(x))
+    expected = {"mask": x > 0.5, "count": (x > 0.5).sum(), "selection": x[x > 0.5]}[name]
+    np.testing.assert_equal(run(fn, x, verb=verb, step=STEP, device="cpu"), expected)
     assert staged
 
 
