@@ -16,6 +16,7 @@ from api.test_cut import ANYWHERE, BLANK_AT_THE_CUTS, STEP, X, by_length, run
 from support import PATIENCE
 
 import gapless as gl
+from gapless._arrays import supervision
 
 
 def stuck_rows(x):
@@ -455,7 +456,12 @@ def test_what_only_the_calls_with_the_callbacks_change_is_put_back():
     assert not short
 
 
-def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(calls):
+@pytest.mark.parametrize("borders", [True, False])
+def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(
+    calls, borders, monkeypatch
+):
+    if not borders:
+        monkeypatch.setattr(supervision, "width_for", lambda *_: None)
     x, seen = wide_noise(), []
     x[2 * STEP :: 10, 0] = 9
 

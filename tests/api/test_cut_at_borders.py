@@ -1,5 +1,6 @@
 """Dependences on the cut that show at one real cut only, and right calls that must not notice."""
 
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -98,6 +99,7 @@ def rises(x):
 EVENTS = {
     "counted": (gl.reduce, lambda x: rises(x).sum(), {}),
     "beside a sum": (gl.reduce, lambda x: (x.sum(), rises(x).sum()), {}),
+    "by a lambda": (gl.reduce, lambda x: rises(x).sum(), {"combine": lambda a, b: a + b}),
     "selected": (gl.map, lambda x: x[1:][rises(x)], {}),
     "any": (gl.reduce, lambda x: rises(x).any(), {"combine": np.logical_or}),
     "largest": (gl.reduce, lambda x: (rises(x) * x[1:]).max(), {"combine": np.maximum}),
@@ -108,7 +110,7 @@ EVENTS = {
 def test_one_event_that_a_cut_loses_is_found(device, name):
     verb, fn, options = EVENTS[name]
     x = with_spike(9 * STEP)
-    x[[STEP // 4, 3 * STEP // 4]] = 50
+    x[[300, 1500]] = 50
     with pytest.raises(gl.CutError, match=f"around the cut at {9 * STEP}"):
         run(fn, x, verb=verb, step=STEP, device=device, **options)
 
@@ -256,12 +258,44 @@ def test_state_that_begins_late_gets_no_extra_call(monkeypatch):
     assert (seen, all(np.calls)) == ([50], True)
 
 
-def test_gaps_that_a_callback_reads_are_not_made_up():
+@pytest.mark.parametrize("gap", [0, 5])
+@pytest.mark.parametrize("period", [1, 512])
+def test_fn_notes_no_gap_that_the_plain_loop_would_not(gap, period):
     gaps, stamps = [], np.arange(LENGTH)
+    stamps[9 * STEP :] += gap
 
     def noting(t):
         gaps.extend(t[1:][np.diff(t) > 1])
-        return t
+        return t + np.arange(len(t)) % period
 
-    run(noting, stamps, step=STEP, after=lambda t: t - len(gaps), device="cpu")
-    assert not gaps
+    for after in (None, lambda t: t - len(gaps)):
+        y = run(noting, stamps, step=STEP, after=after, device="cpu")
+        np.testing.assert_equal(y, stamps + np.arange(LENGTH) % period)
+        assert not gaps
+
+
+@pytest.mark.parametrize("after", [None, abs])
+def test_nor_does_it_draw_a_number_for_one(after):
+    def filling(t):
+        return t + (np.random.rand() if (np.diff(t) > 1).any() else 0.0)
+
+    np.random.seed(0)
+    run(filling, np.arange(LENGTH), step=STEP, after=after, device="cpu")
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_a_dropout_beside_a_cut_is_no_fault_of_a_maximum_and_gives_no_warning(recwarn):
+    x, filters = noise(LENGTH), list(warnings.filters)
+    x[9 * STEP - 300 : 9 * STEP] = np.nan
+    found = run(np.nanmax, x, verb=gl.reduce, combine=np.maximum, step=STEP, device="cpu")
+    assert (found, list(recwarn), warnings.filters) == (np.nanmax(x), [], filters)
+
+
+def test_a_fault_is_found_long_after_rounding_was():
+    def smoothed(x):
+        sums = np.pad(despiked(x), (3, 2)).cumsum()
+        return (sums[5:] - sums[:-5]) / 5
+
+    step = step_of(noise(LENGTH), halo=2)
+    with pytest.raises(gl.CutError, match=f"around the cut at {30 * step}"):
+        run(smoothed, with_spike(30 * step - 2), step=STEP, halo=2, device="cpu")

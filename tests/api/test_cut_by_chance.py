@@ -9,10 +9,18 @@ from api.test_cut import run
 from scipy import ndimage, signal
 
 import gapless as gl
+from gapless._arrays import supervision
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.joined import Joined
 
 pytestmark = pytest.mark.parametrize("where", ["cpu", "sim"])
+
+
+@pytest.fixture(autouse=True, params=["with borders", "without"])
+def _borders(request, monkeypatch):
+    """Frames and batches have none, so the glances must do without them too."""
+    if request.param == "without":
+        monkeypatch.setattr(supervision, "width_for", lambda *_: None)
 
 
 def noise(shape, seed=0):
@@ -224,8 +232,8 @@ def test_a_dependence_that_the_first_chunks_do_not_show_is_refused(where, fn, in
 
 def test_a_long_run_is_refused_long_before_its_end(where):
     x = np.concatenate([np.sort(noise((100, 64)), 0), noise((9900, 64), 1)])
-    with pytest.raises(gl.CutError, match="from 800 to 850"):
-        run(running_maximum, x, step=50, tail="pad", device=where)  # which leaves it to a glance
+    with pytest.raises(gl.CutError, match=r"from 800 to 850|cut at 100,"):
+        run(running_maximum, x, step=50, device=where)
 
 
 @pytest.mark.parametrize(

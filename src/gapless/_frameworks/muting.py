@@ -1,9 +1,10 @@
-"""Drops what one thread prints and logs, so that an extra call of `fn` leaves no second line."""
+"""Drops what one thread prints, logs and warns of, so that an extra call of `fn` is silent."""
 
 import collections
 import contextlib
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,3 +50,29 @@ def muted() -> Iterator[None]:
             sys.stdout = real
         if logging.getLogRecordFactory() is make_record:
             logging.setLogRecordFactory(make)
+
+
+class _FromThread:
+    """Takes the place of a pattern in a filter of warnings, and matches all of one thread's."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, _: str) -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextlib.contextmanager
+def unwarned() -> Iterator[None]:
+    """`catch_warnings` would hide other threads' warnings too, and repeat those already shown."""
+    ours = _FromThread()
+    filters: Any = warnings.filters
+    entry = ("ignore", ours, Warning, None, 0)
+    try:
+        # guard: extra-calls-give-no-warning
+        filters.insert(0, entry)
+        yield
+    finally:
+        ours.thread = None  # a copy of the list may keep it
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)

@@ -54,6 +54,10 @@ class Snapshot(Survey):
         if not self._uses_random:
             self._contents.pop(id(random.random.__self__), None)  # type: ignore[attr-defined]
 
+    def unused_generators(self) -> set[int]:
+        """Return the libraries' global generators, unless its code may draw from them."""
+        return set() if self._draws else set(self._libraries)
+
     def rebound(self, constructors: bool = True) -> set[tuple[int, Any]]:
         """Return the attributes, globals and cells to which its code assigns, by their names."""
         assigned = self._assigned | self._initialised if constructors else self._assigned
@@ -82,6 +86,8 @@ class Snapshot(Survey):
     def shared_with(self, other: "Snapshot") -> set[int]:
         """Return the holders that the other reaches too, if only through a view."""
         keys = {*self._entries, *self._contents} & {*other._seen, *other._entries}
+        # guard: generators-that-no-rival-reaches-are-put-back
+        keys -= set() if other._shared else other._libraries.keys()
         pairs = itertools.product(self._arrays, other._arrays)
         return keys | {id(ours) for ours, theirs in pairs if _may_overlap(ours, theirs)}
 

@@ -79,14 +79,13 @@ class Survey:
         """Whether it reaches a function that is compiled anew for each shape."""
         self.speaks = False
         """Whether it prints or logs. Only a `muted` snapshot tells."""
-        self.warns = False
         self._mutable, self._muted, self._theirs = False, muted, theirs
         self.attributes: set[str] = set()
         """All that the user's code names."""
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
         self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
-        self._indirect = self._has_paths = self._aside = self._uses_random = False
+        self._indirect = self._has_paths = self._aside = self._draws = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._left = most_bytes
         # By the holder's id. Each keeps its holder alive, so that no other takes that id.
@@ -108,9 +107,9 @@ class Survey:
 
     @property
     def only_computes(self) -> bool:
-        """Whether it has no state of its own and gives no warning, whatever data it gets."""
+        """Whether it has no state of its own, whatever data it gets."""
         own = self._contents.keys() - self._libraries.keys()
-        return not (self.unknown or self._mutable or own or self.warns)
+        return not (self.unknown or self._mutable or own)
 
     @property
     def cost(self) -> int:
@@ -220,7 +219,6 @@ class Survey:
     def _library(self, module: Any, name: Any = None) -> None:
         self._has_paths |= code.package_of(module) == "pathlib"
         self._uses_random |= code.may_use_random(module)
-        self.warns |= code.package_of(module) == "warnings"
         if self._muted and code.only_logs(module, name):
             self.speaks = True
         elif code.acts_outward(module, name):
@@ -262,8 +260,8 @@ class Survey:
         self.speaks |= self._muted and "print" in names.globals
         self.attributes |= names.attributes
         self._indirect |= names.indirect
-        draws = any(name.startswith("rand") for name in names.attributes | names.globals)
-        self._mutable |= bool(names.assigned) or draws
+        self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
+        self._mutable |= bool(names.assigned) or self._draws
         self._uses_random |= bool(names.imports)
         if "random" in names.attributes and "cupy" in sys.modules:
             self._library("cupy.random")

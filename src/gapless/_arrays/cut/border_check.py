@@ -18,8 +18,8 @@ from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.comparisons import Fault, Seen
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Keeper
-from gapless._arrays.cut.probes import Probes
-from gapless._arrays.cut.shelves import Shelves
+from gapless._arrays.cut.probes import Doubt, Probes
+from gapless._arrays.cut.shelves import MOST_ON_A_SHELF, Shelves
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
@@ -30,11 +30,11 @@ from gapless._core.sizes import KIB
 from gapless._frameworks.state import Snapshot
 
 _MOST_WAITING = 48
-MOST_UNJUDGED = 2 * (_MOST_WAITING + 16)
+MOST_UNJUDGED = 2 * (_MOST_WAITING + MOST_ON_A_SHELF)
 """So many cuts may lie between the last verdict and the last chunk that is written."""
 _STATE_FOR_A_BORDER = 128 * KIB  # to look at so much takes a tenth of a chunk's time
-# Differences that prove harmless use it up: by one in step 2, and by half in step 3.
-_PATIENCE = 16
+# After so many differences that prove harmless in step 2, or in step 3, the check gives up.
+_MOST_DOUBTS, _MOST_TRIALS = 16, 2
 
 Reader = Callable[[Chunk], Any]
 
@@ -52,6 +52,10 @@ class Offence(NamedTuple):
     """Which were compared, in words."""
 
 
+class _NotNow(Exception):
+    """The borders at hand go unchecked."""
+
+
 class BorderCheck:
     """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
 
@@ -61,21 +65,24 @@ class BorderCheck:
     ) -> None:  # fmt: skip
         self._trials, self._borders, self._examiner = trials, borders, examiner
         self._combine, self._rereading, self.number = combine, rereading, borders.number
-        self.active, self._has_begun, self._patience = True, False, _PATIENCE
-        self._index = self._end = -1
+        self._selects = combine is not None and combine.selects
+        self.active, self._has_begun = rereading is not None or not self._selects, False
+        self._index = self._last_index = -1
+        self._doubts = self._tried = 0
+        self._meets_rounding = False
         self._probes: Probes | None = None
         self._shelves = Shelves(trials, borders)
-        self._read: list[tuple[int, Any]] = []  # borders on the host, by the chunk behind them
+        self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
 
     def begin(self, run: range, back: int) -> None:
         """Prepare for a run. It has the cut in front of it to check, and `back` before that."""
-        self._end, borders = run.stop - 1, self._borders
+        self._last_index, borders = run.stop - 1, self._borders
         if self.active and self._rereading is not None:
             earlier = filter(borders.position, range(max(0, run.start - back), run.start + 1))
             with self._or_stop():
                 # guard: cut-in-front-of-a-run-is-read
-                self._read = [(i, self._rereading.read(borders.across(i))) for i in earlier]
+                self._on_host = [(i, self._rereading.read(borders.across(i))) for i in earlier]
 
     def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
         """Make the real call."""
@@ -84,16 +91,14 @@ class BorderCheck:
         chunk, self._index = current._place, current._index
         assert isinstance(chunk, Chunk)
         extent = chunk.extents[self.number]
-        with self._or_stop(NoTrial):
+        with self._or_stop():
             self._shelves.put_inputs(self._index, extent, chunks)
         # A kernel on another stream may write to the chunks, and must wait for their copies.
         result = self._trials.link.compute(compute, chunks)
-        if current._asked:
-            self.stop()
-        if self.active:
-            with self._or_stop(NoTrial):
-                if not self._has_begun:
-                    self._learn(Sample(0, chunk, [], Result(result, nests.leaves(result))))
+        with self._or_stop():
+            if current._asked or not (self._has_begun or self._takes(chunk, result)):
+                self.stop()
+            elif self.active:
                 self._shelves.put_result(extent, result)
         return result
 
@@ -101,7 +106,7 @@ class BorderCheck:
     def has_work(self) -> bool:
         """Whether `proceed` has anything to do before the run has ended."""
         arrived = self._probes is not None and self._probes.have_arrived
-        return arrived or bool(self._shelves.full) or self._index == self._end
+        return arrived or bool(self._shelves.full) or self._index == self._last_index
 
     def proceed(
         self, keeper: Keeper, settle: Callable[[], object], prompt: bool, ended: bool
@@ -111,7 +116,7 @@ class BorderCheck:
         With `prompt`, all is judged before the run's last chunk is written, and else once it has
         `ended`.
         """
-        last = ended or self._index == self._end
+        last = ended or self._index == self._last_index
         due = self._is_due(keeper.state) or last
         if not (due or (self._probes and self._probes.have_arrived)):
             return None
@@ -125,17 +130,17 @@ class BorderCheck:
     def stop(self) -> None:
         if self._probes is not None:
             self._probes.cancel()
-        self.active, self._probes, self._suspects, self._read = False, None, [], []
+        self.active, self._probes, self._suspects, self._on_host = False, None, [], []
         self._shelves = Shelves(self._trials, self._borders)
 
     @contextlib.contextmanager
-    def _or_stop(self, *also: type[Exception]) -> Iterator[None]:
+    def _or_stop(self) -> Iterator[None]:
         try:
             yield
-        except also:
-            self.stop()
         except (NoTrial, DeviceError):
             raise
+        except _NotNow:
+            pass
         except Exception:
             self.stop()  # `fn` may take only some lengths
 
@@ -144,20 +149,24 @@ class BorderCheck:
         # guard: borders-need-an-fn-without-state
         if keeper.look():
             raise NoTrial
+        # `fn` has never had these rows side by side, and may note a gap between them.
+        # guard: borders-need-changes-that-can-be-undone
+        if not keeper.can_undo():
+            raise _NotNow
         trials = self._trials
-        at = trials.at(border.sample(Result(None, [])))
+        at = trials.at(border.item, border.chunk)
         with keeper.extra_calls(at, lambda: trials.call(self._shelves.last_rows())) as state:
             yield state
 
-    def _learn(self, sample: Sample) -> None:
-        self._has_begun, trials = True, self._trials
-        if (combine := self._combine) is None:
-            self._shelves.axes = self._examiner.axes(sample, self.number)
-            return
-        counts = any(trials.is_count(trials.block(leaf)) for leaf in sample.result.leaves)
-        # What a cut does to a sum of floats is either common, or lost in the rounding.
-        if not (combine.selects or (combine.adds and counts)):
-            self.stop()
+    def _takes(self, chunk: Chunk, result: Any) -> bool:
+        """Tell from the first result whether there is anything to compare."""
+        self._has_begun, trials, found = True, self._trials, nests.leaves(result)
+        if self._combine is not None:
+            # What a cut does to a sum of floats is either common, or lost in the rounding.
+            return self._selects or any(trials.is_count(trials.block(leaf)) for leaf in found)
+        with contextlib.suppress(NoTrial):
+            self._shelves.axes = self._examiner.axes(chunk, Result(result, found), self.number)
+        return bool(self._shelves.axes)
 
     def _is_due(self, state: Snapshot) -> bool:
         """Tell whether enough borders wait to be worth the looks at the state."""
@@ -170,71 +179,96 @@ class BorderCheck:
         trials, borders, shelves = self._trials, self._borders, self._shelves
         if last:
             shelves.close()
+        on_host, self._on_host, waiting, shelves.full = self._on_host, [], shelves.full, []
         with self._or_stop():
-            read, self._read = self._read, []
-            waiting, shelves.full, axes = shelves.full, [], shelves.axes or []
-            # guard: borders-are-joined-only-where-harmless
-            if not keeper.may_see_seams:
-                waiting = [one for border in waiting for one in borders.each(border, axes)]
-            waiting[:0] = [Border(i, borders.across(i), self._put(arrays)) for i, arrays in read]
+            waiting[:0] = [Border(i, borders.across(i), self._put(x)) for i, x in on_host]
             if waiting:
                 with self._extra_calls(keeper, waiting[-1]) as state:
-                    self._probes = Probes(trials, borders, self._examiner, state, waiting, axes)
+                    self._probes = Probes(
+                        trials, borders, self._examiner, state, waiting, shelves.axes
+                    )
 
     def _put(self, arrays: Any) -> list[Any]:
         return self._trials.keep(self._trials.link.put(arrays)).leaves
+
+    @property
+    def _has_patience(self) -> bool:
+        return self._doubts < _MOST_DOUBTS and self._tried < _MOST_TRIALS
 
     def _judge(self, keeper: Keeper, ended: bool) -> Offence | None:
         started, self._probes, rereading = self._probes, None, self._rereading
         with self._or_stop():
             for doubt in started.doubted() if started else ():
-                self._patience -= 1
+                # guard: rounding-uses-up-no-patience
+                if self._meets_rounding and doubt.is_slight:
+                    continue
                 for border in doubt.borders:
-                    if self._patience > 0 and (
-                        found := self._examine(keeper, border, doubt.is_gross)
-                    ):
+                    if self._has_patience and (found := self._examine(keeper, border, doubt)):
                         return found
+                self._doubts += 1
             while self._suspects and rereading and (ended or rereading.at_any_time):
-                if found := self._examine_chunks(keeper, self._suspects.pop(), rereading.read):
+                if found := self._examine_real_rows(keeper, self._suspects.pop(), rereading.read):
                     return found
-        if self._patience <= 0 and not self._suspects:
+        if not (self._has_patience or self._suspects):
             self.stop()
         return None
 
-    def _examine(self, keeper: Keeper, border: Border, is_gross: bool) -> Offence | None:
+    def _examine(self, keeper: Keeper, border: Border, doubt: Doubt) -> Offence | None:
         borders, trials, examiner = self._borders, self._trials, self._examiner
 
         def staged(place: int) -> Sample:
-            # Where two repeats meet, they would make events that outdo the border's own.
-            repeats = self._combine is None or not self._combine.selects
-            chunk = borders.in_a_chunk(border, place, repeats)
+            chunk = borders.in_a_chunk(border, place)
             return chunk.sample(trials.call(chunk.inputs))
 
         with self._extra_calls(keeper, border) as state:
-            sample = border.sample(trials.call(border.inputs))
-            both = examiner.comparison(sample, self.number, state).in_parts([borders.width])
-            whole, sides, inputs = trials.download([*both, border.inputs])
-            fault = probes.difference(whole, sides, inputs)
+            sample, seen, fault = self._in_two(border, state)
             # guard: rounding-at-a-border-costs-no-whole-chunk
-            if fault and probes.is_another_kernels(whole, sides, inputs, self._shelves.axes or []):
+            if fault and probes.is_another_kernels(seen, self._shelves.axes):
+                self._meets_rounding = True
                 return None
-            # guard: border-is-tried-in-a-chunk
-            if fault and examiner.stays(staged, borders, Seen(whole, sides, borders.width), state):
-                at = borders.position(border.item)
-                return Offence(sample, fault, f"The rows around the cut at {at}")
-        # guard: far-reach-is-examined
-        is_suspect = is_gross and not fault and self._rereading is not None
-        self._suspects += [border] * is_suspect
-        self._patience -= _PATIENCE // 2 if fault or is_suspect else 0
+            # A few rows may all be NaN where no real chunk is, so a maximum needs the real rows.
+            # guard: maximum-is-tried-on-real-rows
+            if fault and not self._selects:
+                # guard: border-is-tried-in-a-chunk
+                if examiner.stays(staged, borders, seen, state):
+                    return Offence(sample, fault, self._around(border))
+                self._tried += 1
+                self._meets_rounding |= doubt.is_slight
+            # guard: far-reach-is-examined
+            elif self._rereading and (fault or doubt.is_gross):
+                # A maximum's trial downloads next to nothing.
+                self._tried += not self._selects
+                self._doubts += self._selects
+                self._suspects.append(border)
         return None
 
-    def _examine_chunks(self, keeper: Keeper, border: Border, read: Reader) -> Offence | None:
-        trials = self._trials
-        for chunk in self._borders.leading_to(border):
+    def _examine_real_rows(self, keeper: Keeper, border: Border, read: Reader) -> Offence | None:
+        borders, trials, examiner = self._borders, self._trials, self._examiner
+
+        def sampled(chunk: Chunk) -> Sample:
             inputs = self._put(read(chunk))
-            with self._extra_calls(keeper, border) as state:
-                sample = Sample(border.item, chunk, inputs, trials.call(inputs))
-                fault = self._examiner.examine(sample, self.number, set(), state).fault
-            if fault:
-                return Offence(sample, fault, f"The rows from {chunk.start} to {chunk.stop}")
+            return Sample(border.item, chunk, inputs, trials.call(inputs))
+
+        def staged(place: int) -> Sample:
+            return sampled(borders.from_row(border, borders.position(border.item) - place))
+
+        with self._extra_calls(keeper, border) as state:
+            if self._selects:
+                sample, seen, fault = self._in_two(border, state)
+                stays = fault and examiner.stays(staged, borders, seen, state)
+                return Offence(sample, fault, self._around(border)) if fault and stays else None
+            for chunk in borders.leading_to(border):
+                sample = sampled(chunk)
+                if fault := examiner.examine(sample, self.number, set(), state).fault:
+                    return Offence(sample, fault, f"The rows from {chunk.start} to {chunk.stop}")
         return None
+
+    def _in_two(self, border: Border, state: Snapshot) -> tuple[Sample, Seen, Fault | None]:
+        trials, width = self._trials, self._borders.width
+        sample = border.sample(trials.call(border.inputs))
+        both = self._examiner.comparison(sample, self.number, state).in_parts([width])
+        whole, sides, inputs = trials.download([*both, border.inputs])
+        return sample, Seen(whole, sides, inputs, width), probes.difference(whole, sides, inputs)
+
+    def _around(self, border: Border) -> str:
+        return f"The rows around the cut at {self._borders.position(border.item)}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.trials import Result, Sample, Trials, take
-from gapless._arrays.cut.windows import Span, Window
+from gapless._arrays.cut.windows import Span
 from gapless._arrays.geometry import Chunk, Extent, Plan
 from gapless._core.sizes import KIB
 
@@ -67,36 +67,32 @@ class Borders:
             results = border.results and list(map(take, border.results, axes, [cores] * len(axes)))
             yield Border(border.item + at, self.across(border.item + at), inputs, results)
 
-    def leading_to(self, border: Border) -> Iterator[Chunk]:
-        """Yield the chunk in front of a border, and the same moved on by quarters of its length."""
+    def from_row(self, border: Border, start: int) -> Chunk:
+        """Return a chunk of real rows in line with a border."""
         cut = self.cut
-        for quarter in range(4):
-            start = self.position(border.item - 1) + cut.step * quarter // 4 // cut.unit * cut.unit
-            stop = min(start + cut.step, cut.length)
-            low, high = min(cut.low, start), min(cut.high, cut.length - stop)
-            halos = (cut.low, cut.high) if cut.bounded else (low, high)
-            yield self._with(border.item, Extent(start, stop, *halos, 0))
+        stop = min(start + cut.step, cut.length)
+        low, high = min(cut.low, start), min(cut.high, cut.length - stop)
+        halos = (cut.low, cut.high) if cut.bounded else (low, high)
+        return self._with(border.item, Extent(start, stop, *halos, 0))
+
+    def leading_to(self, border: Border) -> Iterator[Chunk]:
+        """Return the chunk in front of a border, and the same moved on by each quarter of it."""
+        first, step, unit = self.position(border.item - 1), self.cut.step, self.cut.unit
+        return (self.from_row(border, first + step * n // 4 // unit * unit) for n in range(4))
 
     @property
     def places(self) -> list[int]:
         """Where to put a border in a chunk. Each period of the step divides one of them."""
         return Span(self.cut, self.cut.extent(0), self.plan.crop).places()
 
-    def in_a_chunk(self, border: Border, place: int, repeats: bool) -> Border:
-        """Return a chunk of the usual shape with the cut at `place`.
-
-        It is filled up with `repeats` of each side, or else with those of the outermost rows.
-        """
+    def in_a_chunk(self, border: Border, place: int) -> Border:
+        """Return a chunk of the usual shape with the cut at `place`. Each side's rows repeat."""
         cut, trials, seam = self.cut, self._trials, self.cut.low + self.width
         axis, lengths = cut.axis, (cut.low + place, cut.step - place + cut.high)
 
         def widened(block: Any) -> Any:
-            if repeats:
-                sides = take(block, axis, slice(seam)), take(block, axis, slice(seam, None))
-                return trials.join(axis, *map(trials.stretched, sides, (axis, axis), lengths))
-            front, back = lengths[0] - seam, lengths[1] - (block.shape[axis] - seam)
-            rows = slice(max(0, -front), None)
-            return trials.window(block, axis, Window(rows, rows, rows, max(0, front), back))
+            sides = take(block, axis, slice(seam)), take(block, axis, slice(seam, None))
+            return trials.join(axis, *map(trials.stretched, sides, (axis, axis), lengths))
 
         start = self.position(border.item) - place
         chunk = self._with(border.item, Extent(start, start + cut.step, cut.low, cut.high, 0))

@@ -68,7 +68,7 @@ class CutCheck:
         self._examiner = Examiner(trials, subject, combine)
         self._in_place, self._ahead = in_place, ahead
         self._lag = 0 if prompt else 1
-        self._trials, self.active, self._maker = trials, True, maker
+        self._trials, self.active = trials, True
         self._later, self._final, self._rivals = list(later), max(later, default=None), rivals
         self._kept: Keeper | None = None
         self._unproven: dict[int, set[int]] = {}  # the leaves, by cut, once a call has been clean
@@ -79,7 +79,8 @@ class CutCheck:
         self._examined = self._index = -1
         self._passed = False
         self._borders = borders
-        self._belated: CutError | None = None
+        self._belated: str | None = None
+        self._refusal = functools.partial(refusal, subject, combine, maker)
 
     def has_seen_no_state(self) -> bool:
         """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
@@ -147,22 +148,22 @@ class CutCheck:
             self._pass_borders(ended=False)
 
     def _pass_borders(self, ended: bool) -> None:
-        borders, offence = self._borders, None
-        if borders and borders.active and self._unproven and (ended or not self._waits_for_combine):
-            with self._harmless():
-                # Their look at the state would hide a change from the verdicts that are pending.
-                settle = functools.partial(self._settle, 0)
-                offence = borders.proceed(self._keeper, settle, not self._lag, ended)
-        if borders is None or offence is None:
+        borders = self._borders
+        if not (borders and borders.active and self._unproven):
             return
-        sample, fault, rows = offence
-        error = refusal(
-            self.subject, self._combine, self._maker, sample, borders.number, *fault, rows
-        )
+        with self._harmless():
+            # Their look at the state would hide a change from the verdicts that are pending.
+            settle = functools.partial(self._settle, 0)
+            may_call = ended or not self._waits_for_combine
+            if may_call and (found := borders.proceed(self._keeper, settle, not self._lag, ended)):
+                sample, fault, rows = found
+                self._refuse(self._refusal(sample, borders.number, *fault, rows))
+
+    def _refuse(self, message: str) -> None:
         # guard: in-place-run-is-refused-only-at-its-end
         if not self._in_place:
-            raise error
-        self._belated = CutError(f"{error} {OVERWRITTEN}")
+            raise CutError(message)
+        self._belated = f"{message} {OVERWRITTEN}"
         self.stop()
 
     def _keep(self, chunks: Any) -> list[Any] | None:
@@ -186,7 +187,7 @@ class CutCheck:
             self._settle(0)
         self._pass_borders(ended=True)
         if self._belated is not None:
-            raise self._belated
+            raise CutError(self._belated)
 
     def stop(self) -> None:
         self._let_go()
@@ -275,7 +276,7 @@ class CutCheck:
         assert last is not None
         # Such as a filter whose last rows were blank so far. The replay gives them back.
         replay = functools.partial(self._trials.call, last.inputs)
-        return self._keeper.extra_calls(self._trials.at(sample), replay)
+        return self._keeper.extra_calls(self._trials.at(sample.item, sample.chunk), replay)
 
     def _glances(self, sample: Sample) -> dict[int, Glance | None]:
         if self._waits_for_combine:
@@ -342,7 +343,7 @@ class CutCheck:
     def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:
         inputs = self._trials.keep(self._trials.link.put(self.subject.arguments(arrays))).leaves
         sample = first._replace(item=index, chunk=self.subject.chunk(chunk), inputs=inputs)
-        with self._trials.at(sample) as current, self._keeper.quiet():
+        with self._trials.at(sample.item, sample.chunk) as current, self._keeper.quiet():
             sample = sample._replace(result=self._trials.call(inputs))
         if current._asked:
             raise NoTrial
@@ -365,7 +366,7 @@ class CutCheck:
             findings = {cut: examine(sample, cut, self._unproven[cut], state) for cut in cuts}
         for cut, finding in findings.items():
             if finding.fault:
-                raise refusal(self.subject, self._combine, self._maker, sample, cut, *finding.fault)
+                raise CutError(self._refusal(sample, cut, *finding.fault))
             # guard: rounding-is-judged-once
             self._later = [] if finding.rounded else self._later
             self._unproven[cut] -= finding.proven

@@ -47,10 +47,11 @@ class Finding(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """What `in_parts` gave for a border, on the host, and the rows in front of its cut."""
+    """What `in_parts` gave for a border, on the host, its inputs, and the rows before its cut."""
 
     whole: list[Array]
     sides: list[Array]
+    inputs: list[Array]
     width: int
 
 

@@ -8,9 +8,9 @@ from gapless._arrays.cut.comparisons import Comparison, Finding, Glance, Seen
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
 from gapless._arrays.fold import Combine
-from gapless._arrays.geometry import lengths_along
+from gapless._arrays.geometry import Chunk, lengths_along
 from gapless._arrays.targets import parts_of
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
@@ -83,21 +83,23 @@ class Examiner:
         # guard: only-a-pure-fn-gets-seams
         seams = state.only_computes
         if self._combine is not None:
-            return Folded(self._trials, sample, cut, seams, self._combine.adds)
+            return Folded(self._trials, sample, cut, seams, self._combine)
         one_shape = self._plan.cuts[cut].padded or state.compiled
-        return Joined(self._trials, sample, cut, seams, self.axes(sample, cut), one_shape)
+        return Joined(
+            self._trials, sample, cut, seams, self.axes(sample.chunk, sample.result, cut), one_shape
+        )
 
-    def axes(self, sample: Sample, cut: int) -> list[int]:
+    def axes(self, chunk: Chunk, result: Result, cut: int) -> list[int]:
         """Return the axis along which each leaf of a result of `map` is joined."""
-        keys = list(parts_of(sample.result.form))
+        keys = list(parts_of(result.form))
         by_key = self._out_axes.of(keys, strict=self._after is None)
         axes = [by_key[key][cut % len(by_key[key])] for key in keys]  # a table has one
         if self._after is None:
             return axes
         # `out_axis` is for what `after` returns, and only `after` knows what other lengths mean.
         own = self._plan.cuts[cut]
-        length = own.trim(sample.chunk.extents[cut], self._plan.crop).length
-        for number, (leaf, axis) in enumerate(zip(sample.result.leaves, axes, strict=True)):
+        length = own.trim(chunk.extents[cut], self._plan.crop).length
+        for number, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
             ndim = len(leaf.shape)
             fits = {
                 a % ndim for a in (axis, own.axis) if lengths_along(leaf.shape, [a]) == [length]

@@ -21,6 +21,7 @@ from gapless._arrays.cut.comparisons import (
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.fold import Combine
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -40,13 +41,11 @@ class Totals(NamedTuple):
 
 
 class Folded(Comparison):
-    """`adds` says that `combine` is addition."""
-
     def __init__(
-        self, trials: Trials, sample: Sample, number: int, seams: bool, adds: bool
+        self, trials: Trials, sample: Sample, number: int, seams: bool, combine: Combine
     ) -> None:
         super().__init__(trials, sample, number, seams)
-        self._adds = adds
+        self._adds, self._selects = combine.adds, combine.selects
 
     def _glance(self, place: int) -> Glance:
         width = self._span.width(min(self._rows_for(GLANCE, self._row_size), LONGEST_GLANCE, place))
@@ -86,15 +85,17 @@ class Folded(Comparison):
         return self._adds and any(map(self._trials.is_count, self._sample.result.leaves))
 
     def in_parts(self, places: Sequence[int]) -> tuple[list[Any], list[Any]]:
-        """A sum of floats rounds, and is 0 here."""
+        """Floats that `combine` may round are 0 here."""
         trials = self._trials
         whole, combined = (
-            [0 if self._adds and not trials.is_count(leaf) else leaf for leaf in result.leaves]
+            [leaf if self._selects or trials.is_count(leaf) else 0 for leaf in result.leaves]
             for result in (self._sample.result, trials.total(self._sample, self._number, places))
         )
         return whole, combined
 
     def _shows_again(self, place: int, seen: Seen) -> bool:
+        if self._selects:
+            return self._compare(place).fault is not None  # these are the real rows
         here = map(agreement.distance, *self._trials.download(list(self.in_parts([place]))))
         there = map(agreement.distance, seen.whole, seen.sides)
         # guard: border-must-lose-as-many-in-a-chunk

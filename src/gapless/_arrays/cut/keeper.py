@@ -16,6 +16,8 @@ from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
 
+_ONLY_DRAW_BARS = ("rich.", "tqdm.")
+
 
 class Rivals(NamedTuple):
     """What the call's own threads work on while `fn` is called again."""
@@ -52,11 +54,14 @@ class Keeper:
         rebound = self.state.rebound(constructors=False)
         return bool(rebound and self._rivals.code and self._reach().uses(rebound))
 
-    @property
-    def may_see_seams(self) -> bool:
-        """Whether a call may get rows that are not neighbours. It notes no gap, or is undone."""
-        undoable = not (self.state.warns or self._rivals.code)
-        return self.state.only_computes or (undoable and self._times == self.others_times())
+    def can_undo(self) -> bool:
+        """Tell whether no change would have to stay, unless a thread wakes that has been asleep."""
+        state, before, self._times = self.state, self._times, self.others_times()
+        if state.only_computes or before != self._times:
+            return state.only_computes
+        theirs = self._reach()
+        shared = state.fillable() & state.shared_with(theirs)
+        return not (shared - state.unused_generators() or theirs.uses(state.rebound()))
 
     @contextlib.contextmanager
     def extra_calls(
@@ -104,6 +109,7 @@ class Keeper:
         return [
             _cpu_time(thread)
             for thread in threading.enumerate()
+            if not type(thread).__module__.startswith(_ONLY_DRAW_BARS)
             # guard: another-calls-workers-are-others
             if thread is not this and not (isinstance(thread, WorkerThread) and thread.made > since)
         ]

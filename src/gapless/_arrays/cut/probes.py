@@ -7,7 +7,7 @@ import numpy as np
 
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.borders import Border, Borders
-from gapless._arrays.cut.comparisons import Fault, shapes
+from gapless._arrays.cut.comparisons import Fault, Seen, shapes
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.trials import Sample, Trials, take
 from gapless._core.dtypes import Array
@@ -18,8 +18,10 @@ from gapless._frameworks.state import Snapshot
 class Doubt(NamedTuple):
     borders: list[Border]
     """Something differs in one of them."""
-    is_gross: bool
-    """Whether it is a real result, and by more than another kernel could explain."""
+    is_slight: bool = False
+    """Whether a real result differs by no more than another kernel could explain."""
+    is_gross: bool = False
+    """Whether it differs by more, and in many places."""
 
 
 class _Probe(NamedTuple):
@@ -77,7 +79,8 @@ class Probes:
         each = list(self._borders.each(probe.border, self._axes))
         whole, sides, inputs = self._trials.download([probe.whole, probe.sides, each[0].inputs])
         if probe.border.results is None:
-            yield from [Doubt(each, False)] if difference(whole, sides, inputs) else ()
+            if difference(whole, sides, inputs):
+                yield Doubt(each)
             return
         rows = 2 * self._borders.result_width
         for at, border in enumerate(each):
@@ -86,7 +89,8 @@ class Probes:
             if difference(ours, theirs, inputs):
                 leaves = zip(ours, theirs, self._axes, strict=True)
                 marks = (symptoms.follows_position(a, b, inputs, ax, None) for a, b, ax in leaves)
-                yield Doubt([border], any(found is not None for found in marks))
+                is_slight = all(map(symptoms.are_close, ours, theirs))
+                yield Doubt([border], is_slight, any(found is not None for found in marks))
 
 
 def difference(whole: list[Array], sides: list[Array], inputs: list[Array]) -> Fault | None:
@@ -98,10 +102,9 @@ def difference(whole: list[Array], sides: list[Array], inputs: list[Array]) -> F
     return None
 
 
-def is_another_kernels(
-    whole: list[Array], sides: list[Array], inputs: list[Array], axes: list[int]
-) -> bool:
+def is_another_kernels(seen: Seen, axes: list[int]) -> bool:
     """Tell whether a border differs from its sides only slightly, and at both its far ends too."""
+    whole, sides, inputs, _ = seen
     if not axes or not all(map(symptoms.are_close, whole, sides)):
         return False
     for a, b, axis in zip(whole, sides, axes, strict=True):

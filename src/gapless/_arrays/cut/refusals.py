@@ -5,7 +5,6 @@ from gapless._arrays.cut.trials import Sample
 from gapless._arrays.fold import Combine
 from gapless._arrays.targets import label, parts_of
 from gapless._core import nests
-from gapless._core.errors import CutError
 from gapless._core.spelling import option
 
 # To stop at once would leave a part of the array as it was, and nobody would know which.
@@ -18,7 +17,7 @@ OVERWRITTEN = (
 def refusal(
     subject: Subject, combine: Combine | None, maker: str, sample: Sample, number: int, leaf: int,
     difference: str, rows: str = "",
-) -> CutError:  # fmt: skip
+) -> str:  # fmt: skip
     """`number` is the cut's, and `leaf` that of the part of the result that differs.
 
     `rows` names what was compared, if that is not the sample's own chunk.
@@ -33,21 +32,21 @@ def refusal(
         f"{rows}, in one piece and in two"
     )
     if combine is not None:
-        return CutError(
+        return (
             f"{seen} that were {'added' if combine.adds else 'combined'}, gave "
             f"{difference}. Pass the combine that suits fn, such as combine=np.maximum for a "
             "maximum; for a mean, return a sum and a count. To accept the cut, pass both a "
             "chunk and a combine of your own."
         )
     if subject.blends:
-        return CutError(
+        return (
             f"{seen}, gave {difference}. With {option('blend')} the halos count, so looking "
             "at neighbours depends on the size of the tiles. Choose that size yourself, as "
             f"with {option('chunk', cut.step)}, or leave out {option('blend')}."
         )
     reach = max(cut.low, cut.high)
     halo = f"a {option('halo')} wider than {reach}" if reach else option("halo=")
-    return CutError(
+    return (
         f"{seen}, gave {difference}. Pass {halo} if it looks at neighbours, another "
         f"{option('axis')} if it works along this one, or {option('scale=')} or "
         f"{option('multiple_of=')} if it resamples or works in blocks. "

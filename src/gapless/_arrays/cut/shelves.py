@@ -10,8 +10,8 @@ from gapless._arrays.cut.trials import Trials, take
 from gapless._arrays.geometry import Extent, resized
 from gapless._core import nests
 
-# Borders on a shelf. Those without a result for each position take a call each.
-_WITH_RESULTS, _WITHOUT = 16, 8
+# Borders without a result for each position take a call each.
+MOST_ON_A_SHELF, _WITHOUT_RESULTS = 16, 8
 
 
 class _Boards:
@@ -51,12 +51,12 @@ class Shelves:
 
     def __init__(self, trials: Trials, borders: Borders) -> None:
         self._trials, self._borders = trials, borders
-        self.axes: list[int] | None = None
+        self.axes: list[int] = []
         self.full: list[Border] = []
         self._open: _Shelf | None = None  # it has the last chunk's end
         self._joined: _Shelf | None = None  # it has the last chunk's beginning
         self._is_aligned = True
-        self._end: tuple[_Boards, int, int]  # where the last chunk's end lies
+        self._tail: tuple[_Boards, int, int]  # where the last chunk's end lies
 
     def put_inputs(self, index: int, extent: Extent, arrays: Any) -> None:
         borders, cut, shelf = self._borders, self._borders.cut, self._open
@@ -72,18 +72,18 @@ class Shelves:
             shelf.length += front + stop - extent.low
         self._joined = shelf
         if shelf is None or shelf.count == shelf.room or end < front:
-            room = min(borders.most, _WITH_RESULTS if self._is_aligned else _WITHOUT)
+            room = min(borders.most, MOST_ON_A_SHELF if self._is_aligned else _WITHOUT_RESULTS)
             boards = _Boards(self._trials, blocks, [cut.axis] * len(blocks), room * borders.length)
             shelf = self._open = _Shelf(index + 1, room, boards)
         shelf.inputs.put(shelf.length, blocks, max(0, end - front), end)
-        self._end = shelf.inputs, shelf.length, shelf.length + min(front, end)
+        self._tail = shelf.inputs, shelf.length, shelf.length + min(front, end)
 
     def put_result(self, extent: Extent, result: Any) -> None:
         borders, joined, shelf = self._borders, self._joined, self._open
         assert shelf is not None
         (length, kept), rows = borders.cut.trim(extent, borders.plan.crop), borders.result_width
         blocks = list(map(self._trials.block, nests.leaves(result))) if self.axes else []
-        pairs = zip(blocks, self.axes or (), strict=True)
+        pairs = zip(blocks, self.axes, strict=True)
         self._is_aligned = bool(blocks) and all(x.shape[axis] == length for x, axis in pairs)
         if joined and not self._is_aligned:
             joined.results = None
@@ -93,7 +93,7 @@ class Shelves:
             joined.results_length += rows + stop - kept.start
         if shelf is not joined:
             self._shelve(joined)
-            if self._is_aligned and self.axes:
+            if self._is_aligned:
                 shelf.results = _Boards(self._trials, blocks, self.axes, shelf.room * 2 * rows)
         if shelf.results:
             shelf.results.put(shelf.results_length, blocks, max(0, kept.stop - rows), kept.stop)
@@ -105,7 +105,7 @@ class Shelves:
 
     def last_rows(self) -> list[Any]:
         """Return a chunk that ends as the last real one did."""
-        (boards, start, stop), cut = self._end, self._borders.cut
+        (boards, start, stop), cut = self._tail, self._borders.cut
         length = cut.low + cut.step + cut.high
         return [self._trials.stretched(x, cut.axis, length) for x in boards.rows(start, stop)]
 

@@ -17,6 +17,7 @@ from gapless._core.dtypes import Shape
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
 from gapless._frameworks import leaves
+from gapless._frameworks.muting import unwarned
 
 _SHARES = 12  # of `memory`: the check has half, for three chunks' inputs and results
 
@@ -100,7 +101,7 @@ class Trials:
 
     def windowed(self, sample: Sample, number: int, window: Window) -> list[Any]:
         axis = sample.chunk.plan.axes[number]
-        return [self.window(block, axis, window) for block in sample.inputs]
+        return [self._window(block, axis, window) for block in sample.inputs]
 
     def block(self, leaf: Any) -> Any:
         """Return a real call's argument or result in a form that can be sliced, with no copy."""
@@ -176,13 +177,13 @@ class Trials:
         return Download(self.link, arrays).wait()
 
     @contextlib.contextmanager
-    def at(self, sample: Sample) -> Iterator[Current]:
-        """Let `fn` use `empty` and `current`, and keep NumPy quiet about data that is made up."""
-        current = Current(sample.item, sample.chunk, "compute", self.link)
-        with working_on(current), np.errstate(all="ignore"):
+    def at(self, item: int, chunk: Chunk) -> Iterator[Current]:
+        """Let `fn` use `empty` and `current`, and give no warning about data that is made up."""
+        current = Current(item, chunk, "compute", self.link)
+        with working_on(current), np.errstate(all="ignore"), unwarned():
             yield current
 
-    def window(self, block: Any, axis: int, window: Window) -> Any:
+    def _window(self, block: Any, axis: int, window: Window) -> Any:
         rows = take(block, axis, window.rows)
         if window.pieces:
             rows = self.picked(rows, axis, window.pieces)
