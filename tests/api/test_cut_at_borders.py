@@ -1,5 +1,6 @@
 """Dependences on the cut that show at one real cut only, and right calls that must not notice."""
 
+import threading
 import warnings
 from fractions import Fraction
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 from api.test_cut import memory_for, run
 from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, noise
+from support import PATIENCE
 
 import gapless as gl
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Borders
+from gapless._arrays.cut.keeper import Keeper
 
 STEP, CHUNKS = 2048, 40
 LENGTH = STEP * CHUNKS
@@ -272,6 +275,35 @@ def test_fn_notes_no_gap_that_the_plain_loop_would_not(gap, period):
         y = run(noting, stamps, step=STEP, after=after, device="cpu")
         np.testing.assert_equal(y, stamps + np.arange(LENGTH) % period)
         assert not gaps
+
+
+@pytest.mark.parametrize("writer", ["fn", "the thread"])
+def test_a_thread_that_wakes_during_an_extra_call_changes_neither_outcome(writer, monkeypatch):
+    notes, stamps = [], np.arange(LENGTH)
+    asked, answered, has_woken = threading.Event(), threading.Event(), []
+
+    def sleeper():
+        asked.wait(PATIENCE)
+        notes.extend(["theirs"] * (writer != "fn"))
+        answered.set()
+
+    # What is kept in a library is out of the check's sight.
+    wake = lambda: (has_woken.append(0), asked.set(), answered.wait(PATIENCE))  # noqa: E731
+    monkeypatch.setattr(np, "wake", wake, raising=False)
+    monkeypatch.setattr(Keeper, "can_undo", lambda _: True)  # it may still be falling asleep
+
+    def noting(t):
+        if (np.diff(t) > 1).any():
+            np.wake()
+            notes.extend(["gap"] * (writer == "fn"))
+        return t
+
+    (thread := threading.Thread(target=sleeper)).start()
+    run(noting, stamps, step=STEP, device="cpu")
+    asked.set()
+    thread.join()
+    assert has_woken
+    assert notes == ["theirs"] * (writer != "fn")
 
 
 @pytest.mark.parametrize("after", [None, abs])

@@ -145,7 +145,7 @@ class BorderCheck:
             self.stop()  # `fn` may take only some lengths
 
     @contextlib.contextmanager
-    def _extra_calls(self, keeper: Keeper, border: Border) -> Iterator[Snapshot]:
+    def _extra_calls(self, keeper: Keeper, *borders: Border) -> Iterator[Snapshot]:
         # guard: borders-need-an-fn-without-state
         if keeper.look():
             raise NoTrial
@@ -154,8 +154,11 @@ class BorderCheck:
         if not keeper.can_undo():
             raise _NotNow
         trials = self._trials
-        at = trials.at(border.item, border.chunk)
-        with keeper.extra_calls(at, lambda: trials.call(self._shelves.last_rows())) as state:
+        with keeper.extra_calls(
+            trials.at(borders[-1].item, borders[-1].chunk),
+            replay=lambda: trials.call(self._shelves.last_rows()),
+            repeat=lambda: [trials.call(border.inputs) for border in borders],
+        ) as state:
             yield state
 
     def _takes(self, chunk: Chunk, result: Any) -> bool:
@@ -183,7 +186,7 @@ class BorderCheck:
         with self._or_stop():
             waiting[:0] = [Border(i, borders.across(i), self._put(x)) for i, x in on_host]
             if waiting:
-                with self._extra_calls(keeper, waiting[-1]) as state:
+                with self._extra_calls(keeper, *waiting) as state:
                     self._probes = Probes(
                         trials, borders, self._examiner, state, waiting, shelves.axes
                     )

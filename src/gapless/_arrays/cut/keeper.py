@@ -16,6 +16,8 @@ from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
 
+Call = Callable[[], object]
+
 _ONLY_DRAW_BARS = ("rich.", "tqdm.")
 
 
@@ -65,11 +67,14 @@ class Keeper:
 
     @contextlib.contextmanager
     def extra_calls(
-        self, at: contextlib.AbstractContextManager[Current], replay: Callable[[], object]
+        self,
+        at: contextlib.AbstractContextManager[Current],
+        replay: Call,
+        repeat: Call | None = None,
     ) -> Iterator[Snapshot]:
         """Do as `undoing` does, with `fn` at this place, for which it must not ask."""
         # The next chunk waits for this, and a look takes a fifth of a glance's time.
-        undoing = self.quiet() if self.state.only_computes else self.undoing(replay)
+        undoing = self.quiet() if self.state.only_computes else self.undoing(replay, repeat)
         with at as current, undoing:
             yield self.state
         if current._asked:
@@ -80,10 +85,11 @@ class Keeper:
         return muted() if self.state.speaks else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def undoing(self, replay: Callable[[], object] | None = None) -> Iterator[Snapshot]:
+    def undoing(self, replay: Call | None = None, repeat: Call | None = None) -> Iterator[Snapshot]:
         """For extra calls, directly after a look. Any change but a cache's ends the check.
 
         `replay` repeats the last real call, which gives back what could not be restored.
+        `repeat` makes the extra calls again, which tells their changes from another thread's.
         """
         before, times = self.state, self.others_times()
         before.overlook_random()
@@ -94,8 +100,10 @@ class Keeper:
                 later = before.again()
                 change = Change.CHANGED if later.unknown else before.change_to(later)
                 if change:
+                    ours = None if times == self.others_times() else _changed_by(repeat, later)
+                    later = later.again()
                     # guard: extra-calls-are-undone
-                    before.restore(later, self._own(later, alone=times == self.others_times()))
+                    before.restore(later, self._own(later, ours))
                 self.state = before.again() if change else later
                 if change and replay and before.change_to(self.state) > Change.GROWN:
                     # guard: filters-state-is-put-back
@@ -114,13 +122,13 @@ class Keeper:
             if thread is not this and not (isinstance(thread, WorkerThread) and thread.made > since)
         ]
 
-    def _own(self, later: Snapshot, alone: bool) -> set[Place]:
-        """Return the places whose changes can only be `fn`'s."""
+    def _own(self, later: Snapshot, ours: set[int] | None) -> set[Place]:
+        """Return the places whose changes are `fn`'s. Beside other threads, that is only `ours`."""
         theirs, rebound = self._reach(), self.state.rebound() | later.rebound()
         # guard: callbacks-changes-are-not-undone
         filled = self.state.fillable() - self.state.shared_with(theirs)
         # guard: other-threads-changes-are-not-undone
-        return {*(rebound - theirs.uses(rebound)), *(filled if alone else ())}
+        return {*(rebound - theirs.uses(rebound)), *(filled if ours is None else filled & ours)}
 
     def _reach(self) -> Snapshot:
         code, out, _ = self._rivals
@@ -142,6 +150,15 @@ def undone(state: Snapshot) -> Iterator[Snapshot]:
             # guard: early-calls-are-undone
             state.restore(later, own)
             raise NoTrial
+
+
+def _changed_by(call: Call | None, state: Snapshot) -> set[int]:
+    if call is None:
+        return set()
+    with contextlib.suppress(Exception):
+        # guard: change-that-repeats-is-fns
+        call()
+    return state.changed_in(state.again())
 
 
 def _cpu_time(thread: threading.Thread) -> object:
