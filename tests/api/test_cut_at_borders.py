@@ -113,20 +113,23 @@ EVENTS = {
 def test_one_event_that_a_cut_loses_is_found(device, name):
     verb, fn, options = EVENTS[name]
     x = with_spike(9 * STEP)
-    x[[300, 1500]] = 50
+    x[[300, 1500]] = 50 if verb is gl.map or "combine" not in options else 0
     with pytest.raises(gl.CutError, match=f"around the cut at {9 * STEP}"):
         run(fn, x, verb=verb, step=STEP, device=device, **options)
 
 
-def spread(x):
-    return x.max() - x.min()
+def largest_step(x):
+    return abs(x[1:] - x[:-1]).max()
 
 
-def test_a_range_is_not_the_largest_of_ranges(device):
-    for seed in range(6):
-        x = noise(LENGTH, seed) ** 8 - noise(LENGTH, seed + 9) ** 8
-        with pytest.raises(gl.CutError):
-            run(spread, x, verb=gl.reduce, combine=np.maximum, step=STEP, device=device)
+def test_a_maximum_is_refused_only_if_a_cut_hides_the_very_largest(device):
+    x = noise(LENGTH)
+    x[9 * STEP :] += 50
+    options = {"verb": gl.reduce, "combine": np.maximum, "step": STEP, "device": device}
+    with pytest.raises(gl.CutError, match=f"around the cut at {9 * STEP}"):
+        run(largest_step, x, **options)
+    x[30 * STEP + 100 :] += 80
+    assert run(largest_step, x, **options) == largest_step(x)
 
 
 class Sliceable:

@@ -78,7 +78,7 @@ class Supervisor:
             if self._borders is not None:
                 # A cluster's task counts once it has ended. Here each chunk that is written does.
                 # guard: resumed-run-looks-back
-                self._borders.begin(run, MOST_UNJUDGED if self._is_local else 0)
+                self._borders.begin(run, MOST_UNJUDGED if self._is_local else 0, sink)
             followed = cast(Sink, _Followed(sink, check.proceed))
             return call.run(run, followed, watched, check, self._look_early)
         except BaseException as error:

@@ -7,6 +7,7 @@ than the last, and is taken only if that saw a difference:
 2. A border is compared with its own two sides. Counts and selections begin here.
 3. If those differ, it is tried in a chunk of the usual shape, which excuses a period or rounding.
    If they do not, the real results have felt rows further off, and their chunk is read again.
+   So is a chunk across the cut for a maximum, which is wrong only if that outdoes it.
 """
 
 import contextlib
@@ -21,12 +22,13 @@ from gapless._arrays.cut.keeper import Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.shelves import MOST_ON_A_SHELF, Shelves
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
-from gapless._arrays.fold import Combine
+from gapless._arrays.fold import Combine, Fold
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
 from gapless._core.current import running
 from gapless._core.errors import DeviceError
 from gapless._core.sizes import KIB
+from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
 _MOST_WAITING = 48
@@ -66,18 +68,22 @@ class BorderCheck:
         self._trials, self._borders, self._examiner = trials, borders, examiner
         self._combine, self._rereading, self.number = combine, rereading, borders.number
         self._selects = combine is not None and combine.selects
-        self.active, self._has_begun = rereading is not None or not self._selects, False
+        self.active, self._has_begun = True, False
         self._index = self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding = False
+        self._fold: Fold | None = None
         self._probes: Probes | None = None
         self._shelves = Shelves(trials, borders)
         self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
 
-    def begin(self, run: range, back: int) -> None:
+    def begin(self, run: range, back: int, sink: Sink) -> None:
         """Prepare for a run. It has the cut in front of it to check, and `back` before that."""
         self._last_index, borders = run.stop - 1, self._borders
+        self._fold = sink if isinstance(sink, Fold) else None
+        if self._selects and not (self._fold and self._rereading):
+            self.stop()
         if self.active and self._rereading is not None:
             earlier = filter(borders.position, range(max(0, run.start - back), run.start + 1))
             with self._or_stop():
@@ -209,7 +215,8 @@ class BorderCheck:
                     if self._has_patience and (found := self._examine(keeper, border, doubt)):
                         return found
                 self._doubts += 1
-            while self._suspects and rereading and (ended or rereading.at_any_time):
+            is_time = ended or (rereading and rereading.at_any_time and not self._selects)
+            while self._suspects and rereading and is_time:
                 if found := self._examine_real_rows(keeper, self._suspects.pop(), rereading.read):
                     return found
         if not (self._has_patience or self._suspects):
@@ -256,8 +263,9 @@ class BorderCheck:
             return sampled(borders.from_row(border, borders.position(border.item) - place))
 
         with self._extra_calls(keeper, border) as state:
-            if self._selects:
+            if self._selects and self._fold:
                 sample, seen, fault = self._in_two(border, state)
+                seen = seen._replace(total=trials.keep(self._fold.total))
                 stays = fault and examiner.stays(staged, borders, seen, state)
                 return Offence(sample, fault, self._around(border)) if fault and stays else None
             for chunk in borders.leading_to(border):

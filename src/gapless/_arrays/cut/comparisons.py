@@ -53,6 +53,8 @@ class Seen(NamedTuple):
     sides: list[Array]
     inputs: list[Array]
     width: int
+    total: Result | None = None
+    """Of the whole run, if it is a maximum or the like. The chunk then has real rows."""
 
 
 class Glance(NamedTuple):

@@ -21,7 +21,6 @@ from gapless._arrays.cut.comparisons import (
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
-from gapless._arrays.cut.windows import Window
 from gapless._arrays.fold import Combine
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
@@ -95,23 +94,16 @@ class Folded(Comparison):
         return whole, combined
 
     def _shows_again(self, place: int, seen: Seen) -> bool:
-        if self._selects:
-            return self._differs_in_any_shape(place) or self._compare(place).fault is not None
+        if seen.total is not None:
+            # guard: maximum-is-wrong-only-if-it-is-outdone
+            leaves = self._totals((seen.total, seen.total, self._sample.result))
+            return any(
+                _rounding_marks(one, self._inputs, self._span.length).any() for one in leaves
+            )
         here = map(agreement.distance, *self._trials.download(list(self.in_parts([place]))))
         there = map(agreement.distance, seen.whole, seen.sides)
         # guard: border-must-lose-as-many-in-a-chunk
         return not any(agreement.unequal(a, b).any() for a, b in zip(here, there, strict=True))
-
-    def _differs_in_any_shape(self, place: int) -> bool:
-        """Filled up with its own last or first row, a part keeps its maximum, and its kernels."""
-        span = self._span
-
-        def differs(window: Callable[[int, int], Window]) -> bool:
-            parts = self._on(window(0, place)), self._on(window(place, span.length))
-            leaves = self._totals((self._sample.result, *parts))
-            return any(_rounding_marks(one, self._inputs, span.length).any() for one in leaves)
-
-        return differs(span.window) and differs(span.masked)
 
     def _miscount(self, results: Results) -> Fault | None:
         total = self._trials.combine(*results[1:])

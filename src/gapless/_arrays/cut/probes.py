@@ -104,7 +104,7 @@ def difference(whole: list[Array], sides: list[Array], inputs: list[Array]) -> F
 
 def is_another_kernels(seen: Seen, axes: list[int]) -> bool:
     """Tell whether a border differs from its sides only slightly, and at both its far ends too."""
-    whole, sides, inputs, _ = seen
+    whole, sides, inputs = seen[:3]
     if not axes or not all(map(symptoms.are_close, whole, sides)):
         return False
     for a, b, axis in zip(whole, sides, axes, strict=True):
