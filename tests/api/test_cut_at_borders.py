@@ -319,6 +319,14 @@ def test_nor_does_it_draw_a_number_for_one(after):
     assert np.random.rand() == np.random.RandomState(0).rand()
 
 
+def test_an_fn_that_might_draw_but_does_not_is_checked():
+    def fn(x):
+        return despiked(x) + (np.random.rand() if np.isnan(x).any() else 0)
+
+    with pytest.raises(gl.CutError, match="around the cut"):
+        run(fn, with_spike(9 * STEP), step=STEP, device="cpu")
+
+
 def test_a_dropout_beside_a_cut_is_no_fault_of_a_maximum_and_gives_no_warning(recwarn):
     x, filters = noise(LENGTH), list(warnings.filters)
     x[9 * STEP - 300 : 9 * STEP] = np.nan

@@ -181,8 +181,12 @@ def test_a_function_that_notes_gaps_finds_none_that_the_data_lacks(where, verb, 
             warnings.warn("samples are missing", stacklevel=1)
         return t if verb is gl.map else len(t)
 
-    for fn in (noting, warning):
-        y = run(fn, stamps, verb=verb, step=4096, device=where)
+    def reading(t):
+        return t - len(gaps)
+
+    # What a callback reaches cannot be put back.
+    for fn, options in ((noting, {}), (noting, {"before": reading}), (warning, {})):
+        y = run(fn, stamps, verb=verb, step=4096, device=where, **options)
         np.testing.assert_equal(y, stamps if verb is gl.map else len(stamps))
     assert not gaps
     assert not [one for one in recwarn if "samples" in str(one.message)]

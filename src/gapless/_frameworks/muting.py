@@ -55,6 +55,8 @@ def muted() -> Iterator[None]:
 class _FromThread:
     """Takes the place of a pattern in a filter of warnings, and matches all of one thread's."""
 
+    pattern = "(?!)"  # for code that hands the filters on to other processes
+
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
 

@@ -130,18 +130,24 @@ class Comparison(abc.ABC):
 
         return glance._replace(read=read)
 
+    @property
+    def _may_narrow(self) -> bool:
+        return self._variety >= VALUES_AT_CUTS and self._span.length >= TINY
+
     def _narrows(self, inputs: list[Array]) -> bool:
         """Values that rise and fall together agree at a cut by luck as often as one does."""
-        if self._variety < VALUES_AT_CUTS or self._span.length < TINY:
+        if not self._may_narrow:
             return False
         variety = sum(symptoms.courses(array, self._axis) for array in inputs)
-        if 2 * variety <= VALUES_AT_CUTS:
-            self._variety = variety
-        return self._variety == variety
+        if 2 * variety > VALUES_AT_CUTS:
+            return False
+        self._variety = variety
+        return True
 
     def examine(self) -> Finding:
         """Return a fault only if there is one wherever `fn` lets it be cut."""
-        self._narrows(self._trials.download(self._inputs_near(self._span.length // 2)))
+        if self._may_narrow:
+            self._narrows(self._trials.download(self._inputs_near(self._span.length // 2)))
         faults = []
         for finding in self._findings():
             # guard: period-that-divides-the-chunk-is-no-fault
