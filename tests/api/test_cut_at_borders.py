@@ -11,13 +11,21 @@ from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, no
 from support import PATIENCE
 
 import gapless as gl
+from gapless._arrays.cut import keeper
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Borders
-from gapless._arrays.cut.keeper import Keeper
+from gapless._native import Sim
 
 STEP, CHUNKS = 2048, 40
 LENGTH = STEP * CHUNKS
 CUTS = [1, 16, 17, 33, CHUNKS - 1]
+
+
+@pytest.fixture(autouse=True)
+def _alone(monkeypatch):
+    """Threads that other tests have left behind count as asleep."""
+    earlier, cpu_time = set(threading.enumerate()), keeper._cpu_time
+    monkeypatch.setattr(keeper, "_cpu_time", lambda one: 0 if one in earlier else cpu_time(one))
 
 
 def with_spike(row, shape=(LENGTH,)):
@@ -293,7 +301,7 @@ def test_a_thread_that_wakes_during_an_extra_call_changes_neither_outcome(writer
     # What is kept in a library is out of the check's sight.
     wake = lambda: (has_woken.append(0), asked.set(), answered.wait(PATIENCE))  # noqa: E731
     monkeypatch.setattr(np, "wake", wake, raising=False)
-    monkeypatch.setattr(Keeper, "can_undo", lambda _: True)  # it may still be falling asleep
+    monkeypatch.setattr(keeper.Keeper, "can_undo", lambda _: True)  # it may still be falling asleep
 
     def noting(t):
         if (np.diff(t) > 1).any():
@@ -317,6 +325,16 @@ def test_nor_does_it_draw_a_number_for_one(after):
     np.random.seed(0)
     run(filling, np.arange(LENGTH), step=STEP, after=after, device="cpu")
     assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+@pytest.mark.parametrize("table", [1 << 20, 5 << 20])
+def test_borders_that_wait_stay_within_the_memory(table):
+    x, weights = noise((4 * LENGTH,)), np.ones(table, "u1")
+    Sim.set_memory(16 << 30)
+    before = Sim.census()["used"]
+    y = run(lambda x: x * weights[0], x, step=STEP, depth=50, device="sim")
+    np.testing.assert_equal(y, x)
+    assert Sim.census()["peak"] - before <= memory_for(x, STEP)
 
 
 def test_an_fn_that_might_draw_but_does_not_is_checked():

@@ -160,6 +160,7 @@ def test_a_disk_that_fills_while_the_result_joins_the_file_spares_the_file(scan)
             gl.map(lambda x: x, np.ones(20_000), out=f"{sys.argv[1]}::y", device="cpu")
         except OSError as error:
             print(error.strerror)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))  # for coverage's own file
     """
     before = scan.read_bytes()
     assert "File too large" in run_quietly(program, scan)

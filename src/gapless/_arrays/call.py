@@ -35,6 +35,8 @@ from gapless._graphs.wrapper import graphed
 class Checking(Protocol):
     @property
     def active(self) -> bool: ...
+    @property
+    def nbytes(self) -> int: ...
     def is_due_within(self, count: int) -> bool: ...
     def proceed(self) -> None: ...
     def catch_up(self) -> None: ...
@@ -235,6 +237,8 @@ class ChunkedCall:
                         with self.link.scope():
                             check.catch_up()
                     sharing = check.is_due_within(ahead)
+                    # guard: borders-share-the-memory
+                    line.intake.credits.set_aside(check.nbytes)
                     line.intake.credits.weigh(max(expected, item.nbytes) * (1 + sharing))
             if check is not None:
                 with self.link.scope():

@@ -155,7 +155,7 @@ class Supervisor:
         if not call.overwritten and call.settings.before is None:
             stable = all(operand.stable for operand in call.inputs)
             rereading = Rereading(functools.partial(_read, call), stable)
-        return BorderCheck(trials, borders, examiner, combine, rereading)
+        return BorderCheck(trials, borders, examiner, combine, rereading, call.settings.memory or 0)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]

@@ -32,7 +32,7 @@ class Credits:
         self._elastic = settings.elastic and not settings.drops
         self._chunked = settings.expected > 0
         self._bursts = self._elastic and not lends and settings.after is None
-        self._waits = 0
+        self._waits = self._aside = 0
         self._window_start = time.perf_counter()
         self._adjust()
 
@@ -43,6 +43,11 @@ class Credits:
     def weigh(self, nbytes: int) -> None:
         """Note an item that takes more device memory than any before."""
         self.heaviest = nbytes
+        self._adjust()
+
+    def set_aside(self, nbytes: int) -> None:
+        """Note device memory that is taken by something other than items."""
+        self._aside = nbytes
         self._adjust()
 
     def note_waiting_launch(self) -> None:
@@ -66,7 +71,7 @@ class Credits:
             limit = max(limit, min(DEEPEST, _BYTES_IN_FLIGHT // self.heaviest))
         if self._memory is not None and self.heaviest:
             # One item's worth is kept for `fn`'s own result, which lives until it is copied.
-            limit = max(1, min(limit, self._memory // self.heaviest - 1))
+            limit = max(1, min(limit, (self._memory - self._aside) // self.heaviest - 1))
         self.limit, self.burst = limit, min(self.burst, limit // 2)
         # An upload waits for the kernels that were queued when its block was allocated. Holding
         # back the last credits makes those the kernels of two items earlier, not of the last one.

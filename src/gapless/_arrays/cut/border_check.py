@@ -31,7 +31,8 @@ from gapless._core.sizes import KIB
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
-_MOST_WAITING = 48
+_MOST_SHELVES = 3
+_MOST_WAITING = _MOST_SHELVES * MOST_ON_A_SHELF
 MOST_UNJUDGED = 2 * (_MOST_WAITING + MOST_ON_A_SHELF)
 """So many cuts may lie between the last verdict and the last chunk that is written."""
 _STATE_FOR_A_BORDER = 128 * KIB  # to look at so much takes a tenth of a chunk's time
@@ -63,7 +64,7 @@ class BorderCheck:
 
     def __init__(
         self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
-        rereading: Rereading | None,
+        rereading: Rereading | None, memory: int,
     ) -> None:  # fmt: skip
         self._trials, self._borders, self._examiner = trials, borders, examiner
         self._combine, self._rereading, self.number = combine, rereading, borders.number
@@ -71,10 +72,10 @@ class BorderCheck:
         self.active, self._has_begun = True, False
         self._index = self._last_index = -1
         self._doubts = self._tried = 0
-        self._meets_rounding = False
+        self._meets_rounding, self._most_full = False, 1
         self._fold: Fold | None = None
         self._probes: Probes | None = None
-        self._shelves = Shelves(trials, borders)
+        self._shelves = Shelves(trials, borders, memory)
         self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
 
@@ -109,6 +110,11 @@ class BorderCheck:
         return result
 
     @property
+    def nbytes(self) -> int:
+        """For the open shelf, those that wait, as many that are judged, and their calls."""
+        return self._shelves.nbytes * (1 + 3 * self._most_full)
+
+    @property
     def has_work(self) -> bool:
         """Whether `proceed` has anything to do before the run has ended."""
         arrived = self._probes is not None and self._probes.have_arrived
@@ -137,7 +143,7 @@ class BorderCheck:
         if self._probes is not None:
             self._probes.cancel()
         self.active, self._probes, self._suspects, self._on_host = False, None, [], []
-        self._shelves = Shelves(self._trials, self._borders)
+        self._shelves = Shelves(self._trials, self._borders, 0)
 
     @contextlib.contextmanager
     def _or_stop(self) -> Iterator[None]:
@@ -182,7 +188,9 @@ class BorderCheck:
         least = 1 if state.only_computes else 1 + state.cost // _STATE_FOR_A_BORDER
         if state.compiled or least > _MOST_WAITING:
             self.stop()
-        return sum(border.cuts for border in self._shelves.full) >= least
+        full = self._shelves.full
+        self._most_full = max(self._most_full, len(full))
+        return len(full) >= _MOST_SHELVES or sum(border.cuts for border in full) >= least
 
     def _start(self, keeper: Keeper, last: bool) -> None:
         trials, borders, shelves = self._trials, self._borders, self._shelves

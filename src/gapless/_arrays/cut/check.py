@@ -100,6 +100,11 @@ class CutCheck:
         assert self._kept is not None
         return self._kept
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that it needs while it keeps no chunk."""
+        return self._borders.nbytes if self._borders else 0
+
     def is_due_within(self, count: int) -> bool:
         """Tell whether it will keep a copy of any of so many chunks after the last."""
         rests = self._passed and self._last is None
@@ -330,11 +335,12 @@ class CutCheck:
         self._examine(sample, self._cuts)
         self._last, passed = sample, not any(self._unproven.values())
         # A second opinion is not worth the risk of undoing another thread's change.
-        wanted = not passed or not self._keeper.others_times()
+        is_pure = self._keeper.state.only_computes
+        wanted = is_pure or not passed or not self._keeper.others_times()
         if wanted and self._ahead and (found := self._ahead(passed)):
             self._require_no_new_state(sample)
             # guard: look-ahead-is-undone
-            with undone(self._keeper.state):
+            with contextlib.nullcontext() if is_pure else undone(self._keeper.state):
                 self._try_early(sample, *found)
         self._due = 0
         if passed or not any(self._unproven.values()):

@@ -12,6 +12,7 @@ from gapless._core import nests
 
 # Borders without a result for each position take a call each.
 MOST_ON_A_SHELF, _WITHOUT_RESULTS = 16, 8
+_SHARES = 32  # of `memory`, for the results on a shelf. Its inputs are half a chunk at most.
 
 
 class _Boards:
@@ -21,6 +22,7 @@ class _Boards:
         self._trials, self._axes = trials, axes
         pairs = list(zip(like, axes, strict=True))
         self._blocks = [trials.empty_like(x, resized(x.shape, [ax], [length])) for x, ax in pairs]
+        self.nbytes = sum(block.nbytes for block in self._blocks)
         self._leading = [(slice(None),) * (axis % len(x.shape)) for x, axis in pairs]
 
     def put(self, at: int, blocks: list[Any], start: int, stop: int) -> None:
@@ -49,13 +51,15 @@ class _Shelf:
 class Shelves:
     """`axes` are those along which the leaves of a result are joined. Only `map` has any."""
 
-    def __init__(self, trials: Trials, borders: Borders) -> None:
-        self._trials, self._borders = trials, borders
+    def __init__(self, trials: Trials, borders: Borders, memory: int) -> None:
+        self._trials, self._borders, self._memory = trials, borders, memory
         self.axes: list[int] = []
         self.full: list[Border] = []
         self._open: _Shelf | None = None  # it has the last chunk's end
         self._joined: _Shelf | None = None  # it has the last chunk's beginning
         self._is_aligned = True
+        self.nbytes = 0
+        """Of one shelf."""
         self._tail: tuple[_Boards, int, int]  # where the last chunk's end lies
 
     def put_inputs(self, index: int, extent: Extent, arrays: Any) -> None:
@@ -93,8 +97,14 @@ class Shelves:
             joined.results_length += rows + stop - kept.start
         if shelf is not joined:
             self._shelve(joined)
+            each = sum(block.nbytes for block in blocks) * borders.length // extent.length
+            if each * _SHARES > 2 * self._memory:
+                raise MemoryError
+            # guard: large-results-get-short-shelves
+            shelf.room = max(1, min(shelf.room, self._memory // _SHARES // max(1, each)))
             if self._is_aligned:
                 shelf.results = _Boards(self._trials, blocks, self.axes, shelf.room * 2 * rows)
+            self.nbytes = shelf.inputs.nbytes + shelf.room * each
         if shelf.results:
             shelf.results.put(shelf.results_length, blocks, max(0, kept.stop - rows), kept.stop)
 
