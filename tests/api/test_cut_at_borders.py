@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from api.test_cut import memory_for, run
 from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, noise
 from support import PATIENCE
@@ -339,7 +340,7 @@ def test_borders_that_wait_stay_within_the_memory(table):
 
 def test_an_fn_that_might_draw_but_does_not_is_checked():
     def fn(x):
-        return despiked(x) + (np.random.rand() if np.isnan(x).any() else 0)
+        return despiked(x) + (float(torch.rand(())) if np.isnan(x).any() else 0)
 
     with pytest.raises(gl.CutError, match="around the cut"):
         run(fn, with_spike(9 * STEP), step=STEP, device="cpu")
