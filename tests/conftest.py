@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,17 @@ def device(request):
 def card(request):
     """A device behind the driver table."""
     return request.param
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Hides the threads that earlier tests have left behind from the check of the cut."""
+    earlier = set(threading.enumerate())
+    visible = types.SimpleNamespace(
+        current_thread=threading.current_thread,
+        enumerate=lambda: [thread for thread in threading.enumerate() if thread not in earlier],
+    )
+    monkeypatch.setattr("gapless._arrays.cut.keeper.threading", visible)
 
 
 @pytest.fixture

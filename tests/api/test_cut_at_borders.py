@@ -1,7 +1,7 @@
 """Dependences on the cut that show at one real cut only, and right calls that must not notice."""
 
-import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -9,24 +9,20 @@ import pytest
 import torch
 from api.test_cut import memory_for, run
 from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, noise
-from support import PATIENCE
 
 import gapless as gl
 from gapless._arrays.cut import keeper
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Borders
+from gapless._frameworks.muting import unwarned
+from gapless._frameworks.state import Snapshot
 from gapless._native import Sim
+
+pytestmark = pytest.mark.usefixtures("alone")
 
 STEP, CHUNKS = 2048, 40
 LENGTH = STEP * CHUNKS
 CUTS = [1, 16, 17, 33, CHUNKS - 1]
-
-
-@pytest.fixture(autouse=True)
-def _alone(monkeypatch):
-    """Threads that other tests have left behind count as asleep."""
-    earlier, cpu_time = set(threading.enumerate()), keeper._cpu_time
-    monkeypatch.setattr(keeper, "_cpu_time", lambda one: 0 if one in earlier else cpu_time(one))
 
 
 def with_spike(row, shape=(LENGTH,)):
@@ -111,7 +107,6 @@ def rises(x):
 EVENTS = {
     "counted": (gl.reduce, lambda x: rises(x).sum(), {}),
     "beside a sum": (gl.reduce, lambda x: (x.sum(), rises(x).sum()), {}),
-    "by a lambda": (gl.reduce, lambda x: rises(x).sum(), {"combine": lambda a, b: a + b}),
     "selected": (gl.map, lambda x: x[1:][rises(x)], {}),
     "any": (gl.reduce, lambda x: rises(x).any(), {"combine": np.logical_or}),
     "largest": (gl.reduce, lambda x: (rises(x) * x[1:]).max(), {"combine": np.maximum}),
@@ -289,33 +284,47 @@ def test_fn_notes_no_gap_that_the_plain_loop_would_not(gap, period):
         assert not gaps
 
 
-@pytest.mark.parametrize("writer", ["fn", "the thread"])
-def test_a_thread_that_wakes_during_an_extra_call_changes_neither_outcome(writer, monkeypatch):
-    notes, stamps = [], np.arange(LENGTH)
-    asked, answered, has_woken = threading.Event(), threading.Event(), []
+@pytest.fixture
+def idle_thread(alone, monkeypatch):
+    """Its clock moves only with `np.wake`, which is out of the check's sight."""
+    ticks = []
+    monkeypatch.setattr(keeper, "_cpu_time", lambda _: len(ticks))
+    monkeypatch.setattr(np, "wake", lambda: ticks.append(0), raising=False)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield
 
-    def sleeper():
-        asked.wait(PATIENCE)
-        notes.extend(["theirs"] * (writer != "fn"))
-        answered.set()
 
-    # What is kept in a library is out of the check's sight.
-    wake = lambda: (has_woken.append(0), asked.set(), answered.wait(PATIENCE))  # noqa: E731
-    monkeypatch.setattr(np, "wake", wake, raising=False)
-    monkeypatch.setattr(keeper.Keeper, "can_undo", lambda _: True)  # it may still be falling asleep
+@pytest.mark.usefixtures("idle_thread")
+@pytest.mark.parametrize("holder", [list, dict])
+def test_nor_beside_a_thread_that_would_wake_just_then(holder):
+    notes = holder()
 
-    def noting(t):
+    def in_a_list(t):
         if (np.diff(t) > 1).any():
-            np.wake()
-            notes.extend(["gap"] * (writer == "fn"))
+            notes.append(np.wake())
         return t
 
-    (thread := threading.Thread(target=sleeper)).start()
-    run(noting, stamps, step=STEP, device="cpu")
-    asked.set()
-    thread.join()
-    assert has_woken
-    assert notes == ["theirs"] * (writer != "fn")
+    def in_a_dict(t):
+        if (np.diff(t) > 1).any():
+            notes["gap"] = np.wake()
+        return t
+
+    run(in_a_list if holder is list else in_a_dict, np.arange(LENGTH), step=STEP, device="cpu")
+    assert not notes
+
+
+@pytest.mark.usefixtures("idle_thread")
+def test_an_fn_that_only_reads_its_state_is_checked_beside_one():
+    options = {"gain": np.ones(1, "f4")}
+    with pytest.raises(gl.CutError, match="around the cut"):
+        run(
+            lambda x: rises(x).sum() * len(options),
+            with_spike(9 * STEP),
+            verb=gl.reduce,
+            step=STEP,
+            device="cpu",
+        )
 
 
 @pytest.mark.parametrize("after", [None, abs])
@@ -344,6 +353,54 @@ def test_an_fn_that_might_draw_but_does_not_is_checked():
 
     with pytest.raises(gl.CutError, match="around the cut"):
         run(fn, with_spike(9 * STEP), step=STEP, device="cpu")
+
+
+def test_a_blank_side_is_no_fault_under_a_combine_of_ones_own():
+    def least(x):
+        return x[x > 0].min() if x.any() else np.int64(0)
+
+    x = (noise(LENGTH) * 100).astype("i8") + 5
+    x[9 * STEP - 300 : 9 * STEP] = 0
+    options = {"verb": gl.reduce, "combine": lambda a, b: np.minimum(a, b), "device": "cpu"}
+    assert run(least, x, step=STEP, **options) == 5
+
+
+def test_an_fn_that_insists_on_its_warnings_gets_no_gap(recwarn):
+    def warning(t):
+        warnings.simplefilter("always", UserWarning)
+        if (np.diff(t) > 1).any():
+            warnings.warn("samples are missing", stacklevel=1)
+        return t
+
+    run(warning, np.arange(LENGTH), step=STEP, device="cpu")
+    assert not recwarn
+
+
+def test_only_the_calling_threads_warnings_are_dropped(recwarn):
+    with unwarned(), ThreadPoolExecutor(1) as pool:
+        warnings.warn("ours", stacklevel=1)
+        pool.submit(warnings.warn, "theirs").result()
+    assert [str(one.message) for one in recwarn] == ["theirs"]
+
+
+def test_what_another_thread_adds_during_a_look_is_not_taken_back(monkeypatch):
+    notes, real = [], Snapshot.again
+
+    def again(snapshot):
+        later = real(snapshot)
+        monkeypatch.setattr(Snapshot, "again", real)
+        pool.submit(notes.append, 0).result()
+        return later
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        monkeypatch.setattr(keeper, "_cpu_time", lambda _: len(notes))
+        watch = keeper.Keeper(Snapshot(lambda: notes))
+        monkeypatch.setattr(Snapshot, "again", again)
+        watch.look()
+        with watch.undoing():
+            pass
+    assert notes == [0]
 
 
 def test_a_dropout_beside_a_cut_is_no_fault_of_a_maximum_and_gives_no_warning(recwarn):

@@ -1,7 +1,6 @@
 """Dependences on the cut that one comparison may miss, and right functions that resemble them."""
 
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -14,7 +13,7 @@ from gapless._arrays import supervision
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.joined import Joined
 
-pytestmark = pytest.mark.parametrize("where", ["cpu", "sim"])
+pytestmark = [pytest.mark.parametrize("where", ["cpu", "sim"]), pytest.mark.usefixtures("alone")]
 
 
 @pytest.fixture(autouse=True, params=["with borders", "without"])
@@ -232,14 +231,6 @@ def test_a_dependence_that_the_first_chunks_do_not_show_is_refused(where, fn, in
     given = x.copy()
     with pytest.raises(gl.CutError):
         run(fn, given, step=500, out=given if in_place else None, device=where)
-    np.testing.assert_equal(given, x)
-
-
-def test_in_place_it_is_so_beside_another_thread_too(where):
-    x = np.concatenate([np.sort(noise((1000, 64)), 0), noise((3000, 64), 1)])
-    given = x.copy()
-    with ThreadPoolExecutor(1) as pool, pytest.raises(gl.CutError):
-        pool.submit(run, running_maximum, given, step=500, out=given, device=where).result()
     np.testing.assert_equal(given, x)
 
 

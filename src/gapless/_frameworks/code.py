@@ -93,9 +93,11 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def names_in(code: CodeType) -> Names:
     found: tuple[set[str], ...] = (set(), set(), set(), set())
-    for instruction in dis.get_instructions(code) if code.co_names or code.co_freevars else ():
+    for instruction in dis.get_instructions(code):
         if instruction.opname in _ASSIGNMENTS:
             found[3].add(instruction.argval)
+        if instruction.opname in ("STORE_SUBSCR", "STORE_SLICE"):
+            found[1].add("__setitem__")
         if instruction.opcode in dis.hasname:
             operation = instruction.opname
             is_global = operation.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))

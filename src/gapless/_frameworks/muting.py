@@ -5,7 +5,7 @@ import contextlib
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # Python 3.11's `print` borrows `sys.stdout`, so another thread may still be using a retired one.
@@ -52,22 +52,19 @@ def muted() -> Iterator[None]:
             logging.setLogRecordFactory(make)
 
 
-class _FromThread:
-    """Takes the place of a pattern in a filter of warnings, and matches all of one thread's."""
+class _FromThread(threading.local):
+    """Takes the place of a pattern in a filter of warnings. One thread makes it match all."""
 
+    # Python code here would let a thread that walks the filters be overtaken, and skip one.
+    match: Callable[[str], object] = ().__contains__
     pattern = "(?!)"  # for code that hands the filters on to other processes
-
-    def __init__(self) -> None:
-        self.thread: int | None = threading.get_ident()
-
-    def match(self, _: str) -> bool:
-        return threading.get_ident() == self.thread
 
 
 @contextlib.contextmanager
 def unwarned() -> Iterator[None]:
     """`catch_warnings` would hide other threads' warnings too, and repeat those already shown."""
     ours = _FromThread()
+    ours.match = id
     filters: Any = warnings.filters
     entry = ("ignore", ours, Warning, None, 0)
     try:
@@ -75,6 +72,6 @@ def unwarned() -> Iterator[None]:
         filters.insert(0, entry)
         yield
     finally:
-        ours.thread = None  # a copy of the list may keep it
+        del ours.match  # a copy of the list may keep it
         with contextlib.suppress(ValueError):
             filters.remove(entry)

@@ -48,11 +48,6 @@ class Snapshot(Survey):
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
 
-    def changed_in(self, later: "Snapshot") -> set[int]:
-        """Return the holders that have changed."""
-        moved = {key for key in self._contents if self._has_moved(key, later)}
-        return moved | {key for key in self._entries if self._change_in(key, later)}
-
     def overlook_random(self) -> None:
         """Forget Python's generator unless it is within reach. Servers' threads draw from it."""
         # guard: random-counts-only-within-reach

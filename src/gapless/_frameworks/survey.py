@@ -52,6 +52,16 @@ _NO_CALLERS = (
 )  # fmt: skip
 # Their wrappers call more of the user's code than what they wrap, as `singledispatch` does.
 _GLUE = ("builtins", "contextlib", "functools", "operator")
+_FILLING = {
+    "__setitem__",
+    "append",
+    "appendleft",
+    "extend",
+    "insert",
+    "add",
+    "update",
+    "setdefault",
+}
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _NEVER_CALLED = (*_CONSTRUCTORS, "__repr__", "__str__")
 # Since Python 3.14 they are a function, which reaches all of its class, and a cache that fills.
@@ -82,6 +92,7 @@ class Survey:
         self._mutable, self._muted, self._theirs = False, muted, theirs
         self.attributes: set[str] = set()
         """All that the user's code names."""
+        self._called: set[str] = set()  # those, and the globals that it names
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
         self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
@@ -109,7 +120,17 @@ class Survey:
     def only_computes(self) -> bool:
         """Whether it has no state of its own, whatever data it gets."""
         own = self._contents.keys() - self._libraries.keys()
-        return not (self.unknown or self._mutable or own)
+        return not (self.unknown or self._mutable or own or self.insists_on_warning)
+
+    @property
+    def insists_on_warning(self) -> bool:
+        """Whether it may warn under a filter of its own, which nothing else can overrule."""
+        return "warn" in self._called and bool(self._called & {"simplefilter", "filterwarnings"})
+
+    @property
+    def may_fill(self) -> bool:
+        """Whether its code assigns to items, calls a method that adds some, or draws numbers."""
+        return self._draws or not _FILLING.isdisjoint(self._called)
 
     @property
     def cost(self) -> int:
@@ -259,6 +280,7 @@ class Survey:
             self._doubt(outward)
         self.speaks |= self._muted and "print" in names.globals
         self.attributes |= names.attributes
+        self._called |= names.attributes | names.globals
         self._indirect |= names.indirect
         self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
         self._mutable |= bool(names.assigned) or self._draws

@@ -157,7 +157,7 @@ class BorderCheck:
             self.stop()  # `fn` may take only some lengths
 
     @contextlib.contextmanager
-    def _extra_calls(self, keeper: Keeper, *borders: Border) -> Iterator[Snapshot]:
+    def _extra_calls(self, keeper: Keeper, border: Border) -> Iterator[Snapshot]:
         # guard: borders-need-an-fn-without-state
         if keeper.look():
             raise NoTrial
@@ -166,11 +166,8 @@ class BorderCheck:
         if not keeper.can_undo():
             raise _NotNow
         trials = self._trials
-        with keeper.extra_calls(
-            trials.at(borders[-1].item, borders[-1].chunk),
-            replay=lambda: trials.call(self._shelves.last_rows()),
-            repeat=lambda: [trials.call(border.inputs) for border in borders],
-        ) as state:
+        at = trials.at(border.item, border.chunk)
+        with keeper.extra_calls(at, lambda: trials.call(self._shelves.last_rows())) as state:
             yield state
 
     def _takes(self, chunk: Chunk, result: Any) -> bool:
@@ -178,7 +175,9 @@ class BorderCheck:
         self._has_begun, trials, found = True, self._trials, nests.leaves(result)
         if self._combine is not None:
             # What a cut does to a sum of floats is either common, or lost in the rounding.
-            return self._selects or any(trials.is_count(trials.block(leaf)) for leaf in found)
+            counts = any(trials.is_count(trials.block(leaf)) for leaf in found)
+            # guard: other-combines-get-no-borders
+            return self._selects or (counts and self._combine.adds)
         with contextlib.suppress(NoTrial):
             self._shelves.axes = self._examiner.axes(chunk, Result(result, found), self.number)
         return bool(self._shelves.axes)
@@ -200,7 +199,7 @@ class BorderCheck:
         with self._or_stop():
             waiting[:0] = [Border(i, borders.across(i), self._put(x)) for i, x in on_host]
             if waiting:
-                with self._extra_calls(keeper, *waiting) as state:
+                with self._extra_calls(keeper, waiting[-1]) as state:
                     self._probes = Probes(
                         trials, borders, self._examiner, state, waiting, shelves.axes
                     )

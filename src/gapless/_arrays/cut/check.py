@@ -335,12 +335,11 @@ class CutCheck:
         self._examine(sample, self._cuts)
         self._last, passed = sample, not any(self._unproven.values())
         # A second opinion is not worth the risk of undoing another thread's change.
-        is_pure = self._keeper.state.only_computes
-        wanted = is_pure or not passed or not self._keeper.others_times()
+        wanted = not passed or not self._keeper.others_times()
         if wanted and self._ahead and (found := self._ahead(passed)):
             self._require_no_new_state(sample)
             # guard: look-ahead-is-undone
-            with contextlib.nullcontext() if is_pure else undone(self._keeper.state):
+            with undone(self._keeper.state):
                 self._try_early(sample, *found)
         self._due = 0
         if passed or not any(self._unproven.values()):

@@ -39,10 +39,12 @@ class Keeper:
 
     def __init__(self, state: Snapshot, rivals: Rivals = NO_RIVALS) -> None:
         self.state, self._rivals = state, rivals
-        self._times = self.others_times()
+        # From before the state was taken, and from the last time that `can_undo` was asked.
+        self._times = self._times_asked = self.others_times()
 
     def look(self, first: bool = False) -> Change:
         """Return what has changed since the last look. `first` is until a call has been clean."""
+        self._times = self.others_times()
         before, self.state = self.state, self.state.again()
         if self.state.unknown:
             raise NoTrial
@@ -57,24 +59,25 @@ class Keeper:
         return bool(rebound and self._rivals.code and self._reach().uses(rebound))
 
     def can_undo(self) -> bool:
-        """Tell whether no change would have to stay, unless a thread wakes that has been asleep."""
-        state, before, self._times = self.state, self._times, self.others_times()
-        if state.only_computes or before != self._times:
+        """Tell whether no change by an extra call would have to stay."""
+        state, before, self._times_asked = self.state, self._times_asked, self.others_times()
+        if state.only_computes or state.insists_on_warning or before != self._times_asked:
             return state.only_computes
+        # A thread that wakes meanwhile could have made the change.
+        # guard: fn-that-fills-gets-no-borders-beside-a-thread
+        if before and state.may_fill:
+            return False
         theirs = self._reach()
         shared = state.fillable() & state.shared_with(theirs)
         return not (shared - state.unused_generators() or theirs.uses(state.rebound()))
 
     @contextlib.contextmanager
     def extra_calls(
-        self,
-        at: contextlib.AbstractContextManager[Current],
-        replay: Call,
-        repeat: Call | None = None,
+        self, at: contextlib.AbstractContextManager[Current], replay: Call
     ) -> Iterator[Snapshot]:
         """Do as `undoing` does, with `fn` at this place, for which it must not ask."""
         # The next chunk waits for this, and a look takes a fifth of a glance's time.
-        undoing = self.quiet() if self.state.only_computes else self.undoing(replay, repeat)
+        undoing = self.quiet() if self.state.only_computes else self.undoing(replay)
         with at as current, undoing:
             yield self.state
         if current._asked:
@@ -85,13 +88,12 @@ class Keeper:
         return muted() if self.state.speaks else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def undoing(self, replay: Call | None = None, repeat: Call | None = None) -> Iterator[Snapshot]:
+    def undoing(self, replay: Call | None = None) -> Iterator[Snapshot]:
         """For extra calls, directly after a look. Any change but a cache's ends the check.
 
         `replay` repeats the last real call, which gives back what could not be restored.
-        `repeat` makes the extra calls again, which tells their changes from another thread's.
         """
-        before, times = self.state, self.others_times()
+        before = self.state
         before.overlook_random()
         with self.quiet():
             try:
@@ -100,10 +102,9 @@ class Keeper:
                 later = before.again()
                 change = Change.CHANGED if later.unknown else before.change_to(later)
                 if change:
-                    ours = None if times == self.others_times() else _changed_by(repeat, later)
-                    later = later.again()
+                    alone = self._times == self.others_times()
                     # guard: extra-calls-are-undone
-                    before.restore(later, self._own(later, ours))
+                    before.restore(later, self._own(later, alone))
                 self.state = before.again() if change else later
                 if change and replay and before.change_to(self.state) > Change.GROWN:
                     # guard: filters-state-is-put-back
@@ -122,13 +123,14 @@ class Keeper:
             if thread is not this and not (isinstance(thread, WorkerThread) and thread.made > since)
         ]
 
-    def _own(self, later: Snapshot, ours: set[int] | None) -> set[Place]:
-        """Return the places whose changes are `fn`'s. Beside other threads, that is only `ours`."""
+    def _own(self, later: Snapshot, alone: bool) -> set[Place]:
+        """Return the places whose changes can only be `fn`'s."""
         theirs, rebound = self._reach(), self.state.rebound() | later.rebound()
         # guard: callbacks-changes-are-not-undone
         filled = self.state.fillable() - self.state.shared_with(theirs)
+        filled -= self.state.unused_generators() if self.others_times() else set()
         # guard: other-threads-changes-are-not-undone
-        return {*(rebound - theirs.uses(rebound)), *(filled if ours is None else filled & ours)}
+        return {*(rebound - theirs.uses(rebound)), *(filled if alone else ())}
 
     def _reach(self) -> Snapshot:
         code, out, _ = self._rivals
@@ -150,15 +152,6 @@ def undone(state: Snapshot) -> Iterator[Snapshot]:
             # guard: early-calls-are-undone
             state.restore(later, own)
             raise NoTrial
-
-
-def _changed_by(call: Call | None, state: Snapshot) -> set[int]:
-    if call is None:
-        return set()
-    with contextlib.suppress(Exception):
-        # guard: change-that-repeats-is-fns
-        call()
-    return state.changed_in(state.again())
 
 
 def _cpu_time(thread: threading.Thread) -> object:
