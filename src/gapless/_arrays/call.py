@@ -13,6 +13,7 @@ from gapless._arrays.geometry import Chunk, Plan, lengths_along
 from gapless._arrays.operands import Operand
 from gapless._arrays.options import MapOptions
 from gapless._arrays.progress import Progress
+from gapless._arrays.readers import ChunkReader
 from gapless._arrays.sink import JoiningSink
 from gapless._arrays.source import ChunkSource, appetite
 from gapless._arrays.tiles.grouping import Grouping, refuse_table
@@ -185,6 +186,11 @@ class ChunkedCall:
             bound = functools.partial(call_with, self.fn, self._upload())
             self._graphed = graphed(bound, self.link, True)
         return refuse_skip("fn", self._graphed(*chunks))
+
+    def read(self, chunk: Chunk) -> tuple[Any, ...]:
+        """Return a private copy of one chunk of each input, outside the line."""
+        readers = (ChunkReader(operand, chunk.plan, self.link.device) for operand in self.inputs)
+        return tuple(reader.read(chunk, private=True) for reader in readers)
 
     def reach(self) -> list[Any]:
         """Return what `apply` could change: `fn`, and the whole arguments as it gets them."""

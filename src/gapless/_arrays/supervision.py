@@ -20,7 +20,6 @@ from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan
-from gapless._arrays.readers import ChunkReader
 from gapless._arrays.tiles.sizing import TooHeavy
 from gapless._core.current import running
 from gapless._core.errors import is_out_of_memory
@@ -154,7 +153,7 @@ class Supervisor:
         rereading = None
         if not call.overwritten and call.settings.before is None:
             stable = all(operand.stable for operand in call.inputs)
-            rereading = Rereading(functools.partial(_read, call), stable)
+            rereading = Rereading(call.read, stable)
         return BorderCheck(trials, borders, examiner, combine, rereading, call.settings.memory or 0)
 
     def _find_rivals(self) -> Rivals:
@@ -233,16 +232,11 @@ def _later(plan: Plan, batch: int, folds: bool) -> list[int]:
     return [*itertools.takewhile(lambda index: 2 * index <= last, powers), last]
 
 
-def _read(call: ChunkedCall, chunk: Chunk) -> tuple[Any, ...]:
-    readers = (ChunkReader(operand, call.tiles, call.link.device) for operand in call.inputs)
-    return tuple(reader.read(chunk, private=True) for reader in readers)
-
-
 def _varied(call: ChunkedCall, far: bool) -> tuple[int, Chunk, Any] | None:
     plan: Plan = call.tiles
     for index in range(plan.count * 3 // 4, 0, -1) if far else range(1, plan.count):
         chunk = plan.chunk(index)
-        arrays = _read(call, chunk)
+        arrays = call.read(chunk)
         if any(agreement.changes_along(a, axis).any() for a in arrays for axis in plan.axes):
             return index, chunk, arrays
     return None

@@ -117,8 +117,11 @@ class BorderCheck:
     @property
     def has_work(self) -> bool:
         """Whether `proceed` has anything to do before the run has ended."""
-        arrived = self._probes is not None and self._probes.have_arrived
-        return arrived or bool(self._shelves.full) or self._index == self._last_index
+        return self._has_news or bool(self._shelves.full) or self._index == self._last_index
+
+    @property
+    def _has_news(self) -> bool:
+        return self._probes is not None and self._probes.have_arrived
 
     def proceed(
         self, keeper: Keeper, settle: Callable[[], object], prompt: bool, ended: bool
@@ -130,7 +133,7 @@ class BorderCheck:
         """
         last = ended or self._index == self._last_index
         due = self._is_due(keeper.state) or last
-        if not (due or (self._probes and self._probes.have_arrived)):
+        if not (due or self._has_news):
             return None
         settle()
         offence = self._judge(keeper, ended)
@@ -197,15 +200,12 @@ class BorderCheck:
             shelves.close()
         on_host, self._on_host, waiting, shelves.full = self._on_host, [], shelves.full, []
         with self._or_stop():
-            waiting[:0] = [Border(i, borders.across(i), self._put(x)) for i, x in on_host]
+            waiting[:0] = [Border(i, borders.across(i), trials.put(x)) for i, x in on_host]
             if waiting:
                 with self._extra_calls(keeper, waiting[-1]) as state:
                     self._probes = Probes(
                         trials, borders, self._examiner, state, waiting, shelves.axes
                     )
-
-    def _put(self, arrays: Any) -> list[Any]:
-        return self._trials.keep(self._trials.link.put(arrays)).leaves
 
     @property
     def _has_patience(self) -> bool:
@@ -263,7 +263,7 @@ class BorderCheck:
         borders, trials, examiner = self._borders, self._trials, self._examiner
 
         def sampled(chunk: Chunk) -> Sample:
-            inputs = self._put(read(chunk))
+            inputs = trials.put(read(chunk))
             return Sample(border.item, chunk, inputs, trials.call(inputs))
 
         def staged(place: int) -> Sample:

@@ -19,7 +19,6 @@ from gapless._arrays.cut.trials import NoTrial, Trials
 from gapless._arrays.cut.windows import Span
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan, index_along, lengths_along
-from gapless._arrays.readers import ChunkReader
 from gapless._core import nests
 from gapless._core.current import Current, running, working_on
 from gapless._core.errors import CutError, DeviceError
@@ -59,7 +58,7 @@ class CallbackCheck:
         with _harmless():
             if not call.link.decided:
                 with undone(self._initial), self._at(0, self._plan.chunk(0)):
-                    call.link.decide(Item(0, self._prepare(self._read(self._plan.chunk(0)))))
+                    call.link.decide(Item(0, self._prepare(self._call.read(self._plan.chunk(0)))))
             with call.link.scope(), undone(self._state()) as state:
                 self._check(state)
         return True
@@ -124,7 +123,7 @@ class CallbackCheck:
         )  # fmt: skip
         tries = 0
         for index in indexes:
-            arrays = self._read(chunk := plan.chunk(index))
+            arrays = self._call.read(chunk := plan.chunk(index))
             if not any(agreement.changes_along(a, x).any() for a in arrays for x in plan.axes):
                 continue
             self._fault_at, tries = index / plan.count, tries + 1
@@ -136,11 +135,6 @@ class CallbackCheck:
             if not check.active or tries == _MOST_TRIES:
                 break
         return not check.active
-
-    def _read(self, chunk: Chunk) -> tuple[Any, ...]:
-        device = self._call.link.device
-        readers = (ChunkReader(operand, chunk.plan, device) for operand in self._call.inputs)
-        return tuple(reader.read(chunk, private=True) for reader in readers)
 
     def _apply(self, arrays: tuple[Any, ...]) -> Any:
         link, lengths = self._call.link, lengths_along(arrays[0].shape, self._plan.axes)

@@ -346,7 +346,7 @@ class CutCheck:
             self._rest(sample)
 
     def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:
-        inputs = self._trials.keep(self._trials.link.put(self.subject.arguments(arrays))).leaves
+        inputs = self._trials.put(self.subject.arguments(arrays))
         sample = first._replace(item=index, chunk=self.subject.chunk(chunk), inputs=inputs)
         with self._trials.at(sample.item, sample.chunk) as current, self._keeper.quiet():
             sample = sample._replace(result=self._trials.call(inputs))

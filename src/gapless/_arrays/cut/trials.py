@@ -79,6 +79,10 @@ class Trials:
         copies = link.retain(Item(0, None, link=link), found)
         return self._result(value, [x.block if type(x) is DeviceLeaf else x for x in copies])
 
+    def put(self, arrays: Any) -> list[Any]:
+        """Upload host arrays, as a sample's inputs."""
+        return self.keep(self.link.put(arrays)).leaves
+
     def _result(self, value: Any, kept: list[Any]) -> Result:
         if not kept or any(self.link.layout_of(as_array(leaf)) is None for leaf in kept):
             raise NoTrial
@@ -105,9 +109,8 @@ class Trials:
 
     def block(self, leaf: Any) -> Any:
         """Return a real call's argument or result in a form that can be sliced, with no copy."""
-        if self.link.adapter.describe_contiguous(leaf) and not self.link.adapter.tracks_gradient(
-            leaf
-        ):
+        adapter = self.link.adapter
+        if adapter.describe_contiguous(leaf) and not adapter.tracks_gradient(leaf):
             return leaf
         host = leaves.host_array(as_array(leaf))
         return self.link.adopt(leaf) if host is None else host
