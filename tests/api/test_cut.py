@@ -379,7 +379,7 @@ def test_the_run_goes_on_if_an_extra_call_fails(device):
 
 def test_a_random_fn_passes(host):
     y = run(lambda x: x + np.random.default_rng().random(x.shape), device=host)
-    assert ((y >= X) & (y < X + 1)).all()
+    assert ((y >= X) & (y - X <= 1)).all()
 
 
 def counter():

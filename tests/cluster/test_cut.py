@@ -43,6 +43,12 @@ def test_so_is_each_cut_between_two_tasks(spread, cut):
         spread(lambda x: x + (np.diff(x, axis=0, prepend=x[:1]) > 9))
 
 
+def test_so_is_a_dependence_on_the_rows_of_other_tasks(spread):
+    np.save("x.npy", X / 100 + np.linspace(1, 0.3, len(X))[:, None])
+    with pytest.raises(gl.CutError, match="earlier ones"):
+        spread(lambda x: x < x.max() / 2)
+
+
 def test_combine_may_have_a_function_for_each_part_or_take_whole_results(spread, device):
     def fn(x):
         return x.min(), x.max()

@@ -82,6 +82,18 @@ def test_tf32_and_half_precision_are_not_refused(torch, monkeypatch):
             run(convolved, halo=1, using="torch")
 
 
+def test_nor_are_thresholds_behind_them(torch, cupy, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    w = torch.tensor(W).cuda()
+    drifting = np.tile(X[: 3 * STEP], (4, 1)) + np.linspace(0, 9, 12 * STEP, dtype="f4")[:, None]
+    for product in (lambda x: x @ w, lambda x: (x.bfloat16() @ w.bfloat16()).float()):
+        assert_unnoticed(lambda f=product: lambda x: f(x) > 0.3, drifting, using="torch")
+        assert_unnoticed(lambda f=product: lambda x: x[f(x)[:, 0] > 0.3], drifting, using="torch")
+        count = run(lambda x, f=product: (f(x) > 0.3).sum(), drifting, gl.reduce, using="torch")
+        assert count == pytest.approx((drifting @ W > 0.3).sum(), rel=0.01)
+    assert_unnoticed(lambda: lambda x: abs(cupy.fft.rfft(x, axis=1)) > 16, drifting)
+
+
 def test_seeded_generators_on_the_device_give_the_same_numbers(cupy, torch):
     def cupys_global():
         cupy.random.seed(0)

@@ -5,17 +5,19 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.border_check import MOST_UNJUDGED, BorderCheck, Rereading
-from gapless._arrays.cut.borders import Borders, width_for
+from gapless._arrays.cut.border_check import MOST_UNJUDGED, BorderCheck
+from gapless._arrays.cut.borders import Borders, are_affordable, picks_for, width_for
 from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
 from gapless._arrays.cut.check import Ahead, CutCheck
 from gapless._arrays.cut.examiner import Examiner
+from gapless._arrays.cut.gap_check import GapCheck, Rereading
 from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
+from gapless._arrays.cut.overview import Overview
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
@@ -44,7 +46,7 @@ class Supervisor:
         self._postponed: CallbackCheck | None = None
         self._call, self._combine, self._is_local = call, combine, is_local
         self._check: CutCheck | None = None
-        self._borders: BorderCheck | None = None
+        self._lasting: list[GapCheck] = []
         self._rivals = NO_RIVALS  # of the check, where there is one
         self._prepared: Snapshot | None = None  # from before the first call of `before`
         self._early: Snapshot | None = None  # from before the first call of `fn`
@@ -74,10 +76,8 @@ class Supervisor:
         try:
             if check is None or not check.active:
                 return call.run(run, sink, watched, meanwhile=self._look_early)
-            if self._borders is not None:
-                # A cluster's task counts once it has ended. Here each chunk that is written does.
-                # guard: resumed-run-looks-back
-                self._borders.begin(run, MOST_UNJUDGED if self._is_local else 0, sink)
+            for lasting in self._lasting:
+                lasting.begin(run, sink)
             followed = cast(Sink, _Followed(sink, check.proceed))
             return call.run(run, followed, watched, check, self._look_early)
         except BaseException as error:
@@ -120,7 +120,8 @@ class Supervisor:
             # A chunk of one unit cannot be cut again, and `fn` is never given a longer one.
             if (cut.auto or hidden) and cut.unit < cut.step < cut.length
         ]
-        self._check = self._borders = self._postponed = self._early = None
+        self._check = self._postponed = self._early = None
+        self._lasting = []
         self._rivals = self._find_rivals() if cuts else NO_RIVALS
         if cuts and any(self._callbacks):
             together = CallbackCheck(call, self._callbacks, cuts, combine)
@@ -129,32 +130,38 @@ class Supervisor:
         if cuts:
             merge = combine.merge if combine else None
             subject = Subject.of_batches(call, self._callbacks[1])
-            self._borders = self._border_check(subject, cuts)
+            self._lasting = list(self._gap_checks(subject, cuts))
             self._check = CutCheck(
                 Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
                 later=_later(plan, call.options.batch or 1, combine is not None),
-                rivals=self._rivals, borders=self._borders,
+                rivals=self._rivals, lasting=self._lasting,
             )  # fmt: skip
 
-    def _border_check(self, subject: Subject, cuts: list[int]) -> BorderCheck | None:
-        """Return the check of the real cuts along the axis on which chunks follow each other."""
+    def _gap_checks(self, subject: Subject, cuts: list[int]) -> Iterator[GapCheck]:
+        """Yield those that are affordable, for the axis along which chunks follow each other."""
         call, plan, combine = self._call, subject.plan, self._combine
         number = max(number for number, cut in enumerate(plan.cuts) if cut.count > 1)
         cut = plan.cuts[number]
         if number not in cuts or not cut.auto or cut.padded or call.plan is not call.tiles:
-            return None
-        width = width_for(plan, number, call.settings.facts["chunk_bytes"])
-        if width is None or subject.finish:
-            return None
+            return
+        if subject.finish:
+            return
+        row = max(1, call.settings.facts["chunk_bytes"] // (cut.low + cut.step + cut.high))
         trials = Trials(call.link, subject.apply, combine.merge if combine else None, sys.maxsize)
-        borders, examiner = Borders(trials, plan, number, width), Examiner(trials, subject, combine)
-        rereading = None
+        borders = Borders(trials, plan, number, width_for(cut, row))
+        common = trials, borders, Examiner(trials, subject, combine), combine
+        rereading, memory = None, call.settings.memory or 0
         if not call.overwritten and call.settings.before is None:
             stable = all(operand.stable for operand in call.inputs)
             rereading = Rereading(call.read, stable)
-        return BorderCheck(trials, borders, examiner, combine, rereading, call.settings.memory or 0)
+        if are_affordable(borders, row):
+            # A cluster's task counts once it has ended. Here each chunk that is written does.
+            # guard: resumed-run-looks-back
+            yield BorderCheck(*common, rereading, memory, MOST_UNJUDGED if self._is_local else 0)
+        if rereading and cut.count == plan.count and (picks := picks_for(borders, row)):
+            yield Overview(*common, rereading, memory, picks)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
@@ -185,8 +192,8 @@ class Supervisor:
         if state is not None and self._may_shrink:
             compute = functools.partial(self._noting_lack, compute, state)
         assert running.item is not None
-        if self._borders is not None and self._borders.active:
-            compute = functools.partial(self._borders.observe, compute)
+        for lasting in self._lasting:
+            compute = functools.partial(lasting.observe, compute) if lasting.active else compute
         if check is None or not check.wants(running.item._index):
             return compute(chunks)
         observe = functools.partial(check.observe, chunks=chunks, state=state)

@@ -11,22 +11,23 @@ than the last, and is taken only if that saw a difference:
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from gapless._arrays.cut import probes
 from gapless._arrays.cut.borders import Border, Borders
-from gapless._arrays.cut.comparisons import Fault, Seen
+from gapless._arrays.cut.comparisons import Fault, Seen, has_few_values
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.keeper import Keeper
+from gapless._arrays.cut.gap_check import GapCheck, Offence, Reader, Rereading, described
+from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.shelves import MOST_ON_A_SHELF, Shelves
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
+from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take
 from gapless._arrays.fold import Combine, Fold
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
 from gapless._core.current import running
-from gapless._core.errors import DeviceError
 from gapless._core.sizes import KIB
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
@@ -39,37 +40,16 @@ _STATE_FOR_A_BORDER = 128 * KIB  # to look at so much takes a tenth of a chunk's
 # After so many differences that prove harmless in step 2, or in step 3, the check gives up.
 _MOST_DOUBTS, _MOST_TRIALS = 16, 2
 
-Reader = Callable[[Chunk], Any]
 
-
-class Rereading(NamedTuple):
-    read: Reader
-    at_any_time: bool
-    """Else only while no line is running."""
-
-
-class Offence(NamedTuple):
-    sample: Sample
-    fault: Fault
-    rows: str
-    """Which were compared, in words."""
-
-
-class _NotNow(Exception):
-    """The borders at hand go unchecked."""
-
-
-class BorderCheck:
-    """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
+class BorderCheck(GapCheck):
+    """A run has the cut in front of it to check, and `back` more before that."""
 
     def __init__(
         self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
-        rereading: Rereading | None, memory: int,
+        rereading: Rereading | None, memory: int, back: int,
     ) -> None:  # fmt: skip
-        self._trials, self._borders, self._examiner = trials, borders, examiner
-        self._combine, self._rereading, self.number = combine, rereading, borders.number
-        self._selects = combine is not None and combine.selects
-        self.active, self._has_begun = True, False
+        super().__init__(trials, borders, examiner, combine)
+        self._rereading, self._back, self._has_begun = rereading, back, False
         self._index = self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding, self._most_full = False, 1
@@ -79,9 +59,8 @@ class BorderCheck:
         self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
 
-    def begin(self, run: range, back: int, sink: Sink) -> None:
-        """Prepare for a run. It has the cut in front of it to check, and `back` before that."""
-        self._last_index, borders = run.stop - 1, self._borders
+    def begin(self, run: range, sink: Sink) -> None:
+        self._last_index, borders, back = run.stop - 1, self._borders, self._back
         self._fold = sink if isinstance(sink, Fold) else None
         if self._selects and not (self._fold and self._rereading):
             self.stop()
@@ -92,7 +71,6 @@ class BorderCheck:
                 self._on_host = [(i, self._rereading.read(borders.across(i))) for i in earlier]
 
     def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
-        """Make the real call."""
         current = running.item
         assert current is not None
         chunk, self._index = current._place, current._index
@@ -116,21 +94,13 @@ class BorderCheck:
 
     @property
     def has_work(self) -> bool:
-        """Whether `proceed` has anything to do before the run has ended."""
         return self._has_news or bool(self._shelves.full) or self._index == self._last_index
 
     @property
     def _has_news(self) -> bool:
         return self._probes is not None and self._probes.have_arrived
 
-    def proceed(
-        self, keeper: Keeper, settle: Callable[[], object], prompt: bool, ended: bool
-    ) -> Offence | None:
-        """Judge what has arrived, and start what is due. `settle` comes before any extra call.
-
-        With `prompt`, all is judged before the run's last chunk is written, and else once it has
-        `ended`.
-        """
+    def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
         last = ended or self._index == self._last_index
         due = self._is_due(keeper.state) or last
         if not (due or self._has_news):
@@ -148,39 +118,14 @@ class BorderCheck:
         self.active, self._probes, self._suspects, self._on_host = False, None, [], []
         self._shelves = Shelves(self._trials, self._borders, 0)
 
-    @contextlib.contextmanager
-    def _or_stop(self) -> Iterator[None]:
-        try:
-            yield
-        except (NoTrial, DeviceError):
-            raise
-        except _NotNow:
-            pass
-        except Exception:
-            self.stop()  # `fn` may take only some lengths
-
-    @contextlib.contextmanager
-    def _extra_calls(self, keeper: Keeper, border: Border) -> Iterator[Snapshot]:
-        # guard: borders-need-an-fn-without-state
-        if keeper.look():
-            raise NoTrial
-        # `fn` has never had these rows side by side, and may note a gap between them.
-        # guard: borders-need-changes-that-can-be-undone
-        if not keeper.can_undo():
-            raise _NotNow
-        trials = self._trials
-        at = trials.at(border.item, border.chunk)
-        with keeper.extra_calls(at, lambda: trials.call(self._shelves.last_rows())) as state:
-            yield state
+    def _replay(self) -> object:
+        return self._trials.call(self._shelves.last_rows())
 
     def _takes(self, chunk: Chunk, result: Any) -> bool:
         """Tell from the first result whether there is anything to compare."""
-        self._has_begun, trials, found = True, self._trials, nests.leaves(result)
+        self._has_begun, found = True, nests.leaves(result)
         if self._combine is not None:
-            # What a cut does to a sum of floats is either common, or lost in the rounding.
-            counts = any(trials.is_count(trials.block(leaf)) for leaf in found)
-            # guard: other-combines-get-no-borders
-            return self._selects or (counts and self._combine.adds)
+            return self._has_exact_totals(found)
         with contextlib.suppress(NoTrial):
             self._shelves.axes = self._examiner.axes(chunk, Result(result, found), self.number)
         return bool(self._shelves.axes)
@@ -245,26 +190,34 @@ class BorderCheck:
                 return None
             # A few rows may all be NaN where no real chunk is, so a maximum needs the real rows.
             # guard: maximum-is-tried-on-real-rows
-            if fault and not self._selects:
+            if fault and not (self._selects or self._lacks_what_chunks_had(border, doubt, seen)):
                 # guard: border-is-tried-in-a-chunk
                 if examiner.stays(staged, borders, seen, state):
                     return Offence(sample, fault, self._around(border))
                 self._tried += 1
                 self._meets_rounding |= doubt.is_slight
             # guard: far-reach-is-examined
-            elif self._rereading and (fault or doubt.is_gross):
+            elif self._rereading and (fault or (doubt.is_gross and border.results)):
                 # A maximum's trial downloads next to nothing.
                 self._tried += not self._selects
                 self._doubts += self._selects
                 self._suspects.append(border)
         return None
 
+    def _lacks_what_chunks_had(self, border: Border, doubt: Doubt, seen: Seen) -> bool:
+        """Such as the maximum that `fn` divides by. Then only real rows can tell."""
+        if not (self._rereading and doubt.is_gross and border.results):
+            return False
+        width, axes = self._borders.result_width, self._shelves.axes
+        at_cut = [slice(width - 1, width + 1)] * len(axes)
+        real = self._trials.download(list(map(take, border.results, axes, at_cut)))
+        # guard: border-without-the-chunks-maximum-is-read-again
+        return bool(probes.difference(real, list(map(take, seen.sides, axes, at_cut)), seen.inputs))
+
     def _examine_real_rows(self, keeper: Keeper, border: Border, read: Reader) -> Offence | None:
         borders, trials, examiner = self._borders, self._trials, self._examiner
-
-        def sampled(chunk: Chunk) -> Sample:
-            inputs = trials.put(read(chunk))
-            return Sample(border.item, chunk, inputs, trials.call(inputs))
+        sampled = functools.partial(self._sampled, read, border.item)
+        chunks = list(borders.leading_to(border))
 
         def staged(place: int) -> Sample:
             return sampled(borders.from_row(border, borders.position(border.item) - place))
@@ -273,12 +226,14 @@ class BorderCheck:
             if self._selects and self._fold:
                 sample, seen, fault = self._in_two(border, state)
                 seen = seen._replace(total=trials.keep(self._fold.total))
-                stays = fault and examiner.stays(staged, borders, seen, state)
-                return Offence(sample, fault, self._around(border)) if fault and stays else None
-            for chunk in borders.leading_to(border):
+                if fault and examiner.stays(staged, borders, seen, state):
+                    return Offence(sample, fault, self._around(border))
+                # A chunk across the cut would lose a maximum that another may well outdo.
+                chunks = chunks[: has_few_values(sample.result.leaves)]
+            for chunk in chunks:
                 sample = sampled(chunk)
                 if fault := examiner.examine(sample, self.number, set(), state).fault:
-                    return Offence(sample, fault, f"The rows from {chunk.start} to {chunk.stop}")
+                    return Offence(sample, fault, described(chunk))
         return None
 
     def _in_two(self, border: Border, state: Snapshot) -> tuple[Sample, Seen, Fault | None]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.trials import Result, Sample, Trials, take
-from gapless._arrays.cut.windows import Span
-from gapless._arrays.geometry import Chunk, Extent, Plan
-from gapless._core.sizes import KIB
+from gapless._arrays.cut.windows import Span, Window
+from gapless._arrays.geometry import Chunk, Cut, Extent, Plan
+from gapless._core.sizes import KIB, round_up
 
 # On each side of a cut: so many bytes, within these numbers of rows where the chunk has room.
 _SIDE, _ROWS = 16 * KIB, (16, 1024)
 # A border is at most this share of a chunk, unless it is too small to take any time.
 _SHARE, _SLIGHT = 64, 256 * KIB
+_MOST_PICKS = 8
 _PERIODS = (960, 240, 48, 12, 4, 2)  # the longest that a side has room for stays whole in it
 
 
@@ -53,6 +54,25 @@ class Borders:
         at = self.position(index)
         stop = at + (count - 1) * self.length + behind
         return self._with(index, Extent(at - self.width, stop, self.cut.low, high, 0))
+
+    def piece_in(self, chunk: Chunk) -> Window:
+        """Return rows near the front of a full chunk that are shaped as a border."""
+        start = round_up(self.cut.low, self.width)
+        span = Span(self.cut, chunk.extents[self.number], self.plan.crop)
+        return span.window(start, start + 2 * self.width)
+
+    def piece(self, index: int) -> Chunk:
+        """Return those of this chunk, as a chunk of their own."""
+        start = self.position(index) + round_up(self.cut.low, self.width)
+        return self._with(index, Extent(start, start + 2 * self.width, *self._halos, 0))
+
+    def in_a_row(self, count: int) -> Chunk:
+        low, high = self._halos
+        return self._with(0, Extent(low, count * self.length - high, low, high, 0))
+
+    @property
+    def _halos(self) -> tuple[int, int]:
+        return self.cut.low, self.cut.high
 
     def cuts_in(self, border: Border) -> range:
         return range(self.width, border.cuts * self.length, self.length)
@@ -104,16 +124,27 @@ class Borders:
         return Chunk(self.plan, tuple(extents))
 
 
-def width_for(plan: Plan, number: int, chunk_bytes: int) -> int | None:
-    """Return the rows on each side of a border, or None if `fn` would take too long on them."""
-    cut = plan.cuts[number]
-    halos = cut.low + cut.high
-    row = max(1, chunk_bytes // (cut.step + halos))
+def width_for(cut: Cut, row: int) -> int:
+    """Return the rows on each side of a border, where each has so many bytes."""
     wanted = max(_SIDE // row, min(_ROWS[0], cut.step // (4 * _SHARE)))
     most = min(wanted, _ROWS[1], cut.step // 8)
     grains = (math.lcm(cut.unit, math.gcd(cut.step, period)) for period in _PERIODS)
     grain = next((grain for grain in grains if grain <= most), cut.unit)
-    width = max(1, most // grain) * grain
-    rows = 2 * width + halos
-    is_slight = rows * row <= _SLIGHT and rows < cut.step
-    return width if is_slight or rows * _SHARE <= cut.step else None
+    return max(1, most // grain) * grain
+
+
+def are_affordable(borders: Borders, row: int) -> bool:
+    """Tell whether `fn` would take little time on a border for every chunk."""
+    rows, step = borders.length, borders.cut.step
+    return (rows * row <= _SLIGHT and rows < step) or rows * _SHARE <= step
+
+
+def picks_for(borders: Borders, row: int) -> list[int]:
+    """Return full chunks from the first to the last, as many as an overview can afford pieces."""
+    cut, rows = borders.cut, borders.length
+    full = cut.length // cut.step
+    share = _MOST_PICKS if rows * row <= _SLIGHT else 2 * cut.length // _SHARE // rows
+    count = min(_MOST_PICKS, full, share, cut.step // rows)
+    if count < 2 or round_up(cut.low, borders.width) + rows > cut.step:
+        return []
+    return [(full - 1) * n // (count - 1) for n in range(count)]

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
+from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import OVERWRITTEN, refusal
 from gapless._arrays.cut.subject import Subject
@@ -55,14 +55,14 @@ class CutCheck:
     In place, `ahead` reads a chunk that is not uniform: the next, or with True a far one. With
     `prompt`, each chunk is judged before it is written, so that a journal never records one that is
     refused. Once a chunk has passed, only those at the indexes `later` get a glance, since the data
-    may be of another kind there. `borders` go on to the end.
+    may be of another kind there. The `lasting` checks go on to the end.
     """
 
     def __init__(
         self, trials: Trials, subject: Subject, cuts: Sequence[int], *,
         combine: Combine | None, in_place: bool, ahead: Ahead | None, prompt: bool,
         maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
-        borders: BorderCheck | None = None,
+        lasting: Sequence[GapCheck] = (),
     ) -> None:  # fmt: skip
         self.subject, self._cuts, self._combine = subject, cuts, combine
         self._examiner = Examiner(trials, subject, combine)
@@ -78,7 +78,7 @@ class CutCheck:
         self._calls = self._changes = self._examinations = self._due = 0
         self._examined = self._index = -1
         self._passed = False
-        self._borders = borders
+        self._lasting = lasting
         self._belated: str | None = None
         self._refusal = functools.partial(refusal, subject, combine, maker)
 
@@ -103,7 +103,7 @@ class CutCheck:
     @property
     def nbytes(self) -> int:
         """The memory that it needs while it keeps no chunk."""
-        return self._borders.nbytes if self._borders else 0
+        return sum(check.nbytes for check in self._lasting)
 
     def is_due_within(self, count: int) -> bool:
         """Tell whether it will keep a copy of any of so many chunks after the last."""
@@ -149,20 +149,20 @@ class CutCheck:
         if sample is not None:
             with self._harmless():
                 self._take(sample)
-        if self._borders is not None and self._borders.has_work:
-            self._pass_borders(ended=False)
+        for check in self._lasting:
+            if check.has_work:
+                self._give_turn(check, ended=False)
 
-    def _pass_borders(self, ended: bool) -> None:
-        borders = self._borders
-        if not (borders and borders.active and self._unproven):
+    def _give_turn(self, check: GapCheck, ended: bool) -> None:
+        if not (check.active and self._unproven):
             return
         with self._harmless():
-            # Their look at the state would hide a change from the verdicts that are pending.
+            # Its look at the state would hide a change from the verdicts that are pending.
             settle = functools.partial(self._settle, 0)
             may_call = ended or not self._waits_for_combine
-            if may_call and (found := borders.proceed(self._keeper, settle, not self._lag, ended)):
+            if may_call and (found := check.proceed(self._keeper, settle, not self._lag, ended)):
                 sample, fault, rows = found
-                self._refuse(self._refusal(sample, borders.number, *fault, rows))
+                self._refuse(self._refusal(sample, check.number, *fault, rows))
 
     def _refuse(self, message: str) -> None:
         # guard: in-place-run-is-refused-only-at-its-end
@@ -190,15 +190,16 @@ class CutCheck:
         """Reach a verdict on all that has been seen."""
         with self._harmless():
             self._settle(0)
-        self._pass_borders(ended=True)
+        for check in self._lasting:
+            self._give_turn(check, ended=True)
         if self._belated is not None:
             raise CutError(self._belated)
 
     def stop(self) -> None:
         self._let_go()
         self.active, self._kept = False, None
-        if self._borders is not None:
-            self._borders.stop()
+        for check in self._lasting:
+            check.stop()
 
     def _leave_to_callbacks(self) -> None:
         """Stop, but go on watching the state for the check of the callbacks, if there are any."""
@@ -209,7 +210,7 @@ class CutCheck:
     def _rest(self, sample: Sample) -> None:
         self._later = [index for index in self._later if index > sample.item]
         self._passed = True
-        if self._later or (self._borders and self._borders.active):
+        if self._later or any(check.active for check in self._lasting):
             self._let_go()
         else:
             self._leave_to_callbacks()

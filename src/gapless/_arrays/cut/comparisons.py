@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
 from gapless._arrays.cut.windows import Window
@@ -28,6 +30,7 @@ EDGE = 4  # rows of input on each side of a glance's cut, which must vary
 VALUES_AT_CUTS = 32
 LONGEST_PERIOD = 256  # rows. A longer chunk is rarely just one period.
 MOST_WINDOWS = 12  # of a glance, where each needs a call of its own
+_REPEATS = 4  # of a call, since atomic additions may flip a threshold only now and then
 
 Results = tuple[Result, Result, Result]  # of a window, and of its two parts
 Fault = tuple[int, str]
@@ -84,8 +87,20 @@ class Comparison(abc.ABC):
     def _places(self) -> list[int]: ...
 
     @abc.abstractmethod
-    def _compare(self, place: int) -> Finding:
+    def compare(self, place: int) -> Finding:
         """Compare the chunk with its two parts."""
+
+    def _compare_further(self, place: int) -> Finding:
+        """Do so too with other rows of the chunk, where they may have agreed by luck."""
+        return self.compare(place)
+
+    @abc.abstractmethod
+    def mixes(self, place: int) -> bool:
+        """Tell whether `fn` feels it when the rows on one side are replaced by repeats of others.
+
+        The shape stays, and so do the kernels. That proves no wrong result, as the rows are made
+        up. But a difference at that place is then no rounding, and an agreement there is luck.
+        """
 
     @property
     @abc.abstractmethod
@@ -148,33 +163,37 @@ class Comparison(abc.ABC):
         """Return a fault only if there is one wherever `fn` lets it be cut."""
         if self._may_narrow:
             self._narrows(self._trials.download(self._inputs_near(self._span.length // 2)))
-        faults = []
-        for finding in self._findings():
-            # guard: period-that-divides-the-chunk-is-no-fault
-            if finding.fault is None:
+        faults, agreed = [], Finding()
+        for place, finding in self._findings():
+            if finding.fault is not None:
+                faults.append(finding)
+            # guard: lucky-place-excuses-no-other
+            elif finding.rounded or not self.mixes(place):
+                # guard: period-that-divides-the-chunk-is-no-fault
                 return finding
-            faults.append(finding)
+            else:
+                agreed = finding
         # guard: random-fn-is-not-refused
         if faults and self.is_random():
             raise NoTrial
-        return faults[0] if faults else Finding()
+        return faults[0] if faults else agreed
 
-    def _findings(self) -> Iterator[Finding]:
+    def _findings(self) -> Iterator[tuple[int, Finding]]:
         places, found = self._places(), None
         for number, place in enumerate([*places, self._span.middle()] if places else ()):
             if number == len(places) and (found or place in places):
                 return
             try:
-                found = self._compare(place)
+                found = self._compare_further(place)
             except Exception:
                 continue  # `fn` may take only some lengths
             self._tried.append(place)
             # guard: count-is-tried-on-other-rows
             if found.fault is None and (fault := self._miscount_on_other_rows(place)):
                 found = Finding(fault=fault)
-            yield found
+            yield place, found
 
-    def repeats_with_chunk(self) -> bool:
+    def repeats_with_chunk(self, places: Sequence[int] = ()) -> bool:
         """Tell whether `fn` works in periods as long as the chunk, as `x[::4]` does on 4 rows.
 
         No shorter call can tell that from `x[:1]`. So it gets two chunks in one, as a last resort.
@@ -189,7 +208,7 @@ class Comparison(abc.ABC):
             return self._agree((trials.call(both), trials.call(chunks[0]), trials.call(chunks[1])))
 
         # The rows that showed the fault meet at the seam. A selection may agree there by luck.
-        cuts, unit = list(self._tried), span.cut.unit
+        cuts, unit = [*self._tried, *places], span.cut.unit
         if self._variety < VALUES_AT_CUTS:
             cuts += [cut for _, cut, _ in span.moved(unit, 1, VALUES_AT_CUTS)]
         pairs = [(span.at_the_end(cut), span.shifted(cut, span.length)) for cut in cuts]
@@ -239,8 +258,9 @@ class Comparison(abc.ABC):
 
     def is_random(self) -> bool:
         trials, sample = self._trials, self._sample
-        first, again = trials.download([sample.result.leaves, trials.call(sample.inputs).leaves])
-        pairs = zip(first, again, strict=True)
+        first = trials.download(sample.result.leaves)
+        repeats = (trials.download(trials.call(sample.inputs).leaves) for _ in range(_REPEATS))
+        pairs = (pair for again in repeats for pair in zip(first, again, strict=True))
         # Atomic additions round differently each time, and that explains no large fault.
         return any(
             a.shape != b.shape or symptoms.beyond_rounding(a, b, [], self._span.length).any()
@@ -274,6 +294,23 @@ class Comparison(abc.ABC):
         width = min(width, place)
         return self._halved(place - width, place, min(self._span.length, place + ahead * width))
 
+    def _is_no_chance(self, place: int) -> bool:
+        """With a halo, a transform may carry the rounding of far rows over a threshold."""
+        # guard: slight-miscount-is-tried-in-the-same-shape
+        return not self._span.has_halo and self.mixes(place)
+
+    def _overlapping(self, place: int) -> Results:
+        """Return the results of two masked parts, and of the one unit that both have.
+
+        If `fn` takes each row by itself, the two add up to the chunk's own result and the third.
+        """
+        span = self._span
+        end = min(span.length, place + span.cut.unit)
+        first, second, shared = (
+            self._on(span.masked(*ends)) for ends in ((0, end), (place, span.length), (place, end))
+        )
+        return first, second, shared
+
     def _halved(self, start: int, place: int, stop: int) -> Results:
         whole, first, second = (
             self._on(self._span.window(*ends))
@@ -288,6 +325,11 @@ class Comparison(abc.ABC):
             with contextlib.suppress(Exception):  # `fn` may refuse so short a chunk
                 seen.append(look(place, width))
         return seen
+
+
+def has_few_values(leaves: Sequence[Any]) -> bool:
+    """Tell whether a total is so small that it often agrees by luck, if it is a maximum."""
+    return any(math.prod(np.shape(leaf)) < VALUES_AT_CUTS for leaf in leaves)
 
 
 def shapes(whole: Array, parts: Array | None) -> str:

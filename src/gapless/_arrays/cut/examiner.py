@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from gapless._arrays.cut.borders import Borders
-from gapless._arrays.cut.comparisons import Comparison, Finding, Glance, Seen
+from gapless._arrays.cut.comparisons import Comparison, Fault, Finding, Glance, Seen
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
@@ -71,6 +71,18 @@ class Examiner:
         if failed and (failed.is_random() or self._after_mends(failed)):
             raise NoTrial
         return failed is not None and not failed.repeats_with_chunk()
+
+    def fault_at(
+        self, sample: Sample, cut: int, places: list[int], state: Snapshot
+    ) -> Fault | None:
+        """Return a fault that shows at each of these places, where no others are to be tried."""
+        comparison, fault = self.comparison(sample, cut, state), None
+        for place in places:
+            if not (fault := comparison.compare(place).fault):
+                return None
+        if fault and (comparison.is_random() or self._after_mends(comparison)):
+            raise NoTrial
+        return None if not fault or comparison.repeats_with_chunk(places) else fault
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""

@@ -11,16 +11,17 @@ from gapless._arrays.cut.comparisons import (
     GLANCE,
     LONGEST_GLANCE,
     LONGEST_PERIOD,
-    TINY,
     Comparison,
     Fault,
     Finding,
     Glance,
     Results,
     Seen,
+    has_few_values,
     shapes,
 )
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.cut.windows import Window
 from gapless._arrays.fold import Combine
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
@@ -129,14 +130,14 @@ class Folded(Comparison):
 
     def _places(self) -> list[int]:
         span = self._span
-        if self._adds or span.length < TINY * span.cut.unit:
+        if self._adds or self._selects:
             return span.places()
         # Between equal parts, an unweighted mean of means would pass.
         uneven = np.ones(span.length, bool)
         uneven[span.length * 3 // 10 : span.length * 7 // 10] = False
         return span.places(uneven) or span.places()
 
-    def _compare(self, place: int) -> Finding:
+    def compare(self, place: int) -> Finding:
         span = self._span
         first, second = self._on(span.window(0, place)), self._on(span.window(place, span.length))
         return self._judge((self._sample.result, first, second), place)
@@ -149,12 +150,68 @@ class Folded(Comparison):
             close = _rounding_marks(totals, inputs, rows)
             confirmed = close.any() and (
                 gross.any()
+                or (self._is_exact(leaf) and self._is_no_chance(place))
                 or self._ignores_combine(leaf, totals, place)
                 or self._grows_in_tiny_windows(leaf, inputs, place)
             )
-            return close if confirmed else close & False
+            # guard: lost-term-is-no-rounding
+            return close if confirmed else self._lost_terms(leaf, totals, place)
 
         return self._finding(self._totals(results), marks)
+
+    def _compare_further(self, place: int) -> Finding:
+        # What needs two far rows, as a range does, is lost only to a cut between them.
+        finding = self.compare(place)
+        by_luck = self._selects and has_few_values(self._sample.result.leaves)
+        # guard: maximum-is-cut-in-several-places
+        for other in self._span.like(place) if by_luck and not finding.fault else ():
+            if (found := self.compare(other)).fault:
+                self._tried.append(other)
+                return found
+        return finding
+
+    def mixes(self, place: int) -> bool:
+        trials, result, span = self._trials, self._sample.result, self._span
+        exact = list(filter(self._is_exact, range(len(result.leaves))))
+        if not exact:
+            return False
+        # guard: parts-of-a-maximum-are-repeated
+        if self._selects and not span.has_halo:
+            # Repeats of one row would leave a quantile where it was.
+            totals = trials.combine(*map(self._repeated, span.parts([place]))), result
+        else:
+            first, second, shared = self._overlapping(place)
+            totals = trials.combine(first, second), trials.combine(result, shared)
+        pairs = trials.download([[total.leaves[leaf] for total in totals] for leaf in exact])
+        return not all(
+            # A leaf whose parts are put side by side has them in another order here.
+            a.shape != np.shape(result.leaves[leaf]) or self._are_alike(a, b)
+            for leaf, (a, b) in zip(exact, pairs, strict=True)
+        )
+
+    def _repeated(self, window: Window) -> Result:
+        trials, axis = self._trials, self._axis
+        rows = trials.windowed(self._sample, self._number, window)
+        return trials.call([trials.stretched(block, axis, self._span.length) for block in rows])
+
+    def _is_exact(self, leaf: int) -> bool:
+        """Tell whether `combine` does not round this leaf."""
+        return self._selects or (
+            self._adds and self._trials.is_count(self._sample.result.leaves[leaf])
+        )
+
+    def _lost_terms(self, leaf: int, totals: Totals, place: int) -> Array:
+        """Mark where a sum loses just as much as that of a tiny window, for which it is much."""
+        lost = agreement.distance(totals.whole, totals.combined)
+
+        def alike(place: int, width: int) -> Array:
+            tiny = self._totals(self._around(place, width))[leaf]
+            there = agreement.distance(tiny.whole, tiny.combined)
+            marks = _rounding_marks(tiny, self._inputs, self._span.length)
+            return np.asarray(marks & (abs(lost - there) < there / 100)[marks].all())
+
+        found = self._in_tiny_windows(place, alike) if self._adds and lost.any() else []
+        return np.asarray(np.all(found, 0)) if found else np.zeros(lost.shape, bool)
 
     def _ignores_combine(self, leaf: int, totals: Totals, place: int) -> bool:
         """A minimum, a variance or a mean may be wrong by very little, but in a way of its own."""

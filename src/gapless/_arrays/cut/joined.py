@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from gapless._arrays.cut.comparisons import (
     shapes,
 )
 from gapless._arrays.cut.joined_glances import JoinedGlances
-from gapless._arrays.cut.trials import take
+from gapless._arrays.cut.trials import Result, take
 from gapless._arrays.cut.windows import Window
 from gapless._core import nests
 from gapless._core.dtypes import Array
@@ -51,7 +52,7 @@ class Joined(JoinedGlances):
         if any(lost := _lost(seen.whole, seen.sides)):
             return lost == _lost(self._whole, parts)
         if not all(self._aligned):
-            return self._compare(place).fault is not None
+            return self._compare_further(place).fault is not None
         at, width, inputs = span.cut.scaled(place), span.cut.scaled(seen.width), self._inputs
         for leaf, axis in enumerate(self._axes):
             whole, joined, skip = self._whole[leaf], parts[leaf], max(0, width - at)
@@ -70,10 +71,10 @@ class Joined(JoinedGlances):
                 marks = symptoms.beyond_rounding(whole, joined, inputs)
                 # guard: rare-fault-counts-at-a-real-cut
                 is_rare = symptoms.lies_near(marks, axis, at, width)
-                return is_rare or self._compare(place).fault is not None
+                return is_rare or self._compare_further(place).fault is not None
         return False
 
-    def _findings(self) -> Iterator[Finding]:
+    def _findings(self) -> Iterator[tuple[int, Finding]]:
         yield from super()._findings()
         # On sparse data no telling place may keep a period whole. But what goes by position alone
         # shows in all the rows behind a cut, so any place tells.
@@ -81,7 +82,7 @@ class Joined(JoinedGlances):
         for place in self._span.places() if self._by_position else ():
             with contextlib.suppress(Exception):  # `fn` may take only some lengths
                 if place not in self._tried:
-                    yield self._compare(place)
+                    yield place, self._compare_further(place)
 
     def _places(self) -> list[int]:
         span = self._span
@@ -91,7 +92,7 @@ class Joined(JoinedGlances):
         telling = np.logical_or.reduce([symptoms.telling_places(*pair) for pair in pairs])
         return span.places(telling) or span.places()
 
-    def _compare(self, place: int) -> Finding:
+    def compare(self, place: int) -> Finding:
         span, inputs = self._span, self._inputs
         parts = self._parts(place, span.shifted if self._one_shape else span.window)
         masked, proven, rounded = None, set(), False
@@ -104,21 +105,45 @@ class Joined(JoinedGlances):
                 marks, at = None, span.cut.scaled(place) if self._aligned[leaf] else None
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
-                    marks = symptoms.reaches_across(whole, masked[leaf], inputs, axis, at)
+                    marks = self._reached(leaf, masked, place)
                     self._by_position = marks is None
                 if marks is None:
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):
                     marks = self._if_tiny_windows_differ(whole, joined, inputs, place)
-                if marks is not None or self._drifts(leaf, place, inputs):
+                selects = marks is None and not all(self._aligned) and self._is_no_chance(place)
+                if marks is not None or selects or self._drifts(leaf, place, inputs):
                     shown = symptoms.beyond_rounding(whole, joined, inputs)
                     return Finding(fault=(leaf, agreement.describe(whole, joined, shown)))
                 rounded = True
             if self._varies_near(whole, axis, place / span.length):
                 proven.add(leaf)
+        return Finding(frozenset(proven), rounded=rounded)
+
+    def _compare_further(self, place: int) -> Finding:
+        finding, sooner = self.compare(place), self._span.sooner(place)
         # guard: lucky-agreement-is-tried-on-other-rows
-        fault = self._fault_on_other_rows(span.sooner(place), inputs) if proven else None
-        return Finding(fault=fault) if fault else Finding(frozenset(proven), rounded=rounded)
+        fault = self._fault_on_other_rows(sooner, self._inputs) if finding.proven else None
+        return Finding(fault=fault) if fault else finding
+
+    def mixes(self, place: int) -> bool:
+        span, trials, result = self._span, self._trials, self._sample.result
+        if not all(self._aligned):
+            first, second, shared = map(_sizes, self._overlapping(place))
+            return bool((first + second != _sizes(result) + shared).any())
+        windows = span.masked(0, place), span.masked(place, span.length)
+        sides = [self._cropped(self._on(window), window) for window in windows]
+        own = [self._cropped(result, span.whole, window.core) for window in windows]
+        flags = [list(map(trials.differs, *pair)) for pair in zip(sides, own, strict=True)]
+        if not np.any(trials.download(flags)):
+            return False
+        masked = self._joined(*trials.download(sides))
+        return any(self._reached(leaf, masked, place) is not None for leaf in range(len(masked)))
+
+    def _reached(self, leaf: int, masked: list[Any], place: int) -> Array | None:
+        span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
+        at = span.cut.scaled(place)
+        return symptoms.reaches_across(whole, masked[leaf], self._inputs, axis, at, span.has_halo)
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
@@ -194,7 +219,8 @@ class Joined(JoinedGlances):
         """Rounding may carry a few of many elements over the threshold that selects them."""
         if joined is None or abs(joined.size - whole.size) > whole.size // 100:
             return False
-        return any(g.finding().proven for g in self._in_tiny_windows(place, self._glance_at_parts))
+        glances = self._in_tiny_windows(place, self._glance_at_parts)
+        return any(g.finding().proven for g in glances) and not self._is_no_chance(place)
 
     def _if_tiny_windows_differ(
         self, whole: Array, joined: Array, inputs: list[Array], place: int
@@ -224,6 +250,10 @@ class Joined(JoinedGlances):
         middle = round(whole.shape[axis] * fraction)
         near = take(whole, axis, slice(max(0, middle - EDGE), middle + EDGE))
         return bool(agreement.changes_along(near, axis).any())
+
+
+def _sizes(result: Result) -> Array:
+    return np.array([math.prod(leaf.shape) for leaf in result.leaves])
 
 
 def _lost(whole: list[Array], parts: list[Array]) -> list[int]:

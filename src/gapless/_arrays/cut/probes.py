@@ -21,7 +21,7 @@ class Doubt(NamedTuple):
     is_slight: bool = False
     """Whether a real result differs by no more than another kernel could explain."""
     is_gross: bool = False
-    """Whether it differs by more, and in many places."""
+    """Whether it differs by more, and in many places. Or a count or a length does, by much."""
 
 
 class _Probe(NamedTuple):
@@ -80,7 +80,8 @@ class Probes:
         whole, sides, inputs = self._trials.download([probe.whole, probe.sides, each[0].inputs])
         if probe.border.results is None:
             if difference(whole, sides, inputs):
-                yield Doubt(each)
+                is_slight = all(map(symptoms.are_close, whole, sides))
+                yield Doubt(each, is_slight, any(map(symptoms.are_far_apart, whole, sides)))
             return
         rows = 2 * self._borders.result_width
         for at, border in enumerate(each):

@@ -18,6 +18,7 @@ _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
 _GROSS, _DRIFT = 2.0**-4, 2.0**-10
 _FITTED, _FEWEST_FITTED = 65_536, 32  # elements
 _ROUGH_ROWS = 1024
+_FEWEST_LEANING = 20  # so many roundings go one way twice in a million times
 
 Pair = tuple[Array, Array]
 
@@ -49,12 +50,12 @@ def beyond_doubt(
 
 
 def reaches_across(
-    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int
+    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int, has_halo: bool
 ) -> Array | None:
     """Mark what changed when rows beyond the halo were replaced, unless rounding did that.
 
     The shape was the same, and so were the kernels. Only a transform or a running sum spreads
-    the rounding of far rows, by the size of the inputs.
+    the rounding of far rows, by the size of the inputs, and those come with a halo.
     """
     marks = beyond_rounding(whole, masked, inputs)
     if not marks.any():
@@ -64,7 +65,11 @@ def reaches_across(
     if agreement.epsilon(whole.dtype):
         # Rounding goes either way, unlike a running maximum's fault.
         # guard: pedestal-hides-no-one-sided-difference
-        if _keeps_its_sign(whole, masked, marks, axis):
+        if not has_halo:
+            noise = _noise(_centred(whole), inputs, outliers=False)
+        elif _keeps_its_sign(whole, masked, marks, axis) or _lean(
+            whole, masked, marks, axis, place
+        ):
             noise = _noise(_centred(whole), inputs)
         else:
             # A running sum is as many times as large as its rows, and so is its rounding.
@@ -72,7 +77,9 @@ def reaches_across(
             # guard: running-sum-may-round
             noise = max(_noise(whole, inputs), min(summed, _DRIFT * agreement.magnitude(whole)))
         marks &= agreement.apart(whole, masked, 0.0, noise)
-    return marks if _share(marks, whole) > _FLIPS else None
+    # guard: few-flips-that-go-one-way-are-a-fault
+    is_fault = _share(marks, whole) > _FLIPS * has_halo or _lean(whole, masked, marks, axis, place)
+    return marks if is_fault else None
 
 
 def follows_position(
@@ -153,6 +160,13 @@ def are_close(whole: Array, parts: Array) -> bool:
     return whole.shape == parts.shape and not agreement.apart(whole, parts, relative).any()
 
 
+def are_far_apart(whole: Array, parts: Array) -> bool:
+    """Tell whether two totals or selections differ by more than flips at a threshold could."""
+    if whole.shape != parts.shape:
+        return abs(whole.size - parts.size) > _FLIPS * whole.size
+    return bool(agreement.apart(whole, parts, _GROSS).any())
+
+
 def are_flips(first: Array, second: Array) -> bool:
     """Tell whether so few elements differ that rounding before an `argmax` explains them."""
     return _share(beyond_rounding(first, second, []), second) <= _FLIPS
@@ -217,17 +231,31 @@ def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool
     return bool(going_on >= max(_FEWEST_FITTED, 0.9 * np.count_nonzero(marks)))
 
 
+def _lean(whole: Array, parts: Array, marks: Array, axis: int, place: int) -> bool:
+    """Tell whether all the marks on one side of the cut go one way, as when a threshold moves."""
+    above = agreement.numbers(whole).real > agreement.numbers(parts).real
+    sides = zip(*(np.split(array, [place], axis) for array in (above, marks)), strict=True)
+    return any(
+        np.count_nonzero(marked) >= _FEWEST_LEANING and agreement.is_uniform(ways[marked])
+        for ways, marked in sides
+    )
+
+
 def _rms(values: Array) -> float:
-    return float(np.linalg.norm(values)) / math.sqrt(len(values))
+    return float(np.linalg.norm(values)) / math.sqrt(max(1, len(values)))
 
 
 def _across_kernels(result: Array) -> float:
     return 4 * max(REDUCED_PRECISION, agreement.epsilon(result.dtype))
 
 
-def _noise(whole: Array, inputs: Sequence[Array], most: float = _GROSS) -> float:
+def _noise(
+    whole: Array, inputs: Sequence[Array], most: float = _GROSS, outliers: bool = True
+) -> float:
     """Return what the rounding of large inputs may leave in a result, at `fn`'s own gain."""
     size, found = agreement.magnitude(whole), 0.0
+    if not outliers:
+        size = 4 * _rms(whole[np.isfinite(whole)] * np.ones(1))
     for array in inputs:
         values = agreement.numbers(array).reshape(-1)
         values = values[np.isfinite(values)].astype(np.result_type(values, "f8"))

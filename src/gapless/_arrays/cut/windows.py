@@ -47,6 +47,10 @@ class Span:
         self.length = extent.stop - extent.start + extent.pad
 
     @property
+    def has_halo(self) -> bool:
+        return bool(self.cut.low or self.cut.high)
+
+    @property
     def whole(self) -> Window:
         return self.window(0, self.length)
 
@@ -104,7 +108,7 @@ class Span:
         """Return a window of up to `most` rows, its even pieces and its odd ones, if they fit."""
         size = self.cut.unit * math.gcd(self.cut.step // self.cut.unit, _PIECE)
         count = min(most, self.length - start - size) // (2 * size)
-        if count < 2 or self.cut.low or self.cut.high:
+        if count < 2 or self.has_halo:
             return None
         even, odd = (self.window(at, at + 2 * size * count) for at in (start, start + size))
         pieces = Pieces(count, 2 * size, size)
@@ -156,6 +160,12 @@ class Span:
                 plain = [n for n in (*middle[32:], *middle[:32], int(counts[0])) if _is_plain(n)]
                 found[grain] = (plain or [int(counts[len(counts) // 2])])[0] * grain
         return list(dict.fromkeys(found.values()))
+
+    def like(self, place: int) -> list[int]:
+        """Return some other places that keep whole each period which this and the step do."""
+        grain = math.gcd(place, self.cut.step)
+        stride = grain * max(1, self.length // grain // _MOST_PLACES)
+        return [at for at in range(stride, self.length, stride)[:_MOST_PLACES] if at != place]
 
     def middle(self) -> int:
         """Return a place near the middle, for an `fn` that refuses the parts that `places` give."""

@@ -1,0 +1,118 @@
+"""What the checks share that last to the end of a run, and give `fn` rows with gaps between."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from gapless._arrays.cut.borders import Border, Borders
+from gapless._arrays.cut.comparisons import Fault
+from gapless._arrays.cut.examiner import Examiner
+from gapless._arrays.cut.keeper import Call, Keeper
+from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.fold import Combine
+from gapless._arrays.geometry import Chunk
+from gapless._core.errors import DeviceError
+from gapless._engine.sinks import Sink
+from gapless._frameworks.state import Snapshot
+
+Reader = Callable[[Chunk], Any]
+
+
+class Rereading(NamedTuple):
+    read: Reader
+    at_any_time: bool
+    """Else only while no line is running."""
+
+
+class Offence(NamedTuple):
+    sample: Sample
+    fault: Fault
+    rows: str
+    """Which were compared, in words."""
+
+
+class _NotNow(Exception):
+    """The rows at hand go unchecked."""
+
+
+class GapCheck(abc.ABC):
+    """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
+
+    def __init__(
+        self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None
+    ) -> None:
+        self._trials, self._borders, self._examiner = trials, borders, examiner
+        self._combine, self.number, self.active = combine, borders.number, True
+        self._selects = combine is not None and combine.selects
+
+    @abc.abstractmethod
+    def begin(self, run: range, sink: Sink) -> None:
+        """Prepare for a run, which may be a part of the call."""
+
+    @abc.abstractmethod
+    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
+        """Make the real call."""
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """The memory that it needs."""
+
+    @property
+    @abc.abstractmethod
+    def has_work(self) -> bool:
+        """Whether `proceed` has anything to do before the run has ended."""
+
+    @abc.abstractmethod
+    def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
+        """Judge what has arrived, and start what is due. `settle` comes before any extra call.
+
+        With `prompt`, all is judged before the run's last chunk is written, and else once it has
+        `ended`.
+        """
+
+    @abc.abstractmethod
+    def stop(self) -> None: ...
+
+    def _replay(self) -> object:
+        """Give back what `Keeper` could not restore, if real calls are yet to come."""
+        return None
+
+    def _has_exact_totals(self, leaves: list[Any]) -> bool:
+        """What a cut does to a sum of floats is either common, or lost in the rounding."""
+        assert self._combine is not None
+        counts = any(self._trials.is_count(self._trials.block(leaf)) for leaf in leaves)
+        # guard: other-combines-get-no-borders
+        return self._selects or (counts and self._combine.adds)
+
+    def _sampled(self, read: Reader, item: int, chunk: Chunk) -> Sample:
+        inputs = self._trials.put(read(chunk))
+        return Sample(item, chunk, inputs, self._trials.call(inputs))
+
+    @contextlib.contextmanager
+    def _or_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except (NoTrial, DeviceError):
+            raise
+        except _NotNow:
+            pass
+        except Exception:
+            self.stop()  # `fn` may take only some lengths
+
+    @contextlib.contextmanager
+    def _extra_calls(self, keeper: Keeper, border: Border) -> Iterator[Snapshot]:
+        # guard: borders-need-an-fn-without-state
+        if keeper.look():
+            raise NoTrial
+        # `fn` has never had these rows side by side, and may note a gap between them.
+        # guard: borders-need-changes-that-can-be-undone
+        if not keeper.can_undo():
+            raise _NotNow
+        with keeper.extra_calls(self._trials.at(border.item, border.chunk), self._replay) as state:
+            yield state
+
+
+def described(chunk: Chunk) -> str:
+    return f"The rows from {chunk.start} to {chunk.stop}"

@@ -1,0 +1,220 @@
+"""Functions that take a statistic of their chunk, on data whose chunks nearly share it or drift."""
+
+import os
+
+import numpy as np
+import pytest
+from api.test_cut import by_length, memory_for, run
+from api.test_cut_by_chance import by_fft, held, holding_state, noise
+from scipy import ndimage
+
+import gapless as gl
+from gapless._arrays.cut.gap_check import GapCheck
+from gapless._arrays.cut.overview import Overview
+from gapless._native import Sim
+
+pytestmark = pytest.mark.usefixtures("alone")
+
+SHAPES = {"frames": (16, 64, 64), "table": (8000, 8), "signal": (64_000,)}
+HIGHEST = {"verb": gl.reduce, "combine": np.maximum}
+
+
+def steady(name, seed=0, chunks=10):
+    step, *row = SHAPES[name]
+    x = np.random.default_rng(seed).normal(100, 10, (chunks * step, *row))
+    return x.astype("f4"), step
+
+
+def shaped(name, course):
+    """Return slight noise on a course from 0 to 1, which no one chunk follows far."""
+    x, step = steady(name, chunks=16)
+    t = np.linspace(0, 1, len(x)).reshape(-1, *[1] * (x.ndim - 1))
+    return (x / 100 + 100 * course(t)).astype("f4"), step
+
+
+def outliers(x):
+    return x > x.mean() + 3 * x.std()
+
+
+SLIGHT = {
+    "above the median": (lambda x: x > np.median(x), {}),
+    "outliers": (outliers, {}),
+    "clipped": (lambda x: np.minimum(x, x.mean() + 3 * x.std()), {}),
+    "filled": (lambda x: np.where(x > 130, x.mean(), x), {}),
+    "selected": (lambda x: x[outliers(x)], {}),
+    "counted": (lambda x: outliers(x).sum(), {"verb": gl.reduce}),
+    "range": (np.ptp, HIGHEST),
+    "quantile": (lambda x: np.quantile(x, 0.99), HIGHEST),
+    "mean of means": (np.mean, {"verb": gl.reduce, "combine": lambda a, b: (a + b) / 2}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", SLIGHT)
+def test_a_statistic_that_the_chunks_nearly_share_is_refused(shape, name):
+    fn, options = SLIGHT[name]
+    for seed in range(4):
+        x, step = steady(shape, seed)
+        with pytest.raises(gl.CutError):
+            run(fn, x, step=step, device="cpu", **options)
+
+
+def test_so_is_one_behind_a_filter():
+    x, step = steady("frames")
+
+    def fn(x):
+        smooth = ndimage.uniform_filter1d(x, 3, 0)
+        return smooth > smooth.mean()
+
+    with pytest.raises(gl.CutError):
+        run(fn, np.tile(x, (1, 4, 4)), step=step, halo=1, device="cpu")
+
+
+def test_an_outlier_hides_no_slight_offset():
+    x, step = steady("frames")
+    x[:, 0, 0] = 1000
+    with pytest.raises(gl.CutError):
+        run(lambda x: x - x.mean(), x, step=step, device="cpu")
+
+
+def test_the_highest_quantile_of_a_drift_is_not_that_of_the_whole():
+    x, step = shaped("signal", lambda t: 1 + t / 2)
+    with pytest.raises(gl.CutError):
+        run(lambda x: np.quantile(x, 0.99), x, step=step, device="cpu", **HIGHEST)
+
+
+def test_a_sum_that_loses_one_term_at_each_cut_is_refused():
+    x, step = steady("signal")
+    with pytest.raises(gl.CutError):
+        run(lambda x: abs(np.diff(x)).sum(dtype="f8"), x, verb=gl.reduce, step=step, device="cpu")
+
+
+def dim(x):
+    return x < x.max() / 2
+
+
+COURSES = {
+    "fade": lambda t: 1 - 0.7 * t,
+    "rise": lambda t: 0.3 + 0.7 * t,
+    "dip": lambda t: 0.3 + 1.4 * abs(t - 0.5),
+}
+FAR = {
+    "mask": (dim, {}),
+    "selected": (lambda x: x[dim(x)], {}),
+    "counted": (lambda x: dim(x).sum(), {"verb": gl.reduce}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("course", COURSES)
+@pytest.mark.parametrize("name", FAR)
+def test_a_dependence_on_rows_many_chunks_away_is_refused(shape, course, name):
+    (fn, options), (x, step) = FAR[name], shaped(shape, COURSES[course])
+    assert dim(x).any()
+    assert not any(dim(x[at : at + step]).any() for at in range(0, len(x), step // 2))
+    with pytest.raises(gl.CutError, match=r"with (earlier|later) ones in place"):
+        run(fn, x, step=step, device="cpu", **options)
+
+
+@pytest.mark.parametrize("using", [None, "torch"])
+@pytest.mark.parametrize("options", [{}, {"halo": 2}, {"halo": 1, "boundary": "edge"}], ids=str)
+def test_so_on_each_device_and_nothing_is_published(device, using, options, tmp_path):
+    x, step = shaped("table", COURSES["fade"])
+    options = {"step": step, "device": device, "using": using, **options}
+    with pytest.raises(gl.CutError, match="earlier ones"):
+        run(holding_state(dim), x, out=tmp_path / "y.npy", **options)
+    assert os.listdir(tmp_path) == []
+    np.testing.assert_equal(run(lambda x: x < 50, x, **options), x < 50)
+
+
+def test_to_resume_does_not_get_past_it(tmp_path):
+    x, step = shaped("table", COURSES["fade"])
+    np.save(tmp_path / "x.npy", x)
+    options = {
+        "out": tmp_path / "y.npy",
+        "resume": True,
+        "memory": memory_for(x, step),
+        "device": "cpu",
+    }
+    for _ in range(3):
+        with pytest.raises(gl.CutError, match="earlier ones"):
+            gl.map(dim, tmp_path / "x.npy", **options)
+
+
+def despiked(x):
+    return np.where(abs(np.diff(x, axis=0, prepend=x[:1])) > 5, 0, x)
+
+
+RIGHT_ON_THIS_DATA = {
+    "no jump": (despiked, {}),
+    "no jump counted": (lambda x: (abs(np.diff(x, axis=0)) > 5).sum(), {"verb": gl.reduce}),
+    "any jump": (
+        lambda x: (abs(np.diff(x, axis=0)) > 5).any(),
+        {"verb": gl.reduce, "combine": np.logical_or},
+    ),
+    "in blocks": (lambda x: np.concatenate(list(map(dim, np.split(x, range(8, len(x), 8))))), {}),
+    "no wrap": (lambda x: np.unwrap(x / 20, axis=0), {}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", RIGHT_ON_THIS_DATA)
+def test_the_gaps_between_far_rows_are_not_held_against_fn(shape, name):
+    (fn, options), (x, step) = RIGHT_ON_THIS_DATA[name], shaped(shape, COURSES["fade"])
+    x = x[: 16 * min(step, 800)]
+    np.testing.assert_equal(run(fn, x, step=len(x) // 16, device="cpu", **options), fn(x))
+
+
+def test_a_maximum_that_every_part_of_a_chunk_shares_is_no_fault():
+    x, step = steady("signal")
+    x[5000::6400] = 255
+    np.testing.assert_equal(run(lambda x: x / x.max(), x, step=step, device="cpu"), x / 255)
+
+
+@pytest.fixture
+def reread(monkeypatch):
+    """The chunks that the overview has read again."""
+    items, sampled = [], GapCheck._sampled
+    monkeypatch.setattr(Overview, "_sampled", lambda *it: items.append(it[2]) or sampled(*it))
+    return items
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        (by_length, {}),
+        (lambda x: by_length(x).argmax(1), {}),
+        (lambda x: (by_length(x) > 0).sum(), {"verb": gl.reduce}),
+        (lambda x: by_length(x).max(), HIGHEST),
+        (lambda x: x[by_length(x)[:, 0] > 0], {}),
+        (lambda x: np.rint(by_fft(x[:, 0] + 3000) * 10), {"halo": 1}),
+    ],
+)
+def test_rounding_has_no_chunk_read_again(fn, options, reread):
+    run(fn, noise((6000, 16)), device="cpu", **options)
+    assert not reread
+
+
+def test_a_period_has_few_read_again(reread):
+    x = noise(60_000)
+    np.testing.assert_equal(run(lambda x: held(x, 1000), x, step=6000, device="cpu"), held(x, 1000))
+    assert len(reread) <= 6
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_an_overview_of_frames_stays_within_the_memory(copies):
+    x = noise((512, 128, 128))
+    Sim.set_memory(16 << 30)
+    before = Sim.census()["used"]
+    y = run(lambda x: np.stack([x] * copies, 1), x, step=16, depth=50, device="sim")
+    np.testing.assert_equal(y[:, -1], x)
+    assert Sim.census()["peak"] - before <= memory_for(x, 16)
+
+
+def test_a_rare_flip_that_is_random_is_no_fault():
+    def fn(x):
+        flips = np.random.default_rng(int.from_bytes(os.urandom(4))).random(x.shape) < 1e-3
+        return (x > 0.5) ^ flips
+
+    x = noise(64_000)
+    assert np.mean(run(fn, x, step=16_000, device="cpu") == (x > 0.5)) > 0.99
