@@ -208,8 +208,10 @@ class Supervisor:
             raise
 
     def _snapshot(self) -> Snapshot:
-        call = self._call
-        functions = () if self._combine is None else self._combine.functions
+        call, combine = self._call, self._combine
+        # The default is an object, which would count as something that could change.
+        # guard: default-combine-is-no-state
+        functions = () if combine is None or combine.is_default else combine.functions
         # A call of one chunk may be over sooner than a large array is copied.
         most = MOST_BYTES if self._check else affordable(call.settings.facts["chunk_bytes"])
         rivals = self._rivals.code

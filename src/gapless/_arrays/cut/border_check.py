@@ -12,7 +12,6 @@ than the last, and is taken only if that saw a difference:
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from gapless._arrays.cut import probes
@@ -27,7 +26,6 @@ from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take
 from gapless._arrays.fold import Combine, Fold
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
-from gapless._core.current import running
 from gapless._core.sizes import KIB
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
@@ -50,7 +48,7 @@ class BorderCheck(GapCheck):
     ) -> None:  # fmt: skip
         super().__init__(trials, borders, examiner, combine)
         self._rereading, self._back, self._has_begun = rereading, back, False
-        self._index = self._last_index = -1
+        self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding, self._most_full = False, 1
         self._fold: Fold | None = None
@@ -70,22 +68,13 @@ class BorderCheck(GapCheck):
                 # guard: cut-in-front-of-a-run-is-read
                 self._on_host = [(i, self._rereading.read(borders.across(i))) for i in earlier]
 
-    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
-        current = running.item
-        assert current is not None
-        chunk, self._index = current._place, current._index
-        assert isinstance(chunk, Chunk)
-        extent = chunk.extents[self.number]
-        with self._or_stop():
-            self._shelves.put_inputs(self._index, extent, chunks)
-        # A kernel on another stream may write to the chunks, and must wait for their copies.
-        result = self._trials.link.compute(compute, chunks)
-        with self._or_stop():
-            if current._asked or not (self._has_begun or self._takes(chunk, result)):
-                self.stop()
-            elif self.active:
-                self._shelves.put_result(extent, result)
-        return result
+    def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
+        self._shelves.put_inputs(self._index, chunk.extents[self.number], chunks)
+
+    def _put_result(self, chunk: Chunk, result: Any) -> bool:
+        if takes := self._has_begun or self._takes(chunk, result):
+            self._shelves.put_result(chunk.extents[self.number], result)
+        return takes
 
     @property
     def nbytes(self) -> int:

@@ -146,6 +146,9 @@ class CutCheck:
     def proceed(self) -> None:
         """Work on the last chunk. Once its download has begun, this holds up nothing."""
         sample, self._fresh = self._fresh, None
+        with self._harmless():
+            for check in self._lasting:
+                check.take_result()
         if sample is not None:
             with self._harmless():
                 self._take(sample)

@@ -12,6 +12,7 @@ from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
+from gapless._core.current import running
 from gapless._core.errors import DeviceError
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
@@ -45,14 +46,47 @@ class GapCheck(abc.ABC):
         self._trials, self._borders, self._examiner = trials, borders, examiner
         self._combine, self.number, self.active = combine, borders.number, True
         self._selects = combine is not None and combine.selects
+        self._index = -1
+        self._fresh: tuple[Chunk, Any] | None = None
 
     @abc.abstractmethod
     def begin(self, run: range, sink: Sink) -> None:
         """Prepare for a run, which may be a part of the call."""
 
-    @abc.abstractmethod
     def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
         """Make the real call."""
+        current = running.item
+        assert current is not None
+        chunk, self._index = current._place, current._index
+        assert isinstance(chunk, Chunk)
+        if not self._wants(self._index):
+            return compute(chunks)
+        with self._or_stop():
+            self._put_inputs(chunk, chunks)
+        # A kernel on another stream may write to the chunks, and must wait for their copies.
+        result = self._trials.link.compute(compute, chunks)
+        if current._asked:
+            self.stop()
+        self._fresh = chunk, result
+        return result
+
+    def take_result(self) -> None:
+        """Before `fn` is called again. Any sooner, this would hold up the result's download."""
+        fresh, self._fresh = self._fresh, None
+        if fresh is not None and self.active:
+            with self._or_stop():
+                if not self._put_result(*fresh):
+                    self.stop()
+
+    def _wants(self, index: int) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def _put_inputs(self, chunk: Chunk, chunks: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _put_result(self, chunk: Chunk, result: Any) -> bool:
+        """Return whether there is anything to compare."""
 
     @property
     @abc.abstractmethod

@@ -6,7 +6,7 @@ are cut in two as they are, and with far rows in place of their first or last.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from gapless._arrays.cut.borders import Border, Borders
@@ -19,7 +19,6 @@ from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
-from gapless._core.current import running
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
@@ -52,24 +51,16 @@ class Overview(GapCheck):
                 # guard: overview-reads-what-other-runs-compute
                 self._on_host = list(map(self._rereading.read, earlier))
 
-    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
-        current, trials = running.item, self._trials
-        assert current is not None
-        if current._index not in self._wanted:
-            return compute(chunks)
-        chunk, axis = current._place, self._borders.cut.axis
-        assert isinstance(chunk, Chunk)
-        window = self._borders.piece_in(chunk)
-        with self._or_stop():
-            blocks = map(trials.block, nests.leaves(chunks))
-            self._inputs.append(self._keep([take(block, axis, window.rows) for block in blocks]))
-        # A kernel on another stream may write to the chunks, and must wait for their copies.
-        result = trials.link.compute(compute, chunks)
-        with self._or_stop():
-            self._wanted.remove(current._index)
-            if current._asked or not self._takes(chunk, result):
-                self.stop()
-        return result
+    def _wants(self, index: int) -> bool:
+        return index in self._wanted
+
+    def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
+        self._wanted.remove(self._index)
+        blocks, rows = (
+            map(self._trials.block, nests.leaves(chunks)),
+            self._borders.piece_in(chunk).rows,
+        )
+        self._inputs.append(self._keep([take(x, self._borders.cut.axis, rows) for x in blocks]))
 
     @property
     def nbytes(self) -> int:
@@ -103,8 +94,7 @@ class Overview(GapCheck):
         self._kept += sum(block.nbytes for block in blocks)
         return self._trials.keep(blocks).leaves
 
-    def _takes(self, chunk: Chunk, result: Any) -> bool:
-        """Keep a piece's real result, if it has one for each position. Say whether to go on."""
+    def _put_result(self, chunk: Chunk, result: Any) -> bool:
         borders, found = self._borders, nests.leaves(result)
         if self._combine is not None:
             return has_few_values(found) if self._selects else self._has_exact_totals(found)
