@@ -461,7 +461,7 @@ def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(
     calls, borders, monkeypatch
 ):
     if not borders:
-        monkeypatch.setattr(supervision.Supervisor, "_gap_checks", lambda *_: ())
+        monkeypatch.setattr(supervision, "gap_checks", lambda *_: ())
     x, seen = wide_noise(), []
     x[2 * STEP :: 10, 0] = 9
 

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.parametrize("where", ["cpu", "sim"]), pytest.mark.usef
 def _borders(request, monkeypatch):
     """Frames and batches have none, so the glances must do without them too."""
     if request.param == "without":
-        monkeypatch.setattr(supervision.Supervisor, "_gap_checks", lambda *_: ())
+        monkeypatch.setattr(supervision, "gap_checks", lambda *_: ())
 
 
 def noise(shape, seed=0):

@@ -1,16 +1,18 @@
 """Functions that take a statistic of their chunk, on data whose chunks nearly share it or drift."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 from api.test_cut import by_length, memory_for, run
+from api.test_cut_at_borders import Sliceable
 from api.test_cut_by_chance import by_fft, held, holding_state, noise
 from scipy import ndimage
 
 import gapless as gl
-from gapless._arrays.cut.gap_check import GapCheck
-from gapless._arrays.cut.overview import Overview
+from gapless._arrays.cut.rereading import Rereading
+from gapless._arrays.cut.trials import Trials
 from gapless._native import Sim
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -57,6 +59,13 @@ def test_a_statistic_that_the_chunks_nearly_share_is_refused(shape, name):
         x, step = steady(shape, seed)
         with pytest.raises(gl.CutError):
             run(fn, x, step=step, device="cpu", **options)
+
+
+def test_a_mask_of_a_signal_needs_no_more_than_the_glances():
+    for seed in range(16):
+        x, step = steady("signal", seed, chunks=3)
+        with pytest.raises(gl.CutError):
+            run(outliers, x, step=step, device="cpu", before=abs)
 
 
 def test_so_is_one_behind_a_filter():
@@ -112,7 +121,7 @@ def test_a_dependence_on_rows_many_chunks_away_is_refused(shape, course, name):
     (fn, options), (x, step) = FAR[name], shaped(shape, COURSES[course])
     assert dim(x).any()
     assert not any(dim(x[at : at + step]).any() for at in range(0, len(x), step // 2))
-    with pytest.raises(gl.CutError, match=r"with (earlier|later) ones in place"):
+    with pytest.raises(gl.CutError, match="from far off"):
         run(fn, x, step=step, device="cpu", **options)
 
 
@@ -121,24 +130,39 @@ def test_a_dependence_on_rows_many_chunks_away_is_refused(shape, course, name):
 def test_so_on_each_device_and_nothing_is_published(device, using, options, tmp_path):
     x, step = shaped("table", COURSES["fade"])
     options = {"step": step, "device": device, "using": using, **options}
-    with pytest.raises(gl.CutError, match="earlier ones"):
+    with pytest.raises(gl.CutError, match="from far off"):
         run(holding_state(dim), x, out=tmp_path / "y.npy", **options)
     assert os.listdir(tmp_path) == []
     np.testing.assert_equal(run(lambda x: x < 50, x, **options), x < 50)
 
 
-def test_to_resume_does_not_get_past_it(tmp_path):
+@pytest.mark.parametrize("given", [lambda x: "x.npy", Sliceable], ids=["file", "own class"])
+def test_to_resume_does_not_get_past_it(given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     x, step = shaped("table", COURSES["fade"])
-    np.save(tmp_path / "x.npy", x)
-    options = {
-        "out": tmp_path / "y.npy",
-        "resume": True,
-        "memory": memory_for(x, step),
-        "device": "cpu",
-    }
+    np.save("x.npy", x)
+    options = {"out": "y.npy", "resume": True, "memory": memory_for(x, step), "device": "cpu"}
     for _ in range(3):
-        with pytest.raises(gl.CutError, match="earlier ones"):
-            gl.map(dim, tmp_path / "x.npy", **options)
+        with pytest.raises(gl.CutError, match="from far off"):
+            gl.map(dim, given(x), **options)
+
+
+def test_nor_does_a_run_that_was_interrupted_near_its_end(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, step = shaped("table", COURSES["fade"])
+    np.save("x.npy", x)
+    options = {"out": "y.npy", "resume": "unchecked", "memory": memory_for(x, step)}
+
+    def failing(x):
+        if gl.current().start == 14 * step:
+            raise ZeroDivisionError
+        return dim(x)
+
+    with pytest.raises(ZeroDivisionError):
+        gl.map(failing, "x.npy", device="cpu", **options)
+    for _ in range(2):
+        with pytest.raises(gl.CutError, match="from far off"):
+            gl.map(dim, "x.npy", device="cpu", **options)
 
 
 def despiked(x):
@@ -153,7 +177,7 @@ RIGHT_ON_THIS_DATA = {
         {"verb": gl.reduce, "combine": np.logical_or},
     ),
     "in blocks": (lambda x: np.concatenate(list(map(dim, np.split(x, range(8, len(x), 8))))), {}),
-    "no wrap": (lambda x: np.unwrap(x / 20, axis=0), {}),
+    "no wrap": (lambda x: np.unwrap(x / 2, axis=0), {}),
 }
 
 
@@ -165,6 +189,48 @@ def test_the_gaps_between_far_rows_are_not_held_against_fn(shape, name):
     np.testing.assert_equal(run(fn, x, step=len(x) // 16, device="cpu", **options), fn(x))
 
 
+def counted_gaps(t):
+    return (np.diff(t, prepend=t[0]) > 30).cumsum()
+
+
+ON_EVEN_TIMES = {
+    "gaps so far": (counted_gaps, {}),
+    "renumbered": (lambda t: t[0] + np.arange(len(t)), {}),
+    "mean interval": (lambda t: (t % 7 > np.diff(t).mean()).sum(), {"verb": gl.reduce}),
+    "least interval": (lambda t: t[t % 7 > np.diff(t).min()], {}),
+    "range by length": (lambda t: t[t % 7 / 3 > np.ptp(t) / (len(t) - 1)], {}),
+}
+
+
+@pytest.mark.parametrize("name", ON_EVEN_TIMES)
+def test_nor_against_one_that_relies_on_even_times(name):
+    (fn, options), t = ON_EVEN_TIMES[name], np.arange(12 * 8000)
+    np.testing.assert_equal(run(fn, t, step=8000, device="cpu", **options), fn(t))
+
+
+def test_times_that_fn_gets_together_are_never_far_apart():
+    def on_a_grid(t):
+        np.longest.append(t[-1] - t[0])
+        return t
+
+    spans = []
+    with mock.patch.object(np, "longest", spans, create=True):
+        run(on_a_grid, np.arange(100 * 2048), step=2048, device="cpu")
+    assert 2048 < max(spans) < 17 * 2048
+
+
+@pytest.mark.parametrize("levels", [1000, 10_000, 65_535])
+def test_a_statistic_that_cancels_may_flip_the_last_digit(levels):
+    def softmax(x):
+        powers = np.exp(x - x.max())
+        return powers / powers.sum(1, keepdims=True)
+
+    for seed in range(6):
+        x = steady("table", seed)[0] / 10
+        y = run(lambda x: np.rint(softmax(x) * levels), x, step=8000, device="cpu")
+        np.testing.assert_allclose(y, softmax(x) * levels, atol=0.6)
+
+
 def test_a_maximum_that_every_part_of_a_chunk_shares_is_no_fault():
     x, step = steady("signal")
     x[5000::6400] = 255
@@ -173,9 +239,11 @@ def test_a_maximum_that_every_part_of_a_chunk_shares_is_no_fault():
 
 @pytest.fixture
 def reread(monkeypatch):
-    """The chunks that the overview has read again."""
-    items, sampled = [], GapCheck._sampled
-    monkeypatch.setattr(Overview, "_sampled", lambda *it: items.append(it[2]) or sampled(*it))
+    """The whole chunks that are read again."""
+    items = []
+    for name in ("sample", "with_far_rows"):
+        method = getattr(Rereading, name)
+        monkeypatch.setattr(Rereading, name, lambda *it, f=method: items.append(it[1]) or f(*it))
     return items
 
 
@@ -193,6 +261,30 @@ def reread(monkeypatch):
 def test_rounding_has_no_chunk_read_again(fn, options, reread):
     run(fn, noise((6000, 16)), device="cpu", **options)
     assert not reread
+
+
+@pytest.fixture
+def extra_calls(monkeypatch):
+    calls, call = [], Trials.call
+    monkeypatch.setattr(Trials, "call", lambda *it: calls.append(it[1][0].shape) or call(*it))
+    return calls
+
+
+def test_the_default_combine_takes_no_more_calls_than_a_ufunc(extra_calls):
+    (x, step), counts = steady("signal"), []
+    for options in ({}, {"combine": np.add}):
+        extra_calls.clear()
+        run(lambda x: (x > 100).sum(), x, verb=gl.reduce, step=step, device="cpu", **options)
+        counts.append(len(extra_calls))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_short_run_needs_no_call_for_its_overview(extra_calls):
+    x, step = steady("signal")
+    run(lambda x: x * 2, x, step=step, device="cpu")
+    assert extra_calls.count((8 * 1920,)) == 0
+    run(lambda x: x * 2, np.tile(x, 2), step=step, device="cpu")
+    assert extra_calls.count((8 * 1920,)) == 1
 
 
 def test_a_period_has_few_read_again(reread):

@@ -45,7 +45,7 @@ def test_so_is_each_cut_between_two_tasks(spread, cut):
 
 def test_so_is_a_dependence_on_the_rows_of_other_tasks(spread):
     np.save("x.npy", X / 100 + np.linspace(1, 0.3, len(X))[:, None])
-    with pytest.raises(gl.CutError, match="earlier ones"):
+    with pytest.raises(gl.CutError, match="from far off"):
         spread(lambda x: x < x.max() / 2)
 
 

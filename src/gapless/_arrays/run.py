@@ -14,6 +14,7 @@ from gapless._arrays.runner import Runner
 from gapless._arrays.sink import JoiningSink, all_skipped
 from gapless._arrays.tiles.groups import GroupPlan
 from gapless._arrays.tiles.sizing import TooHeavy, Weight
+from gapless._core.errors import CutError
 
 
 def run_map(runner: Runner) -> Any:
@@ -33,7 +34,14 @@ def run_map(runner: Runner) -> Any:
 
         def write() -> JoiningSink:
             sink = call.sink(outputs, written=journal.record if journal else None)
-            runner.write(journal.missing() if journal else [range(call.plan.count)], sink)
+            try:
+                runner.write(journal.missing() if journal else [range(call.plan.count)], sink)
+            except CutError:
+                # With no chunk left to compute, the next run would publish this unchecked.
+                # guard: late-refusal-takes-back-its-run
+                if journal and not journal.missing():
+                    journal.roll_back()
+                raise
             return sink
 
         with (

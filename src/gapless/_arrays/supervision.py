@@ -3,21 +3,17 @@
 import contextlib
 import functools
 import itertools
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.border_check import MOST_UNJUDGED, BorderCheck
-from gapless._arrays.cut.borders import Borders, are_affordable, picks_for, width_for
 from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
 from gapless._arrays.cut.check import Ahead, CutCheck
-from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.gap_check import GapCheck, Rereading
+from gapless._arrays.cut.choice import gap_checks
+from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
-from gapless._arrays.cut.overview import Overview
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
@@ -130,38 +126,15 @@ class Supervisor:
         if cuts:
             merge = combine.merge if combine else None
             subject = Subject.of_batches(call, self._callbacks[1])
-            self._lasting = list(self._gap_checks(subject, cuts))
+            trials = Trials(call.link, subject.apply, merge, call.settings.memory or 0)
+            self._lasting = list(gap_checks(call, subject, trials, cuts, combine, self._is_local))
             self._check = CutCheck(
-                Trials(call.link, subject.apply, merge, call.settings.memory or 0), subject, cuts,
+                trials, subject, cuts,
                 combine=combine, ahead=self._ahead(),
                 in_place=bool(call.overwritten), prompt=bool(call.options.resume),
                 later=_later(plan, call.options.batch or 1, combine is not None),
                 rivals=self._rivals, lasting=self._lasting,
             )  # fmt: skip
-
-    def _gap_checks(self, subject: Subject, cuts: list[int]) -> Iterator[GapCheck]:
-        """Yield those that are affordable, for the axis along which chunks follow each other."""
-        call, plan, combine = self._call, subject.plan, self._combine
-        number = max(number for number, cut in enumerate(plan.cuts) if cut.count > 1)
-        cut = plan.cuts[number]
-        if number not in cuts or not cut.auto or cut.padded or call.plan is not call.tiles:
-            return
-        if subject.finish:
-            return
-        row = max(1, call.settings.facts["chunk_bytes"] // (cut.low + cut.step + cut.high))
-        trials = Trials(call.link, subject.apply, combine.merge if combine else None, sys.maxsize)
-        borders = Borders(trials, plan, number, width_for(cut, row))
-        common = trials, borders, Examiner(trials, subject, combine), combine
-        rereading, memory = None, call.settings.memory or 0
-        if not call.overwritten and call.settings.before is None:
-            stable = all(operand.stable for operand in call.inputs)
-            rereading = Rereading(call.read, stable)
-        if are_affordable(borders, row):
-            # A cluster's task counts once it has ended. Here each chunk that is written does.
-            # guard: resumed-run-looks-back
-            yield BorderCheck(*common, rereading, memory, MOST_UNJUDGED if self._is_local else 0)
-        if rereading and cut.count == plan.count and (picks := picks_for(borders, row)):
-            yield Overview(*common, rereading, memory, picks)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]

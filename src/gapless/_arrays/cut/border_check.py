@@ -11,16 +11,16 @@ than the last, and is taken only if that saw a difference:
 """
 
 import contextlib
-import functools
 from typing import Any
 
 from gapless._arrays.cut import probes
 from gapless._arrays.cut.borders import Border, Borders
-from gapless._arrays.cut.comparisons import Fault, Seen, has_few_values
+from gapless._arrays.cut.comparisons import Fault, Seen
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.gap_check import GapCheck, Offence, Reader, Rereading, described
+from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
+from gapless._arrays.cut.rereading import Offence, Rereading
 from gapless._arrays.cut.shelves import MOST_ON_A_SHELF, Shelves
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take
 from gapless._arrays.fold import Combine, Fold
@@ -48,6 +48,7 @@ class BorderCheck(GapCheck):
     ) -> None:  # fmt: skip
         super().__init__(trials, borders, examiner, combine)
         self._rereading, self._back, self._has_begun = rereading, back, False
+        self.has_doubted = False
         self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding, self._most_full = False, 1
@@ -80,6 +81,11 @@ class BorderCheck(GapCheck):
     def nbytes(self) -> int:
         """For the open shelf, those that wait, as many that are judged, and their calls."""
         return self._shelves.nbytes * (1 + 3 * self._most_full)
+
+    @property
+    def takes_one_call(self) -> bool:
+        """Whether one shelf has room for all the cuts, and their results."""
+        return self._borders.plan.count - 1 <= min(self._borders.most, MOST_ON_A_SHELF)
 
     @property
     def has_work(self) -> bool:
@@ -149,6 +155,7 @@ class BorderCheck(GapCheck):
         started, self._probes, rereading = self._probes, None, self._rereading
         with self._or_stop():
             for doubt in started.doubted() if started else ():
+                self.has_doubted |= self._selects or not doubt.is_slight
                 # guard: rounding-uses-up-no-patience
                 if self._meets_rounding and doubt.is_slight:
                     continue
@@ -158,7 +165,7 @@ class BorderCheck(GapCheck):
                 self._doubts += 1
             is_time = ended or (rereading and rereading.at_any_time and not self._selects)
             while self._suspects and rereading and is_time:
-                if found := self._examine_real_rows(keeper, self._suspects.pop(), rereading.read):
+                if found := self._examine_real_rows(keeper, self._suspects.pop(), rereading):
                     return found
         if not (self._has_patience or self._suspects):
             self.stop()
@@ -179,10 +186,12 @@ class BorderCheck(GapCheck):
                 return None
             # A few rows may all be NaN where no real chunk is, so a maximum needs the real rows.
             # guard: maximum-is-tried-on-real-rows
-            if fault and not (self._selects or self._lacks_what_chunks_had(border, doubt, seen)):
+            if fault and not self._selects:
                 # guard: border-is-tried-in-a-chunk
                 if examiner.stays(staged, borders, seen, state):
-                    return Offence(sample, fault, self._around(border))
+                    if not self._lacks_what_chunks_had(border, doubt, seen):
+                        return Offence(sample, fault, self._around(border))
+                    self._suspects.append(border)
                 self._tried += 1
                 self._meets_rounding |= doubt.is_slight
             # guard: far-reach-is-examined
@@ -203,27 +212,21 @@ class BorderCheck(GapCheck):
         # guard: border-without-the-chunks-maximum-is-read-again
         return bool(probes.difference(real, list(map(take, seen.sides, axes, at_cut)), seen.inputs))
 
-    def _examine_real_rows(self, keeper: Keeper, border: Border, read: Reader) -> Offence | None:
-        borders, trials, examiner = self._borders, self._trials, self._examiner
-        sampled = functools.partial(self._sampled, read, border.item)
-        chunks = list(borders.leading_to(border))
+    def _examine_real_rows(
+        self, keeper: Keeper, border: Border, rereading: Rereading
+    ) -> Offence | None:
+        borders, item = self._borders, border.item
 
         def staged(place: int) -> Sample:
-            return sampled(borders.from_row(border, borders.position(border.item) - place))
+            return rereading.sample(item, borders.from_row(item, borders.position(item) - place))
 
         with self._extra_calls(keeper, border) as state:
-            if self._selects and self._fold:
-                sample, seen, fault = self._in_two(border, state)
-                seen = seen._replace(total=trials.keep(self._fold.total))
-                if fault and examiner.stays(staged, borders, seen, state):
-                    return Offence(sample, fault, self._around(border))
-                # A chunk across the cut would lose a maximum that another may well outdo.
-                chunks = chunks[: has_few_values(sample.result.leaves)]
-            for chunk in chunks:
-                sample = sampled(chunk)
-                if fault := examiner.examine(sample, self.number, set(), state).fault:
-                    return Offence(sample, fault, described(chunk))
-        return None
+            if not (self._selects and self._fold):
+                return rereading.examine(((item, one) for one in borders.leading_to(item)), state)
+            sample, seen, fault = self._in_two(border, state)
+            seen = seen._replace(total=self._trials.keep(self._fold.total))
+            stays = fault and self._examiner.stays(staged, borders, seen, state)
+            return Offence(sample, fault, self._around(border)) if fault and stays else None
 
     def _in_two(self, border: Border, state: Snapshot) -> tuple[Sample, Seen, Fault | None]:
         trials, width = self._trials, self._borders.width

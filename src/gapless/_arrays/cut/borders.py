@@ -87,18 +87,18 @@ class Borders:
             results = border.results and list(map(take, border.results, axes, [cores] * len(axes)))
             yield Border(border.item + at, self.across(border.item + at), inputs, results)
 
-    def from_row(self, border: Border, start: int) -> Chunk:
-        """Return a chunk of real rows in line with a border."""
+    def from_row(self, index: int, start: int) -> Chunk:
+        """Return a chunk of real rows in line with this one."""
         cut = self.cut
         stop = min(start + cut.step, cut.length)
         low, high = min(cut.low, start), min(cut.high, cut.length - stop)
         halos = (cut.low, cut.high) if cut.bounded else (low, high)
-        return self._with(border.item, Extent(start, stop, *halos, 0))
+        return self._with(index, Extent(start, stop, *halos, 0))
 
-    def leading_to(self, border: Border) -> Iterator[Chunk]:
-        """Return the chunk in front of a border, and the same moved on by each quarter of it."""
-        first, step, unit = self.position(border.item - 1), self.cut.step, self.cut.unit
-        return (self.from_row(border, first + step * n // 4 // unit * unit) for n in range(4))
+    def leading_to(self, index: int) -> Iterator[Chunk]:
+        """Return the chunk in front of this one, and the same moved on by each quarter of it."""
+        first, step, unit = self.position(index - 1), self.cut.step, self.cut.unit
+        return (self.from_row(index, first + step * n // 4 // unit * unit) for n in range(4))
 
     @property
     def places(self) -> list[int]:
@@ -139,12 +139,13 @@ def are_affordable(borders: Borders, row: int) -> bool:
     return (rows * row <= _SLIGHT and rows < step) or rows * _SHARE <= step
 
 
-def picks_for(borders: Borders, row: int) -> list[int]:
-    """Return full chunks from the first to the last, as many as an overview can afford pieces."""
+def picks_for(borders: Borders, row: int, reach: int) -> list[int]:
+    """Return as many full chunks as an overview can afford pieces, spread over the last `reach`."""
     cut, rows = borders.cut, borders.length
-    full = cut.length // cut.step
+    last = cut.length // cut.step - 1
+    full = min(last + 1, reach)
     share = _MOST_PICKS if rows * row <= _SLIGHT else 2 * cut.length // _SHARE // rows
     count = min(_MOST_PICKS, full, share, cut.step // rows)
     if count < 2 or round_up(cut.low, borders.width) + rows > cut.step:
         return []
-    return [(full - 1) * n // (count - 1) for n in range(count)]
+    return [last - (full - 1) * n // (count - 1) for n in reversed(range(count))]

@@ -78,6 +78,7 @@ class Comparison(abc.ABC):
         self._row_size = sum(math.prod(b.shape) // max(1, b.shape[axis]) for b in sample.inputs)
         self._variety = self._row_size  # of the values in a row, so many go their own ways
         self._tried: list[int] = []
+        self._has_repeats = False  # of a few rows, so that one flip by rounding looks like many
 
     @abc.abstractmethod
     def _glance(self, place: int) -> Glance:
@@ -101,6 +102,10 @@ class Comparison(abc.ABC):
         The shape stays, and so do the kernels. That proves no wrong result, as the rows are made
         up. But a difference at that place is then no rounding, and an agreement there is luck.
         """
+
+    def may_mix(self, place: int) -> bool:
+        """Do as `mixes` does, where a false alarm costs only time."""
+        return self.mixes(place)
 
     @property
     @abc.abstractmethod
@@ -131,6 +136,7 @@ class Comparison(abc.ABC):
         Rounding would come out otherwise in another shape, and in the border's repeats too.
         """
         self._tried.append(place)
+        self._has_repeats = True
         return self._shows_again(place, seen)
 
     def glance(self, place: int) -> Glance:
@@ -297,7 +303,7 @@ class Comparison(abc.ABC):
     def _is_no_chance(self, place: int) -> bool:
         """With a halo, a transform may carry the rounding of far rows over a threshold."""
         # guard: slight-miscount-is-tried-in-the-same-shape
-        return not self._span.has_halo and self.mixes(place)
+        return not (self._span.has_halo or self._has_repeats) and self.mixes(place)
 
     def _overlapping(self, place: int) -> Results:
         """Return the results of two masked parts, and of the one unit that both have.

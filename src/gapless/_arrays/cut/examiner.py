@@ -72,17 +72,16 @@ class Examiner:
             raise NoTrial
         return failed is not None and not failed.repeats_with_chunk()
 
-    def fault_at(
-        self, sample: Sample, cut: int, places: list[int], state: Snapshot
-    ) -> Fault | None:
-        """Return a fault that shows at each of these places, where no others are to be tried."""
-        comparison, fault = self.comparison(sample, cut, state), None
+    def fault_at_every_place(self, sample: Sample, cut: int, state: Snapshot) -> Fault | None:
+        """For a chunk whose second half is made up, and must be cut nowhere in that."""
+        comparison, places = self.comparison(sample, cut, state), sample.span(cut).places()
+        fault = None
         for place in places:
             if not (fault := comparison.compare(place).fault):
                 return None
         if fault and (comparison.is_random() or self._after_mends(comparison)):
             raise NoTrial
-        return None if not fault or comparison.repeats_with_chunk(places) else fault
+        return None if comparison.repeats_with_chunk(places) else fault
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""

@@ -163,12 +163,17 @@ class Folded(Comparison):
         # What needs two far rows, as a range does, is lost only to a cut between them.
         finding = self.compare(place)
         by_luck = self._selects and has_few_values(self._sample.result.leaves)
+        others = self._span.like(place) if by_luck and not finding.fault else []
         # guard: maximum-is-cut-in-several-places
-        for other in self._span.like(place) if by_luck and not finding.fault else ():
+        for other in others if others and self._differs_in_parts(others) else ():
             if (found := self.compare(other)).fault:
                 self._tried.append(other)
                 return found
         return finding
+
+    def _differs_in_parts(self, places: Sequence[int]) -> bool:
+        total = self._trials.total(self._sample, self._number, places)
+        return not self._are_equal(self._sample.result, total)
 
     def mixes(self, place: int) -> bool:
         trials, result, span = self._trials, self._sample.result, self._span
@@ -176,16 +181,17 @@ class Folded(Comparison):
         if not exact:
             return False
         # guard: parts-of-a-maximum-are-repeated
-        if self._selects and not span.has_halo:
+        if self._selects:
             # Repeats of one row would leave a quantile where it was.
             totals = trials.combine(*map(self._repeated, span.parts([place]))), result
         else:
             first, second, shared = self._overlapping(place)
             totals = trials.combine(first, second), trials.combine(result, shared)
         pairs = trials.download([[total.leaves[leaf] for total in totals] for leaf in exact])
-        return not all(
+        return any(
             # A leaf whose parts are put side by side has them in another order here.
-            a.shape != np.shape(result.leaves[leaf]) or self._are_alike(a, b)
+            a.shape == np.shape(result.leaves[leaf])
+            and (not self._are_alike(a, b) if self._selects else symptoms.do_not_add_up(a, b))
             for leaf, (a, b) in zip(exact, pairs, strict=True)
         )
 

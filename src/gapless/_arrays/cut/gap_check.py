@@ -3,34 +3,19 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from gapless._arrays.cut.borders import Border, Borders
-from gapless._arrays.cut.comparisons import Fault
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Call, Keeper
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.cut.rereading import Offence
+from gapless._arrays.cut.trials import NoTrial, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core.current import running
 from gapless._core.errors import DeviceError
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
-
-Reader = Callable[[Chunk], Any]
-
-
-class Rereading(NamedTuple):
-    read: Reader
-    at_any_time: bool
-    """Else only while no line is running."""
-
-
-class Offence(NamedTuple):
-    sample: Sample
-    fault: Fault
-    rows: str
-    """Which were compared, in words."""
 
 
 class _NotNow(Exception):
@@ -102,8 +87,8 @@ class GapCheck(abc.ABC):
     def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
         """Judge what has arrived, and start what is due. `settle` comes before any extra call.
 
-        With `prompt`, all is judged before the run's last chunk is written, and else once it has
-        `ended`.
+        With `prompt`, what can be is judged before the run's last chunk is written. The rest is
+        once it has `ended`.
         """
 
     @abc.abstractmethod
@@ -119,10 +104,6 @@ class GapCheck(abc.ABC):
         counts = any(self._trials.is_count(self._trials.block(leaf)) for leaf in leaves)
         # guard: other-combines-get-no-borders
         return self._selects or (counts and self._combine.adds)
-
-    def _sampled(self, read: Reader, item: int, chunk: Chunk) -> Sample:
-        inputs = self._trials.put(read(chunk))
-        return Sample(item, chunk, inputs, self._trials.call(inputs))
 
     @contextlib.contextmanager
     def _or_stop(self) -> Iterator[None]:
@@ -146,7 +127,3 @@ class GapCheck(abc.ABC):
             raise _NotNow
         with keeper.extra_calls(self._trials.at(border.item, border.chunk), self._replay) as state:
             yield state
-
-
-def described(chunk: Chunk) -> str:
-    return f"The rows from {chunk.start} to {chunk.stop}"

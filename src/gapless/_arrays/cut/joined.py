@@ -127,23 +127,30 @@ class Joined(JoinedGlances):
         return Finding(fault=fault) if fault else finding
 
     def mixes(self, place: int) -> bool:
+        may_mix = self.may_mix(place)
+        if not (may_mix and all(self._aligned)):
+            return may_mix
+        masked = self._parts(place, self._span.masked)
+        return any(self._reached(leaf, masked, place) is not None for leaf in range(len(masked)))
+
+    def may_mix(self, place: int) -> bool:
         span, trials, result = self._span, self._trials, self._sample.result
         if not all(self._aligned):
             first, second, shared = map(_sizes, self._overlapping(place))
-            return bool((first + second != _sizes(result) + shared).any())
+            return any(map(symptoms.do_not_add_up, first + second, _sizes(result) + shared))
+
+        def differs(window: Window) -> list[Any]:
+            own = self._cropped(result, span.whole, window.core)
+            return list(map(trials.differs, self._cropped(self._on(window), window), own))
+
         windows = span.masked(0, place), span.masked(place, span.length)
-        sides = [self._cropped(self._on(window), window) for window in windows]
-        own = [self._cropped(result, span.whole, window.core) for window in windows]
-        flags = [list(map(trials.differs, *pair)) for pair in zip(sides, own, strict=True)]
-        if not np.any(trials.download(flags)):
-            return False
-        masked = self._joined(*trials.download(sides))
-        return any(self._reached(leaf, masked, place) is not None for leaf in range(len(masked)))
+        return bool(np.any(trials.download(list(map(differs, windows)))))
 
     def _reached(self, leaf: int, masked: list[Any], place: int) -> Array | None:
-        span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
-        at = span.cut.scaled(place)
-        return symptoms.reaches_across(whole, masked[leaf], self._inputs, axis, at, span.has_halo)
+        whole, axis, at = self._whole[leaf], self._axes[leaf], self._span.cut.scaled(place)
+        # guard: repeated-flip-is-one-flip
+        by_sign = not self._has_repeats
+        return symptoms.reaches_across(whole, masked[leaf], self._inputs, axis, at, by_sign)
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]

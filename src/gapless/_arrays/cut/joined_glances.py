@@ -51,6 +51,10 @@ class JoinedGlances(Comparison):
     def _cuts(self) -> int:
         return -(-VALUES_AT_CUTS // max(1, min(self._narrowest, self._variety)))
 
+    @property
+    def _is_discrete(self) -> bool:
+        return not {"b", "i", "u"}.isdisjoint(map(self._trials.kind_of, self._sample.result.leaves))
+
     def _glance(self, place: int) -> Glance:
         span, width = self._span, self._rows_for(GLANCE, self._row_size)
         if not all(self._aligned):
@@ -62,6 +66,10 @@ class JoinedGlances(Comparison):
         windows = [scattered or span.window(place, min(span.length, place + width))]
         if scattered and not self._seams:
             windows = span.apart(scattered)[:MOST_WINDOWS]
+        elif scattered and scattered.pieces and self._is_discrete:
+            # A statistic of these rows alone may be too near the chunk's to flip any of them.
+            # guard: glance-at-a-mask-moves-the-statistic
+            windows = [scattered._replace(back=scattered.pieces.periods * scattered.pieces.rows)]
         elif not scattered and place + width + span.cut.high >= span.length:
             # That window ends with the chunk, and so tells nothing of what `fn` needs ahead.
             windows.append(span.window(max(0, place - width), place))

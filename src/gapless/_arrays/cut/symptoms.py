@@ -3,6 +3,7 @@
 Rounding is small, and lies anywhere. Where it flips an `argmax` or a threshold, that is rare.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,10 +16,11 @@ from gapless._frameworks.agreement import REDUCED_PRECISION
 
 # The share of the varied elements that rounding may flip: in one kernel, and between two.
 _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
+_FLIPS_IN_ONE_SHAPE = 1e-4  # of a count, with no halo
 _GROSS, _DRIFT = 2.0**-4, 2.0**-10
 _FITTED, _FEWEST_FITTED = 65_536, 32  # elements
 _ROUGH_ROWS = 1024
-_FEWEST_LEANING = 20  # so many roundings go one way twice in a million times
+_FEWEST_LEANING = 10  # so many roundings all go one way once in 500 times
 
 Pair = tuple[Array, Array]
 
@@ -50,27 +52,25 @@ def beyond_doubt(
 
 
 def reaches_across(
-    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int, has_halo: bool
+    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int, by_sign: bool
 ) -> Array | None:
     """Mark what changed when rows beyond the halo were replaced, unless rounding did that.
 
-    The shape was the same, and so were the kernels. Only a transform or a running sum spreads
-    the rounding of far rows, by the size of the inputs, and those come with a halo.
+    The shape was the same, and so were the kernels. Only a transform, a running sum or a statistic
+    that cancels spreads the rounding of far rows, by the size of the inputs. With `by_sign`, a few
+    differences are enough if they go one way.
     """
     marks = beyond_rounding(whole, masked, inputs)
     if not marks.any():
         return None
     if _gathers(marks, axis, place):
         return marks
+    leans = functools.partial(_leans, whole, masked, axis, place)
     if agreement.epsilon(whole.dtype):
         # Rounding goes either way, unlike a running maximum's fault.
         # guard: pedestal-hides-no-one-sided-difference
-        if not has_halo:
-            noise = _noise(_centred(whole), inputs, outliers=False)
-        elif _keeps_its_sign(whole, masked, marks, axis) or _lean(
-            whole, masked, marks, axis, place
-        ):
-            noise = _noise(_centred(whole), inputs)
+        if _keeps_its_sign(whole, masked, marks, axis) or leans(marks):
+            noise = _noise(_bulk(whole), inputs)
         else:
             # A running sum is as many times as large as its rows, and so is its rounding.
             summed = agreement.cancellation(inputs) * whole.shape[axis] / agreement.ROUNDINGS
@@ -78,8 +78,7 @@ def reaches_across(
             noise = max(_noise(whole, inputs), min(summed, _DRIFT * agreement.magnitude(whole)))
         marks &= agreement.apart(whole, masked, 0.0, noise)
     # guard: few-flips-that-go-one-way-are-a-fault
-    is_fault = _share(marks, whole) > _FLIPS * has_halo or _lean(whole, masked, marks, axis, place)
-    return marks if is_fault else None
+    return marks if _share(marks, whole) > _FLIPS or (by_sign and leans(marks)) else None
 
 
 def follows_position(
@@ -167,6 +166,11 @@ def are_far_apart(whole: Array, parts: Array) -> bool:
     return bool(agreement.apart(whole, parts, _GROSS).any())
 
 
+def do_not_add_up(first: Array, second: Array) -> bool:
+    """Tell whether two counts from calls of one shape differ by more than rounding could flip."""
+    return bool(agreement.apart(first, second, _FLIPS_IN_ONE_SHAPE).any())
+
+
 def are_flips(first: Array, second: Array) -> bool:
     """Tell whether so few elements differ that rounding before an `argmax` explains them."""
     return _share(beyond_rounding(first, second, []), second) <= _FLIPS
@@ -217,10 +221,12 @@ def lies_between(whole: Array, first: Array, second: Array, combined: Array) -> 
     return bool(gap / 7 < np.sum(agreement.distance(whole, combined)) <= gap)
 
 
-def _centred(array: Array) -> Array:
+def _bulk(array: Array) -> Array:
+    """Return the finite values about their mean, with outliers pulled in."""
     values = agreement.numbers(array)
-    finite = values[np.isfinite(values)]
-    return values - finite.mean() if finite.size else values
+    finite = values[np.isfinite(values)].astype(np.result_type(values, "f8"))
+    sizes = np.abs(finite - finite.mean()) if finite.size else finite
+    return np.asarray(np.minimum(sizes, 4 * _rms(sizes)))
 
 
 def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool:
@@ -231,7 +237,7 @@ def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool
     return bool(going_on >= max(_FEWEST_FITTED, 0.9 * np.count_nonzero(marks)))
 
 
-def _lean(whole: Array, parts: Array, marks: Array, axis: int, place: int) -> bool:
+def _leans(whole: Array, parts: Array, axis: int, place: int, marks: Array) -> bool:
     """Tell whether all the marks on one side of the cut go one way, as when a threshold moves."""
     above = agreement.numbers(whole).real > agreement.numbers(parts).real
     sides = zip(*(np.split(array, [place], axis) for array in (above, marks)), strict=True)
@@ -249,13 +255,9 @@ def _across_kernels(result: Array) -> float:
     return 4 * max(REDUCED_PRECISION, agreement.epsilon(result.dtype))
 
 
-def _noise(
-    whole: Array, inputs: Sequence[Array], most: float = _GROSS, outliers: bool = True
-) -> float:
+def _noise(whole: Array, inputs: Sequence[Array], most: float = _GROSS) -> float:
     """Return what the rounding of large inputs may leave in a result, at `fn`'s own gain."""
     size, found = agreement.magnitude(whole), 0.0
-    if not outliers:
-        size = 4 * _rms(whole[np.isfinite(whole)] * np.ones(1))
     for array in inputs:
         values = agreement.numbers(array).reshape(-1)
         values = values[np.isfinite(values)].astype(np.result_type(values, "f8"))

@@ -124,8 +124,11 @@ class Trials:
         return block if self._stays_on_host(block) else self.link.adapter.workable(block)
 
     def is_count(self, block: Any) -> bool:
+        return self.kind_of(block) in ("i", "u")
+
+    def kind_of(self, block: Any) -> str | None:
         layout = self.link.layout_of(as_array(block))
-        return layout is not None and layout.dtype.kind in "iu"
+        return None if layout is None else layout.dtype.kind
 
     def join(self, axis: int, *blocks: Any) -> Any:
         operands = list(map(self._operand, blocks))
