@@ -177,12 +177,13 @@ def test_in_place_the_run_ends_first_and_the_error_says_so(device):
 
 
 @pytest.mark.parametrize("cut", [*CUTS, CHUNKS])
-def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut):
+@pytest.mark.parametrize("before", [None, abs])
+def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut, before):
     np.save(tmp_path / "x.npy", x := with_spike(cut * STEP, (LENGTH + 300,)))
     options = {"out": tmp_path / "y.npy", "resume": True, "memory": memory_for(x, STEP)}
     for _ in range(4):
         with pytest.raises(gl.CutError, match=f"around the cut at {cut * STEP}"):
-            gl.map(despiked, tmp_path / "x.npy", device="cpu", **options)
+            gl.map(despiked, tmp_path / "x.npy", device="cpu", before=before, **options)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from api.test_cut_by_chance import by_fft, held, holding_state, noise
 from scipy import ndimage
 
 import gapless as gl
+from gapless._arrays.cut.far_rows import FarRows
 from gapless._arrays.cut.rereading import Rereading
 from gapless._arrays.cut.trials import Trials
 from gapless._native import Sim
@@ -165,6 +166,19 @@ def test_nor_does_a_run_that_was_interrupted_near_its_end(tmp_path, monkeypatch)
             gl.map(dim, "x.npy", device="cpu", **options)
 
 
+@pytest.mark.parametrize("stub", [0, 100])
+def test_nor_one_that_was_interrupted_during_the_last_verdict(stub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, step = shaped("table", COURSES["fade"])
+    np.save("x.npy", x[: 15 * step + stub])
+    options = {"out": "y.npy", "resume": True, "memory": memory_for(x, step), "device": "cpu"}
+    interrupted = mock.patch.object(FarRows, "behind", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        gl.map(dim, "x.npy", **options)
+    with pytest.raises(gl.CutError, match="from far off"):
+        gl.map(dim, "x.npy", **options)
+
+
 def despiked(x):
     return np.where(abs(np.diff(x, axis=0, prepend=x[:1])) > 5, 0, x)
 
@@ -241,9 +255,9 @@ def test_a_maximum_that_every_part_of_a_chunk_shares_is_no_fault():
 def reread(monkeypatch):
     """The whole chunks that are read again."""
     items = []
-    for name in ("sample", "with_far_rows"):
-        method = getattr(Rereading, name)
-        monkeypatch.setattr(Rereading, name, lambda *it, f=method: items.append(it[1]) or f(*it))
+    for kind, name in ((Rereading, "sample"), (FarRows, "behind")):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *it, f=method: items.append(it[1]) or f(*it))
     return items
 
 

@@ -37,9 +37,9 @@ def run_map(runner: Runner) -> Any:
             try:
                 runner.write(journal.missing() if journal else [range(call.plan.count)], sink)
             except CutError:
-                # With no chunk left to compute, the next run would publish this unchecked.
-                # guard: late-refusal-takes-back-its-run
-                if journal and not journal.missing():
+                # The next run could not read the rows again that have shown it, and would go on.
+                # guard: refusal-takes-back-a-run-with-before
+                if journal and call.settings.before is not None:
                     journal.roll_back()
                 raise
             return sink

@@ -82,6 +82,12 @@ class Supervisor:
                 check.stop()
             raise
 
+    def awaits_verdict(self, run: range) -> bool:
+        """The last verdict comes after the last write. If that is never reached, the run that
+        resumes must have the last full chunk to compute, or it would publish unchecked."""
+        is_last = run.stop >= self._call.plan.count - 1
+        return is_last and any(check.active for check in self._lasting)
+
     def shrink(self, error: BaseException) -> bool:
         """Halve the chunk, if `fn` found no room for the first, and to start again does no harm."""
         if isinstance(error, TooHeavy):

@@ -95,7 +95,7 @@ class BorderCheck(GapCheck):
     def _has_news(self) -> bool:
         return self._probes is not None and self._probes.have_arrived
 
-    def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
+    def proceed(self, keeper: Keeper, settle: Call, ended: bool) -> Offence | None:
         last = ended or self._index == self._last_index
         due = self._is_due(keeper.state) or last
         if not (due or self._has_news):
@@ -104,8 +104,7 @@ class BorderCheck(GapCheck):
         offence = self._judge(keeper, ended)
         if due and self.active and not offence:
             self._start(keeper, last)
-        # guard: borders-are-judged-before-the-last-write
-        return offence or (self._judge(keeper, ended) if ended or (last and prompt) else None)
+        return offence or (self._judge(keeper, ended) if ended else None)
 
     def stop(self) -> None:
         if self._probes is not None:

@@ -163,7 +163,7 @@ class CutCheck:
             # Its look at the state would hide a change from the verdicts that are pending.
             settle = functools.partial(self._settle, 0)
             may_call = ended or not self._waits_for_combine
-            if may_call and (found := check.proceed(self._keeper, settle, not self._lag, ended)):
+            if may_call and (found := check.proceed(self._keeper, settle, ended)):
                 sample, fault, rows = found
                 self._refuse(self._refusal(sample, check.number, *fault, rows))
 

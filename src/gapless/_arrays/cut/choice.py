@@ -1,10 +1,7 @@
 """Which of the checks that last to the end of a run a call can have, and afford."""
 
-import math
 import sys
 from collections.abc import Iterator
-
-import numpy as np
 
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.border_check import MOST_UNJUDGED, BorderCheck
@@ -17,8 +14,6 @@ from gapless._arrays.cut.shelves import MOST_ON_A_SHELF
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
-
-_WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
 
 
 def gap_checks(
@@ -46,14 +41,6 @@ def gap_checks(
         # guard: resumed-run-looks-back
         at_cuts = BorderCheck(*common, rereading, memory, MOST_UNJUDGED if is_local else 0)
         yield at_cuts
-    # `fn` may make a grid from a chunk's first time to its last.
-    # guard: times-are-never-far-apart
-    reach = MOST_ON_A_SHELF if _may_have_times(call, cut.length) else cut.count
-    if rereading and cut.count == plan.count and (picks := picks_for(borders, row, reach)):
-        yield Overview(*common, rereading, memory, picks, at_cuts)
-
-
-def _may_have_times(call: ChunkedCall, length: int) -> bool:
-    """Single precision and narrower types cannot count the rows of a long array."""
-    narrow = (x for x in call.inputs if math.prod(x.shape) <= _WIDEST_TABLE * length)
-    return any(x.dtype.itemsize >= 4 and x.dtype != np.float32 for x in narrow)
+    if rereading and cut.count == plan.count and (picks := picks_for(borders, row, cut.count)):
+        near = picks_for(borders, row, MOST_ON_A_SHELF)
+        yield Overview(*common, rereading, memory, picks, near, at_cuts)

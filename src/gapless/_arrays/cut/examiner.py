@@ -72,10 +72,11 @@ class Examiner:
             raise NoTrial
         return failed is not None and not failed.repeats_with_chunk()
 
-    def fault_at_every_place(self, sample: Sample, cut: int, state: Snapshot) -> Fault | None:
-        """For a chunk whose second half is made up, and must be cut nowhere in that."""
-        comparison, places = self.comparison(sample, cut, state), sample.span(cut).places()
-        fault = None
+    def fault_at_every_place(
+        self, sample: Sample, cut: int, places: list[int], state: Snapshot
+    ) -> Fault | None:
+        """For a chunk of which a part is made up, and must be cut nowhere in that."""
+        comparison, fault = self.comparison(sample, cut, state), None
         for place in places:
             if not (fault := comparison.compare(place).fault):
                 return None

@@ -84,12 +84,8 @@ class GapCheck(abc.ABC):
         """Whether `proceed` has anything to do before the run has ended."""
 
     @abc.abstractmethod
-    def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
-        """Judge what has arrived, and start what is due. `settle` comes before any extra call.
-
-        With `prompt`, what can be is judged before the run's last chunk is written. The rest is
-        once it has `ended`.
-        """
+    def proceed(self, keeper: Keeper, settle: Call, ended: bool) -> Offence | None:
+        """Judge what has arrived, and start what is due. `settle` comes before any extra call."""
 
     @abc.abstractmethod
     def stop(self) -> None: ...

@@ -32,8 +32,8 @@ _NO_ROUNDING = 16  # so many floats do not differ by just the same again in anot
 
 
 class Joined(JoinedGlances):
-    _by_position = False
-    """Whether it has differed where the rows around made no difference."""
+    _shows_anywhere = False
+    """Whether it has differed far from the cut, or where the rows around made no difference."""
 
     @functools.cached_property
     def _whole(self) -> list[Array]:
@@ -76,10 +76,10 @@ class Joined(JoinedGlances):
 
     def _findings(self) -> Iterator[tuple[int, Finding]]:
         yield from super()._findings()
-        # On sparse data no telling place may keep a period whole. But what goes by position alone
-        # shows in all the rows behind a cut, so any place tells.
+        # On sparse data no telling place may keep a period whole. But what goes by position, or
+        # by a statistic, shows in all the rows behind a cut, so any place tells.
         # guard: period-of-sparse-data-is-no-fault
-        for place in self._span.places() if self._by_position else ():
+        for place in self._span.places() if self._shows_anywhere else ():
             with contextlib.suppress(Exception):  # `fn` may take only some lengths
                 if place not in self._tried:
                     yield place, self._compare_further(place)
@@ -106,7 +106,7 @@ class Joined(JoinedGlances):
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
                     marks = self._reached(leaf, masked, place)
-                    self._by_position = marks is None
+                    self._shows_anywhere = marks is None or not symptoms.gathers(marks, axis, at)
                 if marks is None:
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):

@@ -6,13 +6,18 @@ are read again to settle it.
 """
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.comparisons import has_few_values
 from gapless._arrays.cut.examiner import Examiner
+from gapless._arrays.cut.far_rows import FarRows
 from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
@@ -25,21 +30,25 @@ from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
 _SHARES = 8  # of `memory`, for the results of all the pieces
+_WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
 
 
 class Overview(GapCheck):
     """Its pieces are shaped as borders are, and come from the chunks at the indexes `picks`.
 
-    It also follows up a doubt that the check of the borders `beside` it has let pass.
+    For rows that may be times it takes those that are `near` each other, since `fn` may make a grid
+    from the first to the last. It also follows up a doubt that the check of the borders `beside` it
+    has let pass.
     """
 
     def __init__(
         self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
-        rereading: Rereading, memory: int, picks: list[int], beside: BorderCheck | None,
+        rereading: Rereading, memory: int, picks: list[int], near: list[int],
+        beside: BorderCheck | None,
     ) -> None:  # fmt: skip
         super().__init__(trials, borders, examiner, combine)
         self._rereading, self._memory = rereading, memory
-        self._picks, self._beside = picks, beside
+        self._picks, self._near, self._beside = picks, near, beside
         self._collects = self._only_on_doubt = self._is_aligned = False
         self._has_seen_the_last = False
         self._axes: list[int] = []
@@ -61,7 +70,7 @@ class Overview(GapCheck):
     def has_work(self) -> bool:
         return bool(self._inputs) and self._has_seen_the_last
 
-    def proceed(self, keeper: Keeper, settle: Call, prompt: bool, ended: bool) -> Offence | None:
+    def proceed(self, keeper: Keeper, settle: Call, ended: bool) -> Offence | None:
         if not self._has_seen_the_last:
             return None
         settle()
@@ -71,6 +80,10 @@ class Overview(GapCheck):
             if is_needed and not self._collects:
                 pieces = map(self._borders.piece, self._picks)
                 self._inputs = [self._trials.put(self._rereading.read(piece)) for piece in pieces]
+            # guard: times-are-never-far-apart
+            if self._inputs and self._picks != self._near and self._may_be_times():
+                self._picks, self._collects, self._inputs, self._results = self._near, False, [], []
+                return self.proceed(keeper, settle, ended)
             if self._inputs and not keeper.state.compiled:
                 self._start(keeper)
             if ended and self._started:
@@ -123,6 +136,18 @@ class Overview(GapCheck):
         self._kept += sum(block.nbytes for block in blocks)
         return self._trials.keep(blocks).leaves
 
+    def _may_be_times(self) -> bool:
+        trials, axis = self._trials, self._borders.cut.axis
+        for pieces in zip(*self._inputs, strict=True):
+            shape, dtype = trials.link.adapter.layout(pieces[0])
+            # Single precision and narrower types cannot count the rows of a long array.
+            can_count = dtype.itemsize >= 4 and dtype != np.float32
+            if not can_count or math.prod(shape) > _WIDEST_TABLE * shape[axis]:
+                continue
+            if symptoms.has_sorted_column(trials.download(trials.join(axis, *pieces)), axis):
+                return True
+        return False
+
     def _start(self, keeper: Keeper) -> None:
         trials, borders, count = self._trials, self._borders, len(self._picks)
         pieces, cores, self._inputs, self._results = self._inputs, self._results, [], []
@@ -143,8 +168,14 @@ class Overview(GapCheck):
             return None
         with self._extra_calls(keeper, border) as state:
             offence = self._in_real_chunks(border, places, state) if places else None
-            found = (self._rereading.with_far_rows(item, border.inputs, state) for item in far)
-            return offence or next(filter(None, found), None)
+            return offence or (self._with_far_rows(border, far, state) if far else None)
+
+    def _with_far_rows(self, border: Border, items: list[int], state: Snapshot) -> Offence | None:
+        far = FarRows(self._rereading, border.inputs, state)
+        origins = self._picks[0], self._picks[len(self._picks) // 2]
+        spans = [(first, last) for last in items for first in origins if first < last]
+        # guard: earlier-rows-are-tried-in-steps
+        return next(filter(None, map(far.behind, items)), None) or far.in_front(origins[0], spans)
 
     def _places_to_try(self, border: Border, doubts: list[Doubt]) -> list[int]:
         """Return where to ask whether `fn` mixes the overview's rows. Any one may agree by luck."""

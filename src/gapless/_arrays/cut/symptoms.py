@@ -63,7 +63,7 @@ def reaches_across(
     marks = beyond_rounding(whole, masked, inputs)
     if not marks.any():
         return None
-    if _gathers(marks, axis, place):
+    if gathers(marks, axis, place):
         return marks
     leans = functools.partial(_leans, whole, masked, axis, place)
     if agreement.epsilon(whole.dtype):
@@ -90,7 +90,7 @@ def follows_position(
         marks &= agreement.apart(whole, parts, _across_kernels(whole), _noise(whole, inputs, 1.0))
     if not marks.any():
         return None
-    at_cut = place is not None and _gathers(marks, axis, place)
+    at_cut = place is not None and gathers(marks, axis, place)
     return marks if at_cut or _share(marks, whole) > _FLIPS_ACROSS_KERNELS else None
 
 
@@ -103,7 +103,7 @@ def recurs(
     # In so many trials, rounding may flip one element that happens to lie there.
     if np.count_nonzero(at_cut) < 2:
         return None
-    if _gathers(marks, axis, place):
+    if gathers(marks, axis, place):
         return marks
     # Smooth data may show nothing in most of them.
     trials = zip(np.moveaxis(whole, -1, 0), np.moveaxis(parts, -1, 0), strict=True)
@@ -192,6 +192,13 @@ def is_rough(array: Array, axis: int) -> bool:
     return turns.size >= _ROUGH_ROWS // 2 and bool(np.count_nonzero(turns) > least * turns.size)
 
 
+def has_sorted_column(array: Array, axis: int) -> bool:
+    """Tell whether any value of a row nearly always goes one way, as a time does."""
+    values = np.moveaxis(agreement.numbers(array).real, axis, 0)
+    rises, falls = np.sum(values[1:] > values[:-1], 0), np.sum(values[1:] < values[:-1], 0)
+    return bool(np.any(np.maximum(rises, falls) > 0.9 * (rises + falls)))
+
+
 def courses(rows: Array, axis: int) -> int:
     """Count the ways in which the values of up to nine rows rise and fall."""
     values = np.moveaxis(agreement.numbers(rows).real, axis, 0)
@@ -269,7 +276,7 @@ def _noise(whole: Array, inputs: Sequence[Array], most: float = _GROSS) -> float
     return min(found, most * size)
 
 
-def _gathers(marks: Array, axis: int, place: int) -> bool:
+def gathers(marks: Array, axis: int, place: int) -> bool:
     """Tell whether the marks begin at the cut, and nearly all lie close to it."""
     rows = np.moveaxis(marks, axis, 0)
     reach = len(rows) // 8
