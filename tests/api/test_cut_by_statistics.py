@@ -28,11 +28,15 @@ def steady(name, seed=0, chunks=10):
     return x.astype("f4"), step
 
 
-def shaped(name, course):
+def shaped(name, course, noise=0.1):
     """Return slight noise on a course from 0 to 1, which no one chunk follows far."""
     x, step = steady(name, chunks=16)
     t = np.linspace(0, 1, len(x)).reshape(-1, *[1] * (x.ndim - 1))
-    return (x / 100 + 100 * course(t)).astype("f4"), step
+    return (1 + (x - 100) / 10 * noise + 100 * course(t)).astype("f4"), step
+
+
+def hill(t):
+    return 1 - 1.4 * abs(t - 0.5)
 
 
 def outliers(x):
@@ -126,13 +130,46 @@ def test_a_dependence_on_rows_many_chunks_away_is_refused(shape, course, name):
         run(fn, x, step=step, device="cpu", **options)
 
 
+def bleached(x):
+    return x < x[0] / 2
+
+
+FROM_AN_END = {
+    "mask": (bleached, "fade", {}),
+    "selected": (lambda x: x[bleached(x)], "fade", {}),
+    "counted": (lambda x: bleached(x).sum(), "fade", {"verb": gl.reduce}),
+    "just over a chunk": (lambda x: x < x[0] - 7, "fade", {}),
+    "clipped": (lambda x: np.minimum(x, x[0] + 20), "rise", {}),
+    "drawdown": (lambda x: x < np.maximum.accumulate(x) - 40, "hill", {}),
+    "the last": (lambda x: x > x[-1] + 40, "fade", {}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", FROM_AN_END)
+def test_so_is_one_on_earlier_rows_alone_or_on_the_last(shape, name):
+    fn, course, options = FROM_AN_END[name]
+    x, step = shaped(shape, (COURSES | {"hill": hill})[course], noise=0.3)
+    with pytest.raises(gl.CutError, match="from far off"):
+        run(fn, x, step=step, device="cpu", **options)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4"])
+@pytest.mark.parametrize("fn", [dim, bleached])
+def test_so_in_a_long_signal_of_a_type_that_could_hold_times(fn, dtype):
+    x = 1000 - np.linspace(0, 600, 100 * 2048) + 4 * noise(100 * 2048)
+    with pytest.raises(gl.CutError, match="from far off"):
+        run(fn, x.astype(dtype), step=2048, device="cpu")
+
+
 @pytest.mark.parametrize("using", [None, "torch"])
+@pytest.mark.parametrize("fn", [dim, bleached])
 @pytest.mark.parametrize("options", [{}, {"halo": 2}, {"halo": 1, "boundary": "edge"}], ids=str)
-def test_so_on_each_device_and_nothing_is_published(device, using, options, tmp_path):
+def test_so_on_each_device_and_nothing_is_published(device, using, fn, options, tmp_path):
     x, step = shaped("table", COURSES["fade"])
     options = {"step": step, "device": device, "using": using, **options}
     with pytest.raises(gl.CutError, match="from far off"):
-        run(holding_state(dim), x, out=tmp_path / "y.npy", **options)
+        run(holding_state(fn), x, out=tmp_path / "y.npy", **options)
     assert os.listdir(tmp_path) == []
     np.testing.assert_equal(run(lambda x: x < 50, x, **options), x < 50)
 
@@ -192,6 +229,8 @@ RIGHT_ON_THIS_DATA = {
     ),
     "in blocks": (lambda x: np.concatenate(list(map(dim, np.split(x, range(8, len(x), 8))))), {}),
     "no wrap": (lambda x: np.unwrap(x / 2, axis=0), {}),
+    "no wrap in a short step": (lambda x: np.unwrap(x / 8, axis=0), {}),
+    "no wrap below a level": (lambda x: np.unwrap(x / 2, axis=0) > 30, {}),
 }
 
 
@@ -201,6 +240,26 @@ def test_the_gaps_between_far_rows_are_not_held_against_fn(shape, name):
     (fn, options), (x, step) = RIGHT_ON_THIS_DATA[name], shaped(shape, COURSES["fade"])
     x = x[: 16 * min(step, 800)]
     np.testing.assert_equal(run(fn, x, step=len(x) // 16, device="cpu", **options), fn(x))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: bleached(x).sum(), lambda x: ((abs(np.diff(x, axis=0)) > 5).cumsum(0) > 1).sum()],
+    ids=["the first rows are the lowest", "no second jump"],
+)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_nor_is_a_peak_that_was_put_first(shape, fn):
+    x, step = shaped(shape, hill)
+    assert run(fn, x, verb=gl.reduce, step=step, device="cpu") == fn(x) == 0
+
+
+def test_a_statistic_of_blocks_that_divide_the_chunk_may_give_a_sparse_mask():
+    def fn(x):
+        return np.concatenate(list(map(bleached, np.split(x, range(1000, len(x), 1000)))))
+
+    for seed in range(8):
+        x = np.random.default_rng(seed).poisson(25, (12_000, 8))
+        np.testing.assert_equal(run(fn, x, step=2000, device="cpu"), fn(x))
 
 
 def counted_gaps(t):

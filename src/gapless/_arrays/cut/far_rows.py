@@ -3,6 +3,7 @@
 That puts a jump into the data, and a right function may feel a jump. So each trial has a control.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,16 @@ import numpy as np
 
 from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.rereading import Offence, Rereading, described
-from gapless._arrays.cut.trials import Sample, take
+from gapless._arrays.cut.trials import Sample, Trials, take
 from gapless._frameworks.state import Snapshot
 
 _EIGHTHS = 8  # far rows take two of a chunk's
+_WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
+
+
+def may_be_times(trials: Trials, blocks: list[Any], axis: int) -> bool:
+    narrow = [x for x in blocks if math.prod(x.shape) <= _WIDEST_TABLE * x.shape[axis]]
+    return any(symptoms.has_sorted_column(trials.download(x), axis) for x in narrow)
 
 
 class FarRows:
@@ -23,9 +30,8 @@ class FarRows:
         self._read, self._trials, self._state = rereading.read, rereading.trials, state
         self._borders, self._examiner = rereading.borders, rereading.examiner
         self._cut, self._eighth = self._borders.cut, self._borders.cut.step // _EIGHTHS
-        self._far, on_host = far, self._trials.download(far)
-        # Those may be times, from which `fn` may take a mean interval.
-        self._are_sorted = any(symptoms.has_sorted_column(x, self._cut.axis) for x in on_host)
+        # From times, `fn` may take a mean interval.
+        self._far, self._are_times = far, may_be_times(self._trials, far, self._cut.axis)
 
     def behind(self, item: int) -> Offence | None:
         """Tell whether the first part of a chunk changes when its second holds far rows.
@@ -36,7 +42,7 @@ class FarRows:
         spare = max(0, far[0].shape[axis] - room)
         trials = [(start, self._eighth) for start in dict.fromkeys((0, spare, spare // 2))]
         # guard: far-time-never-ends-a-chunk
-        if not self._are_sorted:
+        if not self._are_times:
             # guard: last-rows-end-a-chunk
             trials.append((spare, 0))
         for start, own in trials if room else ():
@@ -80,7 +86,7 @@ class FarRows:
         felt = (ab for ab in starts if self._feels(*ab) and self._feels(start, *ab))
         first, last = next(felt, (0, 0))
         # guard: times-take-no-short-steps
-        while last - first > (self._cut.step if self._are_sorted else self._eighth):
+        while last - first > (self._cut.step if self._are_times else self._eighth):
             middle = (first + last) // 2
             # guard: last-step-alone-must-change-nothing
             if self._feels(middle, middle, last):

@@ -106,7 +106,8 @@ class Joined(JoinedGlances):
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
                     marks = self._reached(leaf, masked, place)
-                    self._shows_anywhere = marks is None or not symptoms.gathers(marks, axis, at)
+                    # guard: statistic-of-blocks-shows-at-any-place
+                    self._shows_anywhere |= marks is None or not symptoms.gathers(marks, axis, at)
                 if marks is None:
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):

@@ -6,18 +6,16 @@ are read again to settle it.
 """
 
 import contextlib
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.comparisons import has_few_values
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.far_rows import FarRows
+from gapless._arrays.cut.far_rows import FarRows, may_be_times
 from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
@@ -30,7 +28,6 @@ from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
 _SHARES = 8  # of `memory`, for the results of all the pieces
-_WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
 
 
 class Overview(GapCheck):
@@ -81,7 +78,7 @@ class Overview(GapCheck):
                 pieces = map(self._borders.piece, self._picks)
                 self._inputs = [self._trials.put(self._rereading.read(piece)) for piece in pieces]
             # guard: times-are-never-far-apart
-            if self._inputs and self._picks != self._near and self._may_be_times():
+            if self._inputs and self._picks != self._near and self._may_make_a_long_grid():
                 self._picks, self._collects, self._inputs, self._results = self._near, False, [], []
                 return self.proceed(keeper, settle, ended)
             if self._inputs and not keeper.state.compiled:
@@ -136,17 +133,13 @@ class Overview(GapCheck):
         self._kept += sum(block.nbytes for block in blocks)
         return self._trials.keep(blocks).leaves
 
-    def _may_be_times(self) -> bool:
+    def _may_make_a_long_grid(self) -> bool:
+        """Single precision and narrower types cannot count the rows of a long array."""
         trials, axis = self._trials, self._borders.cut.axis
-        for pieces in zip(*self._inputs, strict=True):
-            shape, dtype = trials.link.adapter.layout(pieces[0])
-            # Single precision and narrower types cannot count the rows of a long array.
-            can_count = dtype.itemsize >= 4 and dtype != np.float32
-            if not can_count or math.prod(shape) > _WIDEST_TABLE * shape[axis]:
-                continue
-            if symptoms.has_sorted_column(trials.download(trials.join(axis, *pieces)), axis):
-                return True
-        return False
+        dtypes = (trials.link.adapter.layout(piece).dtype for piece in self._inputs[0])
+        pairs = zip(dtypes, *self._inputs, strict=True)
+        wide = [pieces for dtype, *pieces in pairs if dtype.itemsize >= 4 and dtype != np.float32]
+        return may_be_times(trials, [trials.join(axis, *pieces) for pieces in wide], axis)
 
     def _start(self, keeper: Keeper) -> None:
         trials, borders, count = self._trials, self._borders, len(self._picks)
