@@ -157,15 +157,15 @@ def test_one_jump_within_a_chunk_that_fn_carries_on_is_found(wrap, offset):
         gl.map(unwrapped, wrap(x), memory=memory_for(x, STEP), device="cpu")
 
 
-def test_a_slight_fault_on_a_pedestal_is_not_taken_for_rounding():
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x + np.sin(50 * (x - x[0])) / 10, lambda x: np.minimum(x, x[0] + 0.5)],
+    ids=["both ways", "one way"],
+)
+def test_a_slight_fault_on_a_pedestal_is_not_taken_for_rounding(fn):
     for seed in range(4):
         with pytest.raises(gl.CutError):
-            run(
-                lambda x: np.minimum(x, x[0] + 0.5),
-                noise(16_000, seed) + 1000,
-                step=2000,
-                device="cpu",
-            )
+            run(fn, noise(16_000, seed) + 1000, step=2000, device="cpu")
 
 
 def test_in_place_the_run_ends_first_and_the_error_says_so(device):

@@ -43,10 +43,11 @@ def test_so_is_each_cut_between_two_tasks(spread, cut):
         spread(lambda x: x + (np.diff(x, axis=0, prepend=x[:1]) > 9))
 
 
-def test_so_is_a_dependence_on_the_rows_of_other_tasks(spread):
+@pytest.mark.parametrize("fn", [lambda x: x < x.max() / 2, lambda x: x < x[0] / 2])
+def test_so_is_a_dependence_on_the_rows_of_other_tasks(spread, fn):
     np.save("x.npy", X / 100 + np.linspace(1, 0.3, len(X))[:, None])
     with pytest.raises(gl.CutError, match="from far off"):
-        spread(lambda x: x < x.max() / 2)
+        spread(fn)
 
 
 def test_combine_may_have_a_function_for_each_part_or_take_whole_results(spread, device):

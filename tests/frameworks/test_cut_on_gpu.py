@@ -94,6 +94,18 @@ def test_nor_are_thresholds_behind_them(torch, cupy, monkeypatch):
     assert_unnoticed(lambda: lambda x: abs(cupy.fft.rfft(x, axis=1)) > 16, drifting)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("using", ["cupy", "torch"])
+def test_far_rows_are_tried_in_each_framework(cupy, using, dtype):
+    pytest.importorskip(using)
+    fade = np.linspace(100, 30, 24 * STEP)[:, None]
+    x = (np.tile(X[: 3 * STEP], (8, 1)) / 4 + fade).astype(dtype)
+    for fn in (lambda x: x < x.max() / 2, lambda x: x < x[0] / 2, lambda x: x > x[-1] + 40):
+        with pytest.raises(gl.CutError, match="from far off"):
+            run(fn, x, using=using)
+    assert np.array_equal(run(lambda x: cupy.unwrap(x / 4, axis=0), x), x / 4)
+
+
 def test_seeded_generators_on_the_device_give_the_same_numbers(cupy, torch):
     def cupys_global():
         cupy.random.seed(0)
