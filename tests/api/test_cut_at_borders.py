@@ -186,6 +186,27 @@ def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut, before):
             gl.map(despiked, tmp_path / "x.npy", device="cpu", before=before, **options)
 
 
+def test_nor_does_a_run_that_ended_before_the_cut_was_judged(tmp_path):
+    np.save(tmp_path / "x.npy", x := with_spike(18 * STEP))
+    options = {"out": tmp_path / "y.npy", "resume": "unchecked", "memory": memory_for(x, STEP)}
+
+    def failing(x):
+        return x + 1 // (gl.current().start - 20 * STEP) * 0
+
+    with pytest.raises(ZeroDivisionError):
+        gl.map(failing, tmp_path / "x.npy", device="cpu", **options)
+    with pytest.raises(gl.CutError, match=f"around the cut at {18 * STEP}"):
+        gl.map(despiked, tmp_path / "x.npy", device="cpu", **options)
+
+
+def test_nor_past_one_that_only_the_real_results_have_shown(tmp_path):
+    np.save(tmp_path / "x.npy", x := with_spike(20 * STEP - 1000))
+    options = {"out": tmp_path / "y.npy", "resume": True, "memory": memory_for(x, STEP)}
+    for _ in range(2):
+        with pytest.raises(gl.CutError):
+            gl.map(lambda x: x / max(x.max(), 2), tmp_path / "x.npy", device="cpu", **options)
+
+
 @pytest.fixture
 def staged(monkeypatch):
     """The places at which a border was tried in a whole chunk."""

@@ -71,6 +71,14 @@ def test_so_is_one_on_earlier_rows_alone_or_on_the_last(shape, name):
         run(fn, x, step=step, device="cpu", **options)
 
 
+@pytest.mark.parametrize("chunks", [8, 10, 12])
+def test_so_where_the_last_chunk_nearly_shows_it_by_itself(chunks):
+    x = np.linspace(100, 10, chunks * 4096) + np.random.default_rng(0).normal(0, 0.2, chunks * 4096)
+    x = x.astype("f4")
+    with pytest.raises(gl.CutError):
+        run(bleached, x, step=4096, device="cpu")
+
+
 @pytest.mark.parametrize("dtype", ["f8", "i4"])
 @pytest.mark.parametrize("fn", [dim, bleached])
 def test_so_in_a_long_signal_of_a_type_that_could_hold_times(fn, dtype):
@@ -126,7 +134,7 @@ def test_nor_one_that_was_interrupted_during_the_last_verdict(stub, tmp_path, mo
     x, step = shaped("table", COURSES["fade"])
     np.save("x.npy", x[: 15 * step + stub])
     options = {"out": "y.npy", "resume": True, "memory": memory_for(x, step), "device": "cpu"}
-    interrupted = mock.patch.object(FarRows, "behind", side_effect=KeyboardInterrupt)
+    interrupted = mock.patch.object(FarRows, "spans", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
         gl.map(dim, "x.npy", **options)
     with pytest.raises(gl.CutError, match="from far off"):
@@ -145,6 +153,7 @@ RIGHT_ON_THIS_DATA = {
         {"verb": gl.reduce, "combine": np.logical_or},
     ),
     "in blocks": (lambda x: np.concatenate(list(map(dim, np.split(x, range(8, len(x), 8))))), {}),
+    "no wrap from the end": (lambda x: np.unwrap(x[::-1] / 4, axis=0)[::-1], {}),
     "no wrap": (lambda x: np.unwrap(x / 2, axis=0), {}),
     "no wrap in a short step": (lambda x: np.unwrap(x / 8, axis=0), {}),
 }
@@ -174,6 +183,12 @@ def test_nor_a_threshold_that_two_wraps_would_cross():
     np.testing.assert_equal(run(lambda x: np.unwrap(x) > 30, x, step=12_000, device="cpu"), x > 30)
 
 
+def test_nor_a_steep_end_that_a_few_frames_cannot_fade_over():
+    x, step = shaped("frames", lambda t: t**8)
+    y = run(lambda x: np.unwrap(x / 2, axis=0), x, step=step, device="cpu")
+    np.testing.assert_equal(y, x / 2)
+
+
 def counted_gaps(t):
     return (np.diff(t, prepend=t[0]) > 30).cumsum()
 
@@ -193,12 +208,13 @@ def test_nor_against_one_that_relies_on_even_times(name):
     np.testing.assert_equal(run(fn, t, step=8000, device="cpu", **options), fn(t))
 
 
-def test_times_that_fn_gets_together_are_never_far_apart():
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_times_that_fn_gets_together_are_never_far_apart(dtype):
     def on_a_grid(t):
         np.longest.append(t[-1] - t[0])
         return t
 
     spans = []
     with mock.patch.object(np, "longest", spans, create=True):
-        run(on_a_grid, np.arange(100 * 2048), step=2048, device="cpu")
+        run(on_a_grid, np.arange(100 * 2048, dtype=dtype), step=2048, device="cpu")
     assert 2048 < max(spans) < 17 * 2048

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from api.test_cut import by_length, memory_for, run
 from api.test_cut_by_chance import by_fft, held, noise
-from scipy import ndimage
+from scipy import ndimage, signal
 
 import gapless as gl
 from gapless._arrays.cut.far_rows import FarRows
@@ -110,7 +110,24 @@ def test_a_statistic_of_blocks_that_divide_the_chunk_may_give_a_sparse_mask():
 
     for seed in range(8):
         x = np.random.default_rng(seed).poisson(25, 144_000)
+        x[::6000] = np.resize([27, 29, 31], 24)
         np.testing.assert_equal(run(fn, x, step=12_000, device="cpu"), fn(x))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "seed"),
+    [
+        (lambda x: x / (x.max() + 1e-9), (40_960,), 13),
+        (lambda x: np.cumsum(x > 0, 0) * (x > 0), (30_000, 3), 4),
+        (lambda x: signal.lfilter([0.002], [1, -0.998], x, 0), (30_000, 3), 6),
+    ],
+    ids=["scaled", "numbered", "smoothed"],
+)
+def test_but_a_place_with_no_event_on_one_side_excuses_nothing(fn, shape, seed):
+    rng = np.random.default_rng(seed)
+    x = ((rng.random(shape) < 3e-4) * rng.uniform(1, 2, shape)).astype("f4")
+    with pytest.raises(gl.CutError):
+        run(fn, x, step=len(x) // 10, device="cpu")
 
 
 @pytest.mark.parametrize("levels", [1000, 10_000, 65_535])
@@ -135,7 +152,7 @@ def test_a_maximum_that_every_part_of_a_chunk_shares_is_no_fault():
 def reread(monkeypatch):
     """The whole chunks that are read again."""
     items = []
-    for kind, name in ((Rereading, "sample"), (FarRows, "behind")):
+    for kind, name in ((Rereading, "sample"), (FarRows, "_sample")):
         method = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *it, f=method: items.append(it[1]) or f(*it))
     return items
@@ -182,8 +199,9 @@ def test_a_short_run_needs_no_call_for_its_overview(extra_calls):
 
 
 def test_a_period_has_few_read_again(reread):
-    x = noise(60_000)
-    np.testing.assert_equal(run(lambda x: held(x, 1000), x, step=6000, device="cpu"), held(x, 1000))
+    x = noise(240_000)
+    y = run(lambda x: held(x, 1000), x, step=24_000, device="cpu")
+    np.testing.assert_equal(y, held(x, 1000))
     assert len(reread) <= 6
 
 

@@ -37,9 +37,9 @@ def run_map(runner: Runner) -> Any:
             try:
                 runner.write(journal.missing() if journal else [range(call.plan.count)], sink)
             except CutError:
-                # The next run could not read the rows again that have shown it, and would go on.
-                # guard: refusal-takes-back-a-run-with-before
-                if journal and call.settings.before is not None:
+                # The next run would not compute the chunks again that have shown it, and go on.
+                # guard: refusal-takes-back-its-run
+                if journal:
                     journal.roll_back()
                 raise
             return sink

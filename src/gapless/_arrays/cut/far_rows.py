@@ -1,21 +1,44 @@
-"""Real chunks with rows from far off among their own, which may change what `fn` makes of those.
+"""Real chunks with rows from far off at one end, which may change what `fn` makes of the rest.
 
-That puts a jump into the data, and a right function may feel a jump. So each trial has a control.
+`x > x[0] + 40` then changes on a slow drift. But so does `np.unwrap`, which is right there, and
+only feels the jump. So the far rows are brought near in two steps, of which neither changes
+anything by itself. If both together still do, no jump is the cause.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gapless._arrays.cut import symptoms
+from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.rereading import Offence, Rereading, described
-from gapless._arrays.cut.trials import Sample, Trials, take
+from gapless._arrays.cut.trials import Sample, Trials
 from gapless._frameworks.state import Snapshot
 
-_EIGHTHS = 8  # far rows take two of a chunk's
+_EIGHTHS = 8  # each step takes one of a chunk's
+_MOST_SPANS = 3
 _WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
+
+Span = tuple[int, int]  # where the chunk with the far rows starts, and the one that feels them
+
+
+def offence_in(
+    overview: Border, picks: list[int], rereading: Rereading, state: Snapshot
+) -> Offence | None:
+    """The overview has a piece of each of these chunks."""
+    trials, cut = rereading.trials, rereading.borders.cut
+    if cut.step < _EIGHTHS:
+        return None
+    sides = [FarRows(rereading, state, in_front) for in_front in (True, False)]
+    spans = [side.spans(overview, picks) for side in sides]
+    # What feels both the first time and the last takes their mean interval, which no cut changes.
+    # guard: interval-of-times-is-no-fault
+    if all(spans) and may_be_times(trials, overview.inputs, cut.axis):
+        return None
+    return next(filter(None, map(FarRows.offence, sides, spans)), None)
 
 
 def may_be_times(trials: Trials, blocks: list[Any], axis: int) -> bool:
@@ -24,110 +47,96 @@ def may_be_times(trials: Trials, blocks: list[Any], axis: int) -> bool:
 
 
 class FarRows:
-    """`far` are the rows of an overview."""
+    """Puts earlier rows `in_front` of a chunk, or else later ones behind it."""
 
-    def __init__(self, rereading: Rereading, far: list[Any], state: Snapshot) -> None:
+    def __init__(self, rereading: Rereading, state: Snapshot, in_front: bool) -> None:
         self._read, self._trials, self._state = rereading.read, rereading.trials, state
         self._borders, self._examiner = rereading.borders, rereading.examiner
         self._cut, self._eighth = self._borders.cut, self._borders.cut.step // _EIGHTHS
-        # From times, `fn` may take a mean interval.
-        self._far, self._are_times = far, may_be_times(self._trials, far, self._cut.axis)
+        self._in_front = in_front
 
-    def behind(self, item: int) -> Offence | None:
-        """Tell whether the first part of a chunk changes when its second holds far rows.
-
-        The jump to them is then out of reach of a filter, and of a running sum or an unwrapping.
-        """
-        far, axis, room = self._far, self._cut.axis, 2 * self._eighth
-        spare = max(0, far[0].shape[axis] - room)
-        trials = [(start, self._eighth) for start in dict.fromkeys((0, spare, spare // 2))]
-        # guard: far-time-never-ends-a-chunk
-        if not self._are_times:
-            # guard: last-rows-end-a-chunk
-            trials.append((spare, 0))
-        for start, own in trials if room else ():
-            rows = [take(block, axis, slice(start, start + room)) for block in far]
-            # guard: far-rows-are-tried-in-a-real-chunk
-            if offence := self._with(item, rows, own):
-                return None if self._feels_any_gap(item, rows[0].shape[axis], own) else offence
-        return None
-
-    def _feels_any_gap(self, item: int, length: int, own: int) -> bool:
-        """Such as a function that finds the interval of even times, and is right on those."""
-        cut, is_first, start = self._cut, item == 0, self._borders.position(item)
-        beside = self._from(start + cut.step // 2 * (1 if is_first else -1))
-        end = slice(-length, None) if is_first else slice(length)
-        near = self._trials.put(tuple(take(x, cut.axis, end) for x in beside))
-        # guard: near-rows-must-not-do-the-same
-        return self._with(item, near, own) is not None
-
-    def _with(self, item: int, rows: list[Any], own: int) -> Offence | None:
-        """So many of the chunk's `own` rows follow those that are put in."""
-        trials, axis, chunk = self._trials, self._cut.axis, self._borders.plan.chunk(item)
-        stop = chunk.extents[self._borders.number].length - (own and own + self._cut.high)
-        front, back = slice(stop - rows[0].shape[axis]), slice(stop, None)
-        inputs = [
-            trials.join(axis, take(x, axis, front), new, take(x, axis, back))
-            for x, new in zip(trials.put(self._read(chunk)), rows, strict=True)
-        ]
-        sample = Sample(item, chunk, inputs, trials.call(inputs))
-        return self._at_each(sample.span(self._borders.number).places(), sample)
-
-    def in_front(self, origin: int, spans: Sequence[tuple[int, int]]) -> Offence | None:
-        """Tell whether a span's last chunk changes behind rows of its first, and not for the jump.
-
-        `x > x[0] + 40` does on a slow drift. So does `np.unwrap`, which is right there. Only the
-        first still does in two steps, neither of which changes anything by itself.
-        """
-        start = self._borders.position(origin)
-        starts = (tuple(map(self._borders.position, span)) for span in spans if self._eighth)
-        # What `fn` takes from the first rows, it takes from those of the array.
+    def spans(self, overview: Border, picks: list[int]) -> list[Span]:
+        """Return a few over which a chunk feels the far rows, the widest first."""
+        cut, likely = self._cut, itertools.islice(self._likely(overview, picks), _MOST_SPANS)
+        end = self._borders.position(picks[0]) if self._in_front else cut.length - cut.step
+        felt = itertools.takewhile(lambda span: self._feels(span[0], *span), likely)
+        # What `fn` takes from the rows at an end, it takes from those of the array.
         # guard: first-rows-stay-first
-        felt = (ab for ab in starts if self._feels(*ab) and self._feels(start, *ab))
-        first, last = next(felt, (0, 0))
-        # guard: times-take-no-short-steps
-        while last - first > (self._cut.step if self._are_times else self._eighth):
-            middle = (first + last) // 2
-            # guard: last-step-alone-must-change-nothing
-            if self._feels(middle, middle, last):
-                first = middle
-            elif self._feels(first, middle):
-                last = middle
+        return [span for span in felt if self._feels(end, *span)]
+
+    def offence(self, spans: list[Span]) -> Offence | None:
+        for far, near in spans:
+            # A chunk that feels the least gap tells nothing, but another may.
+            # guard: chunk-that-feels-any-gap-is-passed-over
+            if self._feels(near + self._eighth * (-1 if self._in_front else 1), near):
+                continue
+            starts = self._steps(far, near)
+            if not self._feels(*starts):
+                return None
             # A threshold behind an unwrapping may take two jumps to cross.
             # guard: fade-must-do-the-same
-            elif not self._is_felt(self._faded(first, last)):
-                break
-            else:
-                sample = self._in_steps(first, middle, last)
-                return self._at_each(self._late_places(sample), sample)
+            if not self._is_felt(self._faded(starts[0], starts[-1])):
+                return None
+            # Where the two steps only just do it, that could be rounding.
+            if offence := self._at_every_place(self._in_steps(*starts), len(starts) > 1):
+                return offence
         return None
+
+    def _likely(self, overview: Border, picks: list[int]) -> Iterator[Span]:
+        """Try the pieces in pairs, which takes no reading."""
+        borders, cut = self._borders, self._cut
+        pieces = list(borders.each(overview._replace(results=None), []))
+        pairs = itertools.combinations(range(len(picks)), 2)
+        for a, b in sorted(pairs, key=lambda pair: pair[0] - pair[1]):
+            both = zip(pieces[a].inputs, pieces[b].inputs, strict=True)
+            inputs = [self._trials.join(cut.axis, *pair) for pair in both]
+            two = Border(0, borders.in_a_row(2), inputs, cuts=2)
+            place = borders.cuts_in(two)[self._in_front]
+            if self._is_felt(two.sample(self._trials.call(inputs)), [place]):
+                early, late = borders.position(picks[a]), borders.position(picks[b])
+                # A piece lies at the front of its chunk.
+                ending = late + self._eighth if b + 1 < len(picks) else cut.length
+                yield (early, late) if self._in_front else (ending - cut.step, early)
+
+    def _steps(self, far: int, near: int) -> tuple[int, ...]:
+        """Halve the span until neither half is felt. A real jump ends up in a real chunk."""
+        while abs(far - near) > self._eighth:
+            middle = (far + near) // 2
+            # guard: last-step-alone-must-change-nothing
+            if self._feels(middle, middle, near):
+                far = middle
+            elif self._feels(far, middle):
+                near = middle
+            else:
+                return far, middle, near
+        return (far,)
 
     def _feels(self, *starts: int) -> bool:
         return self._is_felt(self._in_steps(*starts))
 
     def _in_steps(self, *starts: int) -> Sample:
-        """Return the chunk that begins at the last row, behind an eighth of each of the others."""
+        """Return the chunk at the last start, with an eighth of each of the others at its end."""
         arrays = self._from(starts[-1])
         for number, start in enumerate(starts[:-1]):
+            rows = ..., slice(number * self._eighth, (number + 1) * self._eighth)
             for ours, theirs in zip(arrays, self._from(start), strict=True):
-                self._part(ours, number)[...] = self._part(theirs, number)
+                self._inwards(ours)[rows] = self._inwards(theirs)[rows]
         return self._sample(starts[-1], arrays)
 
-    def _faded(self, first: int, last: int) -> Sample:
-        """Return the last chunk, with a fade from the first in its first half."""
-        arrays, axis = self._from(last), self._cut.axis
-        shares = np.interp(
-            np.arange(4 * self._eighth), [self._eighth - 1, 4 * self._eighth], [1, 0]
-        )
-        for both in zip(arrays, self._from(first), strict=True):
-            ours, theirs = (np.moveaxis(x, axis, -1)[..., : len(shares)] for x in both)
-            ours[...] = theirs * shares + ours * (1 - shares)
-        return self._sample(last, arrays)
+    def _faded(self, far: int, near: int) -> Sample:
+        arrays, half = self._from(near), 4 * self._eighth
+        shares = np.interp(np.arange(half), [self._eighth - 1, half], [1, 0])
+        for both in zip(arrays, self._from(far), strict=True):
+            ours, theirs = (self._inwards(array)[..., :half] for array in both)
+            if ours.dtype.kind in "iufc":
+                ours[...] = ours + (theirs * shares - ours * shares)
+            else:
+                np.copyto(ours, theirs, where=shares > 0.5)
+        return self._sample(near, arrays)
 
-    def _part(self, array: Any, number: int) -> Any:
-        return take(
-            array, self._cut.axis, slice(number * self._eighth, (number + 1) * self._eighth)
-        )
+    def _inwards(self, array: Any) -> Any:
+        """Return a view whose last axis leads away from the end that gets the far rows."""
+        return np.moveaxis(array, self._cut.axis, -1)[..., :: 1 if self._in_front else -1]
 
     def _from(self, start: int) -> tuple[Any, ...]:
         return tuple(self._read(self._borders.from_row(start // self._cut.step, start)))
@@ -136,12 +145,13 @@ class FarRows:
         item, inputs = start // self._cut.step, self._trials.put(arrays)
         return Sample(item, self._borders.from_row(item, start), inputs, self._trials.call(inputs))
 
-    def _late_places(self, sample: Sample) -> list[int]:
+    def _places(self, sample: Sample) -> list[int]:
+        """Return places to cut in the half that is real."""
         span = sample.span(self._borders.number)
-        return [span.length - place for place in span.places()]
+        return [span.length - place if self._in_front else place for place in span.places()]
 
-    def _is_felt(self, sample: Sample) -> bool:
-        """Tell whether any byte changes wherever the chunk is cut behind its far rows."""
+    def _is_felt(self, sample: Sample, places: list[int] | None = None) -> bool:
+        """Tell whether any byte changes, wherever the chunk is cut."""
         comparison = self._examiner.comparison(sample, self._borders.number, self._state)
 
         def differs(place: int) -> bool:
@@ -149,10 +159,10 @@ class FarRows:
             flags = self._trials.download([self._trials.differs(*pair) for pair in pairs])
             return any(flags) or any(np.shape(a) != np.shape(b) for a, b in pairs)
 
-        return all(map(differs, self._late_places(sample)))
+        return all(map(differs, places or self._places(sample)))
 
-    def _at_each(self, places: list[int], sample: Sample) -> Offence | None:
-        number = self._borders.number
+    def _at_every_place(self, sample: Sample, is_made_up: bool) -> Offence | None:
+        number, places = self._borders.number, self._places(sample)
         fault = self._examiner.fault_at_every_place(sample, number, places, self._state)
-        words = f"{described(sample.chunk)}, with some from far off among them"
-        return fault and Offence(sample, fault, words)
+        among = ", with some from far off among them" if is_made_up else ""
+        return fault and Offence(sample, fault, described(sample.chunk) + among)

@@ -32,8 +32,9 @@ _NO_ROUNDING = 16  # so many floats do not differ by just the same again in anot
 
 
 class Joined(JoinedGlances):
-    _shows_anywhere = False
-    """Whether it has differed far from the cut, or where the rows around made no difference."""
+    _by_position = False
+    """Whether it has differed where the rows around made no difference."""
+    _reaches_far = False
 
     @functools.cached_property
     def _whole(self) -> list[Array]:
@@ -76,13 +77,25 @@ class Joined(JoinedGlances):
 
     def _findings(self) -> Iterator[tuple[int, Finding]]:
         yield from super()._findings()
-        # On sparse data no telling place may keep a period whole. But what goes by position, or
-        # by a statistic, shows in all the rows behind a cut, so any place tells.
+        # On sparse data no telling place may keep a period whole. But what goes by position alone
+        # shows in all the rows behind a cut, so any place tells. For a statistic any does that
+        # has events on both sides.
         # guard: period-of-sparse-data-is-no-fault
-        for place in self._span.places() if self._shows_anywhere else ():
+        for place in filter(self._tells_after_all, self._span.places()):
             with contextlib.suppress(Exception):  # `fn` may take only some lengths
                 if place not in self._tried:
                     yield place, self._compare_further(place)
+
+    def _tells_after_all(self, place: int) -> bool:
+        if self._by_position or not self._reaches_far:
+            return self._by_position
+        at = self._span.cut.scaled(place)
+        # guard: blank-side-excuses-no-statistic
+        return all(
+            agreement.changes_along(side, axis).any()
+            for whole, axis in zip(self._whole, self._axes, strict=True)
+            for side in np.split(whole, [at], axis)
+        )
 
     def _places(self) -> list[int]:
         span = self._span
@@ -106,8 +119,9 @@ class Joined(JoinedGlances):
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
                     marks = self._reached(leaf, masked, place)
+                    self._by_position = marks is None
                     # guard: statistic-of-blocks-shows-at-any-place
-                    self._shows_anywhere |= marks is None or not symptoms.gathers(marks, axis, at)
+                    self._reaches_far |= marks is not None and not symptoms.gathers(marks, axis, at)
                 if marks is None:
                     marks = symptoms.follows_position(whole, joined, inputs, axis, at)
                 if marks is None and not all(self._aligned):

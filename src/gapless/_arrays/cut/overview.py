@@ -9,13 +9,11 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from gapless._arrays.cut import far_rows
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.comparisons import has_few_values
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.far_rows import FarRows, may_be_times
 from gapless._arrays.cut.gap_check import GapCheck
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
@@ -78,7 +76,7 @@ class Overview(GapCheck):
                 pieces = map(self._borders.piece, self._picks)
                 self._inputs = [self._trials.put(self._rereading.read(piece)) for piece in pieces]
             # guard: times-are-never-far-apart
-            if self._inputs and self._picks != self._near and self._may_make_a_long_grid():
+            if self._inputs and self._picks != self._near and self._has_times():
                 self._picks, self._collects, self._inputs, self._results = self._near, False, [], []
                 return self.proceed(keeper, settle, ended)
             if self._inputs and not keeper.state.compiled:
@@ -133,18 +131,16 @@ class Overview(GapCheck):
         self._kept += sum(block.nbytes for block in blocks)
         return self._trials.keep(blocks).leaves
 
-    def _may_make_a_long_grid(self) -> bool:
-        """Single precision and narrower types cannot count the rows of a long array."""
-        trials, axis = self._trials, self._borders.cut.axis
-        dtypes = (trials.link.adapter.layout(piece).dtype for piece in self._inputs[0])
-        pairs = zip(dtypes, *self._inputs, strict=True)
-        wide = [pieces for dtype, *pieces in pairs if dtype.itemsize >= 4 and dtype != np.float32]
-        return may_be_times(trials, [trials.join(axis, *pieces) for pieces in wide], axis)
+    def _joined(self) -> list[Any]:
+        axis = self._borders.cut.axis
+        return [self._trials.join(axis, *pieces) for pieces in zip(*self._inputs, strict=True)]
+
+    def _has_times(self) -> bool:
+        return far_rows.may_be_times(self._trials, self._joined(), self._borders.cut.axis)
 
     def _start(self, keeper: Keeper) -> None:
         trials, borders, count = self._trials, self._borders, len(self._picks)
-        pieces, cores, self._inputs, self._results = self._inputs, self._results, [], []
-        inputs = [trials.join(borders.cut.axis, *one) for one in zip(*pieces, strict=True)]
+        inputs, cores, self._inputs, self._results = self._joined(), self._results, [], []
         results = list(map(trials.join, self._axes, *cores)) if len(cores) == count else None
         border = Border(0, borders.in_a_row(count), inputs, results, count)
         with self._extra_calls(keeper, border) as state:
@@ -156,19 +152,17 @@ class Overview(GapCheck):
         return self._beside is not None and self._beside.has_doubted
 
     def _judge(self, keeper: Keeper, border: Border, doubts: list[Doubt]) -> Offence | None:
-        places, far = self._places_to_try(border, doubts), self._far_picks(border, doubts)
-        if not (places or far):
+        places, gross = self._places_to_try(border, doubts), sum(d.is_gross for d in doubts)
+        # What differs from the real results in every piece has a nearer cause.
+        is_far = 0 < gross < border.cuts
+        if not (places or is_far):
             return None
         with self._extra_calls(keeper, border) as state:
             offence = self._in_real_chunks(border, places, state) if places else None
-            return offence or (self._with_far_rows(border, far, state) if far else None)
-
-    def _with_far_rows(self, border: Border, items: list[int], state: Snapshot) -> Offence | None:
-        far = FarRows(self._rereading, border.inputs, state)
-        origins = self._picks[0], self._picks[len(self._picks) // 2]
-        spans = [(first, last) for last in items for first in origins if first < last]
-        # guard: earlier-rows-are-tried-in-steps
-        return next(filter(None, map(far.behind, items)), None) or far.in_front(origins[0], spans)
+            # guard: far-rows-are-tried-in-a-real-chunk
+            if is_far and not offence:
+                return far_rows.offence_in(border, self._picks, self._rereading, state)
+            return offence
 
     def _places_to_try(self, border: Border, doubts: list[Doubt]) -> list[int]:
         """Return where to ask whether `fn` mixes the overview's rows. Any one may agree by luck."""
@@ -189,14 +183,6 @@ class Overview(GapCheck):
             # guard: count-is-always-tried
             halves = () if self._is_aligned else (count,)
         return [half * self._borders.width for half in halves]
-
-    def _far_picks(self, border: Border, doubts: list[Doubt]) -> list[int]:
-        """Return up to three, which do for a rise, a fall and a dip."""
-        gross = [piece.item for doubt in doubts if doubt.is_gross for piece in doubt.borders]
-        # What differs from the real results in every piece has a nearer cause.
-        if not gross or (border.results is not None and len(gross) == border.cuts):
-            return []
-        return list(dict.fromkeys(self._picks[gross[at]] for at in (-1, 0, len(gross) // 2)))
 
     def _in_real_chunks(self, border: Border, places: list[int], state: Snapshot) -> Offence | None:
         sample, plan = border.sample(self._trials.call(border.inputs)), self._borders.plan
