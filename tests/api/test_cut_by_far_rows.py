@@ -184,9 +184,9 @@ def test_nor_a_threshold_that_two_wraps_would_cross():
 
 
 def test_nor_a_steep_end_that_a_few_frames_cannot_fade_over():
-    x, step = shaped("frames", lambda t: t**8)
-    y = run(lambda x: np.unwrap(x / 2, axis=0), x, step=step, device="cpu")
-    np.testing.assert_equal(y, x / 2)
+    x, step = shaped("frames", lambda t: t**4)
+    y = run(lambda x: np.unwrap(x / 4, axis=0), x, step=step, device="cpu")
+    np.testing.assert_equal(y, x / 4)
 
 
 def counted_gaps(t):

@@ -40,21 +40,19 @@ class LocalRunner:
         pass
 
     def write(self, missing: Sequence[range], sink: JoiningSink) -> None:
-        written, held = sink.written, list[range]()
+        written, held = sink.written or (lambda run: None), list[range]()
 
         def once_judged(run: range) -> None:
-            assert written is not None
             # guard: last-chunks-count-once-they-are-judged
             (held.append if self._supervisor.awaits_verdict(run) else written)(run)
 
-        sink.written = written and once_judged
+        sink.written = once_judged
         for run in missing:
             with sink.taking(run):
                 self._supervisor.run(run, sink)
         sink.written = written
-        if written is not None:
-            for run in held:
-                written(run)
+        for run in held:
+            written(run)
 
     def fold(self) -> Any:
         assert self._combine is not None

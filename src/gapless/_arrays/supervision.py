@@ -83,8 +83,11 @@ class Supervisor:
             raise
 
     def awaits_verdict(self, run: range) -> bool:
-        """The last verdict comes after the last write. If that is never reached, the run that
-        resumes must have the last full chunk to compute, or it would publish unchecked."""
+        """Tell whether these chunks, which are written, should not yet count as done.
+
+        The last verdict comes after the last write. If it is never reached, the run that resumes
+        must have the last full chunk to compute, or it would publish unchecked.
+        """
         is_last = run.stop >= self._call.plan.count - 1
         return is_last and any(check.active for check in self._lasting)
 
