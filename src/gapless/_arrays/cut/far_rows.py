@@ -22,7 +22,7 @@ _EIGHTHS = 8  # each step takes one of a chunk's
 _MOST_SPANS = 3
 _WIDEST_TABLE = 256  # values in a row. More are a frame or a spectrum.
 
-Span = tuple[int, int]  # where the chunk with the far rows starts, and the one that feels them
+Starts = tuple[int, int]  # of the chunk with the far rows, and of the one that feels them
 
 
 def offence_in(
@@ -55,7 +55,7 @@ class FarRows:
         self._cut, self._eighth = self._borders.cut, self._borders.cut.step // _EIGHTHS
         self._in_front = in_front
 
-    def spans(self, overview: Border, picks: list[int]) -> list[Span]:
+    def spans(self, overview: Border, picks: list[int]) -> list[Starts]:
         """Return a few over which a chunk feels the far rows, the widest first."""
         cut, likely = self._cut, itertools.islice(self._likely(overview, picks), _MOST_SPANS)
         end = self._borders.position(picks[0]) if self._in_front else cut.length - cut.step
@@ -64,25 +64,27 @@ class FarRows:
         # guard: first-rows-stay-first
         return [span for span in felt if self._feels(end, *span)]
 
-    def offence(self, spans: list[Span]) -> Offence | None:
+    def offence(self, spans: list[Starts]) -> Offence | None:
         for far, near in spans:
             # A chunk that feels the least gap tells nothing, but another may.
             # guard: chunk-that-feels-any-gap-is-passed-over
             if self._feels(near + self._eighth * (-1 if self._in_front else 1), near):
                 continue
             starts = self._steps(far, near)
-            if not self._feels(*starts):
-                return None
             # A threshold behind an unwrapping may take two jumps to cross.
             # guard: fade-must-do-the-same
             if not self._is_felt(self._faded(starts[0], starts[-1])):
                 return None
+            sample = self._in_steps(*starts)
+            if not self._is_felt(sample):
+                return None
             # Where the two steps only just do it, that could be rounding.
-            if offence := self._at_every_place(self._in_steps(*starts), len(starts) > 1):
+            if offence := self._at_every_place(sample, len(starts) > 1):
                 return offence
+            del sample  # the next span needs its room
         return None
 
-    def _likely(self, overview: Border, picks: list[int]) -> Iterator[Span]:
+    def _likely(self, overview: Border, picks: list[int]) -> Iterator[Starts]:
         """Try the pieces in pairs, which takes no reading."""
         borders, cut = self._borders, self._cut
         pieces = list(borders.each(overview._replace(results=None), []))
