@@ -228,6 +228,6 @@ def _varied(call: ChunkedCall, far: bool) -> tuple[int, Chunk, Any] | None:
     for index in range(plan.count * 3 // 4, 0, -1) if far else range(1, plan.count):
         chunk = plan.chunk(index)
         arrays = call.read(chunk)
-        if any(agreement.changes_along(a, axis).any() for a in arrays for axis in plan.axes):
+        if any(agreement.varies_along(a, axis) for a in arrays for axis in plan.axes):
             return index, chunk, arrays
     return None

@@ -123,6 +123,12 @@ def changes_along(array: Array, axis: int) -> Array:
     return np.asarray(unequal(rows[1:], rows[:-1]).any(axis=tuple(range(1, array.ndim))))
 
 
+def varies_along(array: Array, axis: int) -> bool:
+    """Tell whether any position does. A large array mostly shows that in its first rows."""
+    rows = np.moveaxis(array, axis, 0)
+    return any(changes_along(some, 0).any() for some in (rows[: 2 + len(rows) // 256], rows))
+
+
 def is_uniform(array: Array) -> bool:
     """Tell whether all its elements are the same, so that agreeing with it proves little."""
     return array.size == 0 or not unequal(array, array[(slice(1),) * array.ndim + (...,)]).any()

@@ -19,7 +19,7 @@ class Arithmetic:
     """For NumPy and CuPy. Arrays are those of `Adapter.workable`, on the current stream."""
 
     def __init__(self, xp: ModuleType) -> None:
-        self._xp = xp
+        self.xp = xp
 
     def windows(self, array: Any, hops: Sequence[Hops], shape: Shape) -> Any:
         """Return a view of windows of this shape from the corner on, with an axis for each hop."""
@@ -31,16 +31,16 @@ class Arithmetic:
         total += values * weights
 
     def divide(self, total: Any, weights: Any, out: Any) -> None:
-        self._xp.divide(total, weights, out=out, casting="unsafe")
+        self.xp.divide(total, weights, out=out, casting="unsafe")
 
     def zero(self, array: Any, where: Any) -> None:
-        self._xp.copyto(array, self._xp.zeros((), array.dtype), where=where)
+        self.xp.copyto(array, self.xp.zeros((), array.dtype), where=where)
 
     def _strides(self, array: Any) -> Shape:
         return tuple(array.strides)
 
     def _strided(self, array: Any, shape: Shape, strides: Shape) -> Any:
-        return self._xp.lib.stride_tricks.as_strided(array, shape, strides)
+        return self.xp.lib.stride_tricks.as_strided(array, shape, strides)
 
 
 class TorchArithmetic(Arithmetic):
@@ -48,12 +48,12 @@ class TorchArithmetic(Arithmetic):
         total.addcmul_(values, weights)
 
     def divide(self, total: Any, weights: Any, out: Any) -> None:
-        self._xp.div(total, weights, out=out)
+        self.xp.div(total, weights, out=out)
 
     def zero(self, array: Any, where: Any) -> None:
         # PyTorch cannot fill its wider unsigned types. Any type of that size has the same 0.
         if not array.is_complex():
-            array = array.view(getattr(self._xp, f"int{8 * array.element_size()}"))
+            array = array.view(getattr(self.xp, f"int{8 * array.element_size()}"))
         array.masked_fill_(where, 0)
 
     def _strides(self, array: Any) -> Shape:

@@ -124,7 +124,7 @@ class CallbackCheck:
         tries = 0
         for index in indexes:
             arrays = self._call.read(chunk := plan.chunk(index))
-            if not any(agreement.changes_along(a, x).any() for a in arrays for x in plan.axes):
+            if not any(agreement.varies_along(a, x) for a in arrays for x in plan.axes):
                 continue
             self._fault_at, tries = index / plan.count, tries + 1
             with self._at(index, chunk):

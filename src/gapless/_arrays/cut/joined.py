@@ -92,7 +92,7 @@ class Joined(JoinedGlances):
         at = self._span.cut.scaled(place)
         # guard: blank-side-excuses-no-statistic
         return all(
-            agreement.changes_along(side, axis).any()
+            agreement.varies_along(side, axis)
             for whole, axis in zip(self._whole, self._axes, strict=True)
             for side in np.split(whole, [at], axis)
         )
@@ -271,7 +271,7 @@ class Joined(JoinedGlances):
     def _varies_near(whole: Array, axis: int, fraction: float) -> bool:
         middle = round(whole.shape[axis] * fraction)
         near = take(whole, axis, slice(max(0, middle - EDGE), middle + EDGE))
-        return bool(agreement.changes_along(near, axis).any())
+        return agreement.varies_along(near, axis)
 
 
 def _sizes(result: Result) -> Array:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +91,9 @@ class Trials:
 
     def present(self, result: Result) -> Any:
         """Return a result as `fn` might have, without a copy."""
-        return nests.refill(result.form, map(self._operand, result.leaves))
+        operand = self.link.adapter.operand
+        found = (leaf if self._is_plain(leaf) else operand(leaf) for leaf in result.leaves)
+        return nests.refill(result.form, found)
 
     def call(self, inputs: Sequence[Any]) -> Result:
         """Run `fn` on copies of these blocks."""
@@ -121,7 +124,7 @@ class Trials:
         return self.link.allocate(shape, self.link.adapter.layout(block).dtype)
 
     def workable(self, block: Any) -> Any:
-        return block if self._stays_on_host(block) else self.link.adapter.workable(block)
+        return block if self._is_plain(block) else self.link.adapter.workable(block)
 
     def is_count(self, block: Any) -> bool:
         return self.kind_of(block) in ("i", "u")
@@ -131,9 +134,8 @@ class Trials:
         return None if layout is None else layout.dtype.kind
 
     def join(self, axis: int, *blocks: Any) -> Any:
-        operands = list(map(self._operand, blocks))
-        xp = np if isinstance(operands[0], np.ndarray) else self.link.xp
-        return self.block(xp.concatenate(operands, axis=axis))
+        arrays = list(map(self.workable, blocks))
+        return self.block(self._xp(arrays[0]).concatenate(arrays, axis=axis))
 
     def stretched(self, block: Any, axis: int, length: int) -> Any:
         """Return so many rows that end as the block does, with its repeats in front."""
@@ -146,7 +148,7 @@ class Trials:
     def picked(self, block: Any, axis: int, pieces: Pieces) -> Any:
         shape, axis = tuple(block.shape), axis % len(block.shape)
         before, behind = shape[:axis], shape[axis + 1 :]
-        apart = self._operand(block).reshape((*before, pieces.periods, pieces.period, *behind))
+        apart = self.workable(block).reshape((*before, pieces.periods, pieces.period, *behind))
         kept = take(apart, axis + 1, slice(pieces.rows))
         return kept.reshape((*before, pieces.periods * pieces.rows, *behind))
 
@@ -195,7 +197,8 @@ class Trials:
             rows = self.picked(rows, axis, window.pieces)
         if not (window.front or window.back):
             return rows
-        rows, xp = self._operand(rows), self.link.xp
+        rows = self.workable(rows)
+        xp = self._xp(rows)
 
         def repeated(edge: slice, count: int) -> Any:
             shape = list(rows.shape)
@@ -206,12 +209,15 @@ class Trials:
         return xp.concatenate([front, rows, back], axis=axis)
 
     def _bytes(self, leaf: Any) -> Any:
-        flat = self._operand(leaf).ravel()
-        return flat.view(np.uint8 if isinstance(flat, np.ndarray) else self.link.xp.uint8)
+        flat = self.workable(leaf).ravel()
+        return flat.view(self._xp(flat).uint8)
 
-    def _operand(self, leaf: Any) -> Any:
-        is_plain = self._stays_on_host(leaf) or not hasattr(leaf, "shape")
-        return leaf if is_plain else self.link.adapter.operand(leaf)
+    def _xp(self, array: Any) -> ModuleType:
+        """Never JAX's, which would copy each block, and compile for each shape."""
+        return np if isinstance(array, np.ndarray) else self.link.adapter.arithmetic.xp
+
+    def _is_plain(self, leaf: Any) -> bool:
+        return self._stays_on_host(leaf) or not hasattr(leaf, "shape")
 
     def _stays_on_host(self, leaf: Any) -> bool:
         return isinstance(leaf, np.ndarray) and self.link.device.kind == "cuda"
