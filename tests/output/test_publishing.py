@@ -13,6 +13,8 @@ from sample_files import SUFFIXES, load
 from support import assert_same, random_array, run_quietly
 
 import gapless as gl
+from gapless._formats.hdf5 import in_place
+from gapless._formats.hdf5.output import Hdf5
 from gapless._output import drafts
 
 h5py = pytest.importorskip("h5py")
@@ -87,11 +89,12 @@ def test_a_named_array_may_go_into_an_empty_file():
     assert_same(write("a.h5::new")[:], -X)
 
 
-@pytest.fixture
-def writer():
+@pytest.fixture(params=["TRUE", "FALSE"], ids=["locking", "not locking"])
+def writer(request):
     """Another program, which opens a.h5 for writing at `seize` and closes it at `leave`."""
     program = "import h5py; input(); f = h5py.File('a.h5', 'a'); print(); input(); f['late'] = 1"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    env = os.environ | {"HDF5_USE_FILE_LOCKING": request.param}
 
     def seize(x):
         if gl.current().index == 3:
@@ -100,7 +103,7 @@ def writer():
         return -x
 
     put(angles=[1])
-    with subprocess.Popen([sys.executable, "-uc", program], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-uc", program], env=env, **pipes) as process:
         yield types.SimpleNamespace(seize=seize, leave=lambda *_: process.communicate(b"\n"))
 
 
@@ -121,6 +124,40 @@ def test_all_results_outlive_a_file_that_stays_busy(writer, monkeypatch):
     assert_same(gl.open("a.h5::y")[:], -X)
     assert_same(np.load("b.npy"), X)
     assert sorted(os.listdir()) == ["a.h5", "b.npy"]
+
+
+def run_without_locks(program):
+    env = os.environ | {"HDF5_USE_FILE_LOCKING": "FALSE"}
+    subprocess.run([sys.executable, "-c", f"import h5py, os; {program}"], env=env, check=True)
+
+
+@pytest.mark.parametrize("libver", ["earliest", "v108"])
+def test_a_file_is_refused_while_its_writer_lives_and_no_longer(libver):
+    with h5py.File("a.h5", "w", libver=(libver, "latest")) as file:
+        file["angles"] = [1]
+    run_without_locks("file = h5py.File('a.h5', 'a'); os._exit(0)")
+    with Path("a.h5").open("r+b"), pytest.raises(ValueError, match="written by another program"):
+        write("a.h5::y", pytest.fail)
+    assert_same(write("a.h5::y")[:], -X)
+
+
+@pytest.mark.parametrize("smallest", [0, 2**30], ids=["in place", "in a copy"])
+def test_what_another_writes_while_a_result_is_added_is_kept(monkeypatch, smallest):
+    def declare(self, file, *arguments, declare=Hdf5.declare):
+        if "angles" in file and "late" not in file:
+            run_without_locks("h5py.File('a.h5', 'a').create_group('late').file.close()")
+        return declare(self, file, *arguments)
+
+    put(angles=np.ones(9999))
+    monkeypatch.setattr(in_place, "SMALLEST", smallest)
+    monkeypatch.setattr(Hdf5, "declare", declare)
+    try:
+        write("a.h5::y")
+    except ValueError as error:
+        finish_as_told(error)
+    assert_same(gl.open("a.h5::y")[:], -X)
+    with h5py.File("a.h5") as file:
+        assert list(file) == ["angles", "late", "y"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

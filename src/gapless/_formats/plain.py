@@ -141,6 +141,16 @@ def start_writeback(descriptor: int, start: int, count: int) -> None:
     libc().sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(count), write)
 
 
+def sync_in_steps(path: Path) -> None:
+    """No signal ends a wait for the disk, so each is short enough for Ctrl-C."""
+    write_and_wait, step = 7, 64 * MIB  # all the flags of sync_file_range
+    with path.open("rb") as file, path.open("rb") as witness:
+        for start in range(0, path.stat().st_size, step):
+            part = map(ctypes.c_int64, (start, step))
+            libc().sync_file_range(file.fileno(), *part, write_and_wait)
+        os.fsync(witness.fileno())  # each open file is told of an error only once
+
+
 @functools.cache
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

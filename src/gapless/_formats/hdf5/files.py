@@ -25,7 +25,7 @@ def superblock(path: Path) -> bytes | None:
         starts = [0, *(1 << power for power in range(9, path.stat().st_size.bit_length()))]
         for start in starts:
             file.seek(start)
-            if (head := file.read(12)).startswith(_SIGNATURE):
+            if (head := file.read(24)).startswith(_SIGNATURE):
                 return head
     return None
 
@@ -53,7 +53,8 @@ def open_file(path: Path, swmr: bool = False) -> Any:
     except OSError as error:
         if error.errno:
             raise
-        if _has_writer(path):
+        # Only from version 3 of the superblock on does HDF5 itself heed the mark.
+        if is_marked_open(path, since=3):
             raise ValueError(
                 f"{path} is being written by another program, or its writer was killed. Wait for "
                 "it to end, or pass a dataset of h5py.File(path, swmr=True) to read what is there "
@@ -62,10 +63,10 @@ def open_file(path: Path, swmr: bool = False) -> Any:
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
 
 
-def _has_writer(path: Path) -> bool:
-    """From version 3 on, a writer sets flags in the superblock until it closes the file."""
+def is_marked_open(path: Path, since: int = 0) -> bool:
+    """A writer sets flags in the superblock until it closes the file, with or without a lock."""
     head = superblock(path) or b""
-    return len(head) == 12 and head[8] == 3 and bool(head[11] & 0b101)
+    return len(head) == 24 and head[8] >= since and bool(head[20 if head[8] < 2 else 11] & 0b101)
 
 
 def _open_files() -> Iterator[Any]:

@@ -16,8 +16,9 @@ from typing import IO, Any
 
 from gapless._core.sizes import MIB
 from gapless._formats.appender import write_at
-from gapless._formats.hdf5.files import library, open_file, superblock
+from gapless._formats.hdf5.files import is_marked_open, library, open_file, superblock
 from gapless._formats.plain import copy_bytes, lock
+from gapless._formats.versions import version
 from gapless._formats.virtual_file import VirtualFile
 
 SMALLEST = 64 * MIB  # bytes, of a file whose copy takes a while
@@ -37,9 +38,10 @@ def is_worthwhile(path: Path, nbytes: int) -> bool:
 
 def apply(path: Path, change: Change, folder: Path, commit: bool = True) -> bool:
     """Tell whether `change` can be made to the file where it lies. Without `commit`, only that."""
+    before = version(path)
     with path.open("r+b", buffering=0) as file, _spare_file(folder) as spare:
         # guard: file-in-use-is-copied
-        if _is_open_here(path) or not _lock_alone(file):
+        if _is_open_here(path) or not _lock_alone(file) or is_marked_open(path):
             return False
         rehearsal = Rehearsal(file, spare)
         with library().File(rehearsal, "r+") as opened:
@@ -47,6 +49,9 @@ def apply(path: Path, change: Change, folder: Path, commit: bool = True) -> bool
         pages = rehearsal.changed_pages()
         # guard: change-of-several-pages-is-copied
         if len(pages) > 1:
+            return False
+        # guard: file-written-during-its-rehearsal-is-copied
+        if version(path) != before:
             return False
         if commit:
             rehearsal.commit(pages)

@@ -1,5 +1,6 @@
 """Writing HDF5. A result is made in a file of its own, then joined with what the path held."""
 
+import contextlib
 import functools
 import io
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -20,11 +21,13 @@ from gapless._formats.hdf5.appender import Hdf5Appender, refuse_to_lose
 from gapless._formats.hdf5.chunks import CHUNK, Hdf5Chunks, changing, filters
 from gapless._formats.hdf5.files import identity, is_hdf5, library, open_file
 from gapless._formats.hdf5.reading import ReadableHdf5
+from gapless._formats.hdf5.writers import require_no_writer
 from gapless._formats.locations import Location
-from gapless._formats.plain import copy_bytes
+from gapless._formats.plain import copy_bytes, sync_in_steps
 from gapless._formats.request import COMPRESSIONS
 from gapless._formats.storage_chunks import storage_chunks
 from gapless._formats.stored import StoredArray, cells
+from gapless._formats.versions import version
 
 _LARGEST_CHUNK = 2**31 - 1
 _COPYING_STEP = 64 * MIB
@@ -58,7 +61,7 @@ class Hdf5(ReadableHdf5):
         path, name, dataset = self.target.path, str(self.target.name), library().Dataset
         if not is_hdf5(path):
             return path.exists()
-        with open_file(path) as file:
+        with _open_alone(path) as file:
             parts = name.split("/")
             for count in range(1, len(parts) + 1):
                 reached = "/".join(parts[:count])
@@ -94,7 +97,7 @@ class Hdf5(ReadableHdf5):
         """It could be opened at the start. A writer that takes no lock makes it look damaged."""
         try:
             if is_hdf5(self.target.path):
-                open_file(self.target.path).close()
+                _open_alone(self.target.path).close()
         except ValueError:
             return True
         return False
@@ -166,13 +169,21 @@ class Hdf5(ReadableHdf5):
         if self._suits_place(draft.stat().st_size) and hdf5_in_place.apply(path, add, draft.parent):
             return
         # While it is open, its lock keeps out a writer, whose changes the copy would lack.
-        with open_file(path) as old:
+        before = version(path)
+        with _open_alone(path) as old:
             if old.mode != "r":
                 self._add_to_open_file(array, old, name)
-            elif holds_only(old, name):
-                replace(draft)
-            else:
-                replace(self._merge(array))
+                return
+            whole = draft if holds_only(old, name) else self._merge(array)
+            if whole != draft:
+                sync_in_steps(whole)  # now, so that little time is left after the last look
+            # guard: file-written-during-its-copy-stays
+            if version(path) != before:
+                raise ValueError(
+                    f"Another program wrote to {path} while {name!r} was being added, and its "
+                    "changes would be lost. Add the result when nothing else writes to the file."
+                )
+            replace(whole)
 
     def chunks_for(self, layout: Layout, grain: Shape) -> Shape | None:
         asked = self.request.chunks_for(layout.shape)
@@ -237,6 +248,16 @@ class Hdf5(ReadableHdf5):
             for cell in cells(everything, result.chunks):
                 corner = tuple(part.start for part in cell.in_box)
                 dataset.id.write_direct_chunk(corner, source.read_direct_chunk(corner)[1])
+
+
+def _open_alone(path: Path) -> Any:
+    """Open a file that no other program is writing. The caller may be."""
+    with contextlib.ExitStack() as closing:
+        file = closing.enter_context(open_file(path))
+        if file.mode == "r":
+            require_no_writer(path)
+        closing.pop_all()
+    return file
 
 
 def holds_only(file: Any, name: str) -> bool:
