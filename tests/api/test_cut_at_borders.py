@@ -168,11 +168,16 @@ def test_a_slight_fault_on_a_pedestal_is_not_taken_for_rounding(fn):
             run(fn, noise(16_000, seed) + 1000, step=2000, device="cpu")
 
 
-def test_in_place_the_run_ends_first_and_the_error_says_so(device):
-    x = with_spike(3 * STEP)
+class Writable(Sliceable):
+    def __setitem__(self, index, values):
+        self._array[index] = values
+
+
+def test_in_place_in_a_class_of_ones_own_the_run_ends_first_and_the_error_says_so(device):
+    own = Writable(x := with_spike(3 * STEP))
     chunked = gl.map(lambda x: despiked(x) + 1, x, chunk=STEP, device=device)
     with pytest.raises(gl.CutError, match=r"chunk=2048.*now holds what that chunk gives"):
-        run(lambda x: despiked(x) + 1, x, out=x, step=STEP, device=device)
+        gl.map(lambda x: despiked(x) + 1, own, out=own, memory=memory_for(x, STEP), device=device)
     np.testing.assert_equal(x, chunked)
 
 

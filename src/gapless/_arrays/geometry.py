@@ -65,9 +65,9 @@ class Cut:
         return max(1, -(-self.length // self.step))
 
     def extent(self, number: int) -> Extent:
-        if self.length == 0:
-            return Extent(0, 0, 0, 0, 0)
-        start = number * self.step
+        return self.extent_from(number * self.step) if self.length else Extent(0, 0, 0, 0, 0)
+
+    def extent_from(self, start: int) -> Extent:
         stop = min(start + self.step, self.length)
         pad = start + self.step - stop if self.padded else 0
         if self.bounded:

@@ -9,11 +9,13 @@ from typing import Any, cast
 
 from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.callbacks import CallbackCheck, Callbacks
+from gapless._arrays.cut.callbacks import CallbackCheck
+from gapless._arrays.cut.chain import Callbacks, Chain
 from gapless._arrays.cut.check import Ahead, CutCheck
 from gapless._arrays.cut.choice import gap_checks
-from gapless._arrays.cut.gap_check import GapCheck
+from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
+from gapless._arrays.cut.review import Review
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
@@ -39,10 +41,10 @@ class Supervisor:
     ) -> None:  # fmt: skip
         """`callbacks` are the user's own `before` and `after`, if the call's wrap them."""
         self._callbacks = callbacks or (call.settings.before, call.settings.after)
-        self._postponed: CallbackCheck | None = None
+        self._postponed: list[CallbackCheck] = []
         self._call, self._combine, self._is_local = call, combine, is_local
         self._check: CutCheck | None = None
-        self._lasting: list[GapCheck] = []
+        self._lasting: list[Lasting] = []
         self._rivals = NO_RIVALS  # of the check, where there is one
         self._prepared: Snapshot | None = None  # from before the first call of `before`
         self._early: Snapshot | None = None  # from before the first call of `fn`
@@ -53,13 +55,13 @@ class Supervisor:
         if not self._started:
             self._begin()
         self._run(run, sink, compute)
-        postponed, self._postponed = self._postponed, None
-        if postponed is not None and self._check is not None:
+        postponed, self._postponed = self._postponed, []
+        if postponed and self._check is not None:
             with self._call.link.scope():
                 is_harmless = self._check.has_seen_no_state()
             try:
                 if is_harmless:
-                    postponed.run_last()
+                    any(check.run_last() for check in postponed)
             finally:
                 self._call.drop_wholes()
 
@@ -125,25 +127,52 @@ class Supervisor:
             # A chunk of one unit cannot be cut again, and `fn` is never given a longer one.
             if (cut.auto or hidden) and cut.unit < cut.step < cut.length
         ]
-        self._check = self._postponed = self._early = None
-        self._lasting = []
+        self._check = self._early = None
+        self._lasting, self._postponed = [], []
         self._rivals = self._find_rivals() if cuts else NO_RIVALS
-        if cuts and any(self._callbacks):
-            together = CallbackCheck(call, self._callbacks, cuts, combine)
+        if not cuts:
+            return
+        hidden_cuts = [number for number in cuts if plan.cuts[number].auto]
+        chains = self._chains()
+        review = self._review(chains, hidden_cuts)
+        if any(self._callbacks):
+            together = [CallbackCheck(chain, cuts) for chain in chains]
             # guard: before-and-after-are-checked
-            self._postponed = None if together.run_first() else together
-        if cuts:
-            merge = combine.merge if combine else None
-            subject = Subject.of_batches(call, self._callbacks[1])
-            trials = Trials(call.link, subject.apply, merge, call.settings.memory or 0)
-            self._lasting = list(gap_checks(call, subject, trials, cuts, combine, self._is_local))
-            self._check = CutCheck(
-                trials, subject, cuts,
-                combine=combine, ahead=self._ahead(),
-                in_place=bool(call.overwritten), prompt=bool(call.options.resume),
-                later=_later(plan, call.options.batch or 1, combine is not None),
-                rivals=self._rivals, lasting=self._lasting,
-            )  # fmt: skip
+            self._postponed = [] if together[0].run_first(review) else together
+        merge = combine.merge if combine else None
+        subject = Subject.of_batches(call, self._callbacks[1])
+        trials = Trials(call.link, subject.apply, merge, call.settings.memory or 0)
+        for number in hidden_cuts if call.plan is plan else ():
+            self._lasting += gap_checks(call, subject, trials, number, combine, self._is_local)
+        self._lasting += filter(None, [review])
+        self._check = CutCheck(
+            trials, subject, cuts,
+            combine=combine, ahead=self._ahead(),
+            in_place=bool(call.overwritten), prompt=bool(call.options.resume),
+            later=_later(plan, call.options.batch or 1, combine is not None),
+            rivals=self._rivals, lasting=self._lasting,
+        )  # fmt: skip
+
+    def _chains(self) -> list[Chain]:
+        """Return the ways to check the call outside its line, if the line leaves a need for one."""
+        call, (before, after) = self._call, self._callbacks
+        if not (before or after or call.overwritten or call.plan is not call.tiles):
+            return []
+        chains = [Chain(call, (before, after), self._combine)]
+        # guard: after-with-state-leaves-the-rest-checked
+        if after and (before or call.plan is not call.tiles):
+            chains.append(Chain(call, (before, None), self._combine, precedes_after=True))
+        return chains
+
+    def _review(self, chains: list[Chain], cuts: list[int]) -> Review | None:
+        call = self._call
+        # In place, another worker or an earlier run may have written already.
+        is_untouched = not call.overwritten or (self._is_local and not call.options.resume)
+        if not (chains and cuts and is_untouched):
+            return None
+        may_read = all(operand.stable for operand in call.inputs) and not any(self._callbacks)
+        early = bool(call.overwritten) and may_read
+        return Review(chains, cuts, self._rivals, is_local=self._is_local, early=early)
 
     def _find_rivals(self) -> Rivals:
         own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]

@@ -10,20 +10,19 @@ than the last, and is taken only if that saw a difference:
    So is a chunk across the cut for a maximum, which is wrong only if that outdoes it.
 """
 
-import contextlib
+import itertools
 from typing import Any
 
 from gapless._arrays.cut import probes
-from gapless._arrays.cut.borders import Border, Borders
+from gapless._arrays.cut.borders import MOST_IN_A_CALL, Border
 from gapless._arrays.cut.comparisons import Fault, Seen
-from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.gap_check import GapCheck
+from gapless._arrays.cut.gap_check import GapCheck, Kit
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
-from gapless._arrays.cut.shelves import MOST_ON_A_SHELF, Shelves
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take
-from gapless._arrays.fold import Combine, Fold
+from gapless._arrays.cut.shelves import Shelves
+from gapless._arrays.cut.trials import Sample, take
+from gapless._arrays.fold import Fold
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
 from gapless._core.sizes import KIB
@@ -31,8 +30,9 @@ from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
 _MOST_SHELVES = 3
-_MOST_WAITING = _MOST_SHELVES * MOST_ON_A_SHELF
-MOST_UNJUDGED = 2 * (_MOST_WAITING + MOST_ON_A_SHELF)
+_SHARES = 32  # of `memory`, for the borders of lanes that wait to share a call
+_MOST_WAITING = _MOST_SHELVES * MOST_IN_A_CALL
+MOST_UNJUDGED = 2 * (_MOST_WAITING + MOST_IN_A_CALL)
 """So many cuts may lie between the last verdict and the last chunk that is written."""
 _STATE_FOR_A_BORDER = 128 * KIB  # to look at so much takes a tenth of a chunk's time
 # After so many differences that prove harmless in step 2, or in step 3, the check gives up.
@@ -40,52 +40,73 @@ _MOST_DOUBTS, _MOST_TRIALS = 16, 2
 
 
 class BorderCheck(GapCheck):
-    """A run has the cut in front of it to check, and `back` more before that."""
+    """A run has the cuts in front of it to check, and `back` more before them, unless None."""
 
-    def __init__(
-        self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
-        rereading: Rereading | None, memory: int, back: int,
-    ) -> None:  # fmt: skip
-        super().__init__(trials, borders, examiner, combine)
+    def __init__(self, kit: Kit, rereading: Rereading | None, back: int | None) -> None:
+        super().__init__(kit)
         self._rereading, self._back, self._has_begun = rereading, back, False
         self.has_doubted = False
         self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding, self._most_full = False, 1
-        self._fold: Fold | None = None
+        self._total: Call | None = None  # of the whole run, where this run has all of it
         self._probes: Probes | None = None
-        self._shelves = Shelves(trials, borders, memory)
+        self._shelves = Shelves(kit.trials, kit.borders, kit.memory)
         self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
 
     def begin(self, run: range, sink: Sink) -> None:
         self._last_index, borders, back = run.stop - 1, self._borders, self._back
-        self._fold = sink if isinstance(sink, Fold) else None
-        if self._selects and not (self._fold and self._rereading):
+        self._total = (lambda: sink.total) if isinstance(sink, Fold) else None
+        if self._selects and not (self._total and self._rereading):
             self.stop()
-        if self.active and self._rereading is not None:
-            earlier = filter(borders.position, range(max(0, run.start - back), run.start + 1))
+        if self.active and self._rereading is not None and back is not None:
+            first, stop = max(0, run.start - back), min(run.stop, run.start + borders.stride)
+            earlier = filter(borders.position, range(first, stop))
             with self._or_stop():
                 # guard: cut-in-front-of-a-run-is-read
                 self._on_host = [(i, self._rereading.read(borders.across(i))) for i in earlier]
+
+    def review(self, keeper: Keeper, items: range, total: Call | None) -> Offence | None:
+        """Check the cuts in front of these chunks, with no real call to watch."""
+        borders, rereading, self._total = self._borders, self._rereading, total
+        assert rereading is not None
+        waiting = [item for item in items if borders.position(item)]
+        is_aligned, offence = False, None
+        if (self._selects and not total) or _borders_for_a_look(keeper.state) > _MOST_WAITING:
+            return None
+        with self._or_stop():
+            while waiting and self.active and not offence:
+                some, waiting = waiting[: borders.room], waiting[borders.room :]
+                read = [self._uploaded(i, rereading.read(borders.across(i))) for i in some]
+                if not self._has_begun:
+                    result = self._first_result(keeper, read[0])
+                    if not self._takes(read[0].chunk, result):
+                        return None
+                    is_aligned = self._has_a_row_for_each(read[0].chunk, result)
+                self._probe(keeper, read, imitating=is_aligned)
+                offence = self._judge(keeper, ended=True)
+        return offence
 
     def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
         self._shelves.put_inputs(self._index, chunk.extents[self.number], chunks)
 
     def _put_result(self, chunk: Chunk, result: Any) -> bool:
         if takes := self._has_begun or self._takes(chunk, result):
-            self._shelves.put_result(chunk.extents[self.number], result)
+            self._shelves.put_result(chunk.extents[self.number], result, self._axes)
         return takes
 
     @property
     def nbytes(self) -> int:
-        """For the open shelf, those that wait, as many that are judged, and their calls."""
-        return self._shelves.nbytes * (1 + 3 * self._most_full)
+        """For the open shelves, those that wait, as many that are judged, and their calls."""
+        shelves = self._shelves.nbytes * (self._borders.stride + 3 * self._most_full)
+        return shelves + self._filling * self.active
 
     @property
     def takes_one_call(self) -> bool:
         """Whether one shelf has room for all the cuts, and their results."""
-        return self._borders.plan.count - 1 <= min(self._borders.most, MOST_ON_A_SHELF)
+        borders = self._borders
+        return borders.plan.count == borders.cut.count <= borders.room + 1
 
     @property
     def has_work(self) -> bool:
@@ -117,34 +138,43 @@ class BorderCheck(GapCheck):
 
     def _takes(self, chunk: Chunk, result: Any) -> bool:
         """Tell from the first result whether there is anything to compare."""
-        self._has_begun, found = True, nests.leaves(result)
+        self._has_begun = True
         if self._combine is not None:
-            return self._has_exact_totals(found)
-        with contextlib.suppress(NoTrial):
-            self._shelves.axes = self._examiner.axes(chunk, Result(result, found), self.number)
-        return bool(self._shelves.axes)
+            return self._has_exact_totals(nests.leaves(result))
+        return self._find_axes(chunk, result)
 
     def _is_due(self, state: Snapshot) -> bool:
         """Tell whether enough borders wait to be worth the looks at the state."""
-        least = 1 if state.only_computes else 1 + state.cost // _STATE_FOR_A_BORDER
-        if state.compiled or least > _MOST_WAITING:
+        least = _borders_for_a_look(state)
+        if least > _MOST_WAITING:
             self.stop()
         full = self._shelves.full
         self._most_full = max(self._most_full, len(full))
+        if self._borders.stride > 1:
+            is_heavy = len(full) * self._shelves.nbytes * _SHARES > self._memory
+            return is_heavy or len(full) >= max(least, self._borders.room)
         return len(full) >= _MOST_SHELVES or sum(border.cuts for border in full) >= least
 
     def _start(self, keeper: Keeper, last: bool) -> None:
-        trials, borders, shelves = self._trials, self._borders, self._shelves
+        shelves = self._shelves
         if last:
             shelves.close()
-        on_host, self._on_host, waiting, shelves.full = self._on_host, [], shelves.full, []
+        on_host, self._on_host, full, shelves.full = self._on_host, [], shelves.full, []
         with self._or_stop():
-            waiting[:0] = [Border(i, borders.across(i), trials.put(x)) for i, x in on_host]
-            if waiting:
-                with self._extra_calls(keeper, waiting[-1]) as state:
-                    self._probes = Probes(
-                        trials, borders, self._examiner, state, waiting, shelves.axes
-                    )
+            if waiting := [*itertools.starmap(self._uploaded, on_host), *full]:
+                self._probe(keeper, waiting)
+
+    def _uploaded(self, item: int, arrays: Any) -> Border:
+        return Border(item, self._borders.across(item), self._trials.put(arrays))
+
+    def _probe(self, keeper: Keeper, waiting: list[Border], imitating: bool = False) -> None:
+        """With `imitating`, what stands for the real results is computed here."""
+        borders, axes = self._borders, self._axes
+        with self._extra_calls(keeper, waiting[-1]) as state:
+            groups = borders.gathered(waiting, axes)
+            if imitating:
+                groups = (one._replace(results=borders.as_if_cut(one, axes)) for one in groups)
+            self._probes = Probes(self._trials, borders, self._examiner, state, groups, axes)
 
     @property
     def _has_patience(self) -> bool:
@@ -180,7 +210,7 @@ class BorderCheck(GapCheck):
         with self._extra_calls(keeper, border) as state:
             sample, seen, fault = self._in_two(border, state)
             # guard: rounding-at-a-border-costs-no-whole-chunk
-            if fault and probes.is_another_kernels(seen, self._shelves.axes):
+            if fault and probes.is_another_kernels(seen, self._axes):
                 self._meets_rounding = True
                 return None
             # A few rows may all be NaN where no real chunk is, so a maximum needs the real rows.
@@ -189,7 +219,7 @@ class BorderCheck(GapCheck):
                 # guard: border-is-tried-in-a-chunk
                 if examiner.stays(staged, borders, seen, state):
                     if not self._lacks_what_chunks_had(border, doubt, seen):
-                        return Offence(sample, fault, self._around(border))
+                        return self._offence(sample, fault, border)
                     self._suspects.append(border)
                 self._tried += 1
                 self._meets_rounding |= doubt.is_slight
@@ -205,7 +235,7 @@ class BorderCheck(GapCheck):
         """Such as the maximum that `fn` divides by. Then only real rows can tell."""
         if not (self._rereading and doubt.is_gross and border.results):
             return False
-        width, axes = self._borders.result_width, self._shelves.axes
+        width, axes = self._borders.result_width, self._axes
         at_cut = [slice(width - 1, width + 1)] * len(axes)
         real = self._trials.download(list(map(take, border.results, axes, at_cut)))
         # guard: border-without-the-chunks-maximum-is-read-again
@@ -220,12 +250,12 @@ class BorderCheck(GapCheck):
             return rereading.sample(item, borders.from_row(item, borders.position(item) - place))
 
         with self._extra_calls(keeper, border) as state:
-            if not (self._selects and self._fold):
+            if not (self._selects and self._total):
                 return rereading.examine(((item, one) for one in borders.leading_to(item)), state)
             sample, seen, fault = self._in_two(border, state)
-            seen = seen._replace(total=self._trials.keep(self._fold.total))
+            seen = seen._replace(total=self._trials.keep(self._total()))
             stays = fault and self._examiner.stays(staged, borders, seen, state)
-            return Offence(sample, fault, self._around(border)) if fault and stays else None
+            return self._offence(sample, fault, border) if fault and stays else None
 
     def _in_two(self, border: Border, state: Snapshot) -> tuple[Sample, Seen, Fault | None]:
         trials, width = self._trials, self._borders.width
@@ -234,5 +264,11 @@ class BorderCheck(GapCheck):
         whole, sides, inputs = trials.download([*both, border.inputs])
         return sample, Seen(whole, sides, inputs, width), probes.difference(whole, sides, inputs)
 
-    def _around(self, border: Border) -> str:
-        return f"The rows around the cut at {self._borders.position(border.item)}"
+    def _offence(self, sample: Sample, fault: Fault, border: Border) -> Offence:
+        rows = f"The rows around the cut at {self._borders.position(border.item)}"
+        return Offence(sample, self.number, fault, rows)
+
+
+def _borders_for_a_look(state: Snapshot) -> int:
+    """Return how many are worth the looks at this state."""
+    return 1 if state.only_computes else 1 + state.cost // _STATE_FOR_A_BORDER

@@ -13,7 +13,7 @@ from gapless._core.sizes import KIB, round_up
 _SIDE, _ROWS = 16 * KIB, (16, 1024)
 # A border is at most this share of a chunk, unless it is too small to take any time.
 _SHARE, _SLIGHT = 64, 256 * KIB
-_MOST_PICKS = 8
+MOST_IN_A_CALL, MOST_PICKS = 16, 8
 _PERIODS = (960, 240, 48, 12, 4, 2)  # the longest that a side has room for stays whole in it
 
 
@@ -39,8 +39,10 @@ class Borders:
         self._trials, self.plan, self.number, self.width = trials, plan, number, width
         self.cut = cut = plan.cuts[number]
         self.length, self.result_width = cut.low + 2 * width + cut.high, cut.scaled(width)
-        self.most = max(1, cut.step // 2 // self.length)
-        """So many are as long as half a chunk."""
+        self.room = max(1, min(MOST_IN_A_CALL, cut.step // 2 // self.length))
+        """So many share a call. They are no longer than half a chunk."""
+        self.stride = math.prod(later.count for later in plan.cuts[number + 1 :])
+        """From a tile's index to that of the next in its lane, which runs along this axis."""
 
     def position(self, index: int) -> int:
         """Return where the cut in front of a chunk lies, which is 0 if it has none."""
@@ -54,6 +56,61 @@ class Borders:
         at = self.position(index)
         stop = at + (count - 1) * self.length + behind
         return self._with(index, Extent(at - self.width, stop, self.cut.low, high, 0))
+
+    def gathered(self, waiting: list[Border], axes: list[int]) -> Iterator[Border]:
+        """Join borders that follow each other and are shaped alike, so that they share a call."""
+        group: list[Border] = []
+        for border in waiting:
+            if group and not self._may_follow(group, border):
+                yield self._joined(group, axes)
+                group = []
+            group.append(border)
+        if group:
+            yield self._joined(group, axes)
+
+    def _may_follow(self, group: list[Border], border: Border) -> bool:
+        first, cuts = group[0], sum(one.cuts for one in group)
+        is_next = border.item == first.item + cuts and cuts + border.cuts <= self.room
+        is_alike = border.inputs[0].shape == first.inputs[0].shape
+        is_full = first.inputs[0].shape[self.cut.axis] == self.length
+        return is_next and is_alike and is_full and bool(border.results) == bool(first.results)
+
+    def _joined(self, group: list[Border], axes: list[int]) -> Border:
+        first, join = group[0], self._trials.join
+        if len(group) == 1:
+            return first
+        columns = zip(*(one.inputs for one in group), strict=True)
+        inputs = [join(self.cut.axis, *column) for column in columns]
+        results = first.results and list(map(join, axes, *(one.results or [] for one in group)))
+        return Border(first.item, self.across(first.item, len(group)), inputs, results, len(group))
+
+    def as_if_cut(self, border: Border, axes: list[int]) -> list[Any]:
+        """Return results for its cores, with repeats of each side's last row between the sides.
+
+        That takes one call for all its cuts, and differs wherever `fn` looks across one.
+        """
+        cut, trials, width = self.cut, self._trials, self.width
+        axis, behind = cut.axis, self.across(border.item).extents[self.number]
+        seam, length = cut.low + width, behind.length
+        front = min(seam + cut.high, length)
+
+        def parted(block: Any) -> Iterator[Any]:
+            for at in range(0, border.cuts * length, length):
+                yield trials.filled(take(block, axis, slice(at, at + front)), axis, width)
+                yield trials.filled(
+                    take(block, axis, slice(at + width, at + length)), axis, 0, width
+                )
+
+        leaves = trials.call([trials.join(axis, *parted(x)) for x in border.inputs]).leaves
+        period, skip = front + width + length, cut.low * self.plan.crop
+        sides = (0, width), (front + 2 * width, behind.stop - behind.start - width)
+        cores = [
+            slice(cut.scaled(at + skip + start), cut.scaled(at + skip + start + rows))
+            for at in range(0, border.cuts * period, period)
+            for start, rows in sides
+        ]
+        pairs = zip(leaves, axes, strict=True)
+        return [trials.join(ax, *(take(x, ax, core) for core in cores)) for x, ax in pairs]
 
     def piece_in(self, chunk: Chunk) -> Window:
         """Return rows near the front of a full chunk that are shaped as a border."""
@@ -89,15 +146,12 @@ class Borders:
 
     def from_row(self, index: int, start: int) -> Chunk:
         """Return a chunk of real rows in line with this one."""
-        cut = self.cut
-        stop = min(start + cut.step, cut.length)
-        low, high = min(cut.low, start), min(cut.high, cut.length - stop)
-        halos = (cut.low, cut.high) if cut.bounded else (low, high)
-        return self._with(index, Extent(start, stop, *halos, 0))
+        return self._with(index, self.cut.extent_from(start))
 
     def leading_to(self, index: int) -> Iterator[Chunk]:
         """Return the chunk in front of this one, and the same moved on by each quarter of it."""
-        first, step, unit = self.position(index - 1), self.cut.step, self.cut.unit
+        step, unit = self.cut.step, self.cut.unit
+        first = self.position(index) - step
         return (self.from_row(index, first + step * n // 4 // unit * unit) for n in range(4))
 
     @property
@@ -126,26 +180,39 @@ class Borders:
 
 def width_for(cut: Cut, row: int) -> int:
     """Return the rows on each side of a border, where each has so many bytes."""
-    wanted = max(_SIDE // row, min(_ROWS[0], cut.step // (4 * _SHARE)))
+    # A filter that leaves the edge alone sees nothing in a border of two rows.
+    # guard: border-has-two-rows-on-a-side
+    least = 1 + _takes_little_time(cut.low + 4 + cut.high, row, cut.step)
+    wanted = max(least, _SIDE // row, min(_ROWS[0], cut.step // (4 * _SHARE)))
     most = min(wanted, _ROWS[1], cut.step // 8)
     grains = (math.lcm(cut.unit, math.gcd(cut.step, period)) for period in _PERIODS)
     grain = next((grain for grain in grains if grain <= most), cut.unit)
     return max(1, most // grain) * grain
 
 
-def are_affordable(borders: Borders, row: int) -> bool:
-    """Tell whether `fn` would take little time on a border for every chunk."""
-    rows, step = borders.length, borders.cut.step
+def are_affordable(borders: Borders, row: int, depth: int = 0) -> bool:
+    """Tell whether a border for every chunk takes little time, if it has `depth` rows to read."""
+    return _takes_little_time(max(borders.length, depth), row, borders.cut.step)
+
+
+def _takes_little_time(rows: int, row: int, step: int) -> bool:
     return (rows * row <= _SLIGHT and rows < step) or rows * _SHARE <= step
 
 
-def picks_for(borders: Borders, row: int, reach: int) -> list[int]:
-    """Return as many full chunks as an overview can afford pieces, spread over the last `reach`."""
+def picks_for(borders: Borders, row: int, reach: int, most: int = MOST_PICKS) -> list[int]:
+    """Return as many full chunks as an overview can afford pieces, spread over the last `reach`.
+
+    Of tiles, they lie in the lane through the middle.
+    """
     cut, rows = borders.cut, borders.length
     last = cut.length // cut.step - 1
     full = min(last + 1, reach)
-    share = _MOST_PICKS if rows * row <= _SLIGHT else 2 * cut.length // _SHARE // rows
-    count = min(_MOST_PICKS, full, share, cut.step // rows)
+    share = most if rows * row <= _SLIGHT else 2 * cut.length // _SHARE // rows
+    count = min(most, full, share, cut.step // rows)
     if count < 2 or round_up(cut.low, borders.width) + rows > cut.step:
         return []
-    return [last - (full - 1) * n // (count - 1) for n in reversed(range(count))]
+    lane = 0
+    for number, other in enumerate(borders.plan.cuts):
+        lane = lane * other.count + (number != borders.number) * (other.count - 1) // 2
+    numbers = (last - (full - 1) * n // (count - 1) for n in reversed(range(count)))
+    return [lane + number * borders.stride for number in numbers]

@@ -6,21 +6,21 @@ call has changed nothing that it can reach.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.gap_check import GapCheck
+from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import OVERWRITTEN, refusal
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.cut.trials import NoTrial, Sample, Trials, harmless
 from gapless._arrays.download import Download
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core.current import running
-from gapless._core.errors import CutError, DeviceError
+from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot
 
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
@@ -62,7 +62,7 @@ class CutCheck:
         self, trials: Trials, subject: Subject, cuts: Sequence[int], *,
         combine: Combine | None, in_place: bool, ahead: Ahead | None, prompt: bool,
         maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
-        lasting: Sequence[GapCheck] = (),
+        lasting: Sequence[Lasting] = (),
     ) -> None:  # fmt: skip
         self.subject, self._cuts, self._combine = subject, cuts, combine
         self._examiner = Examiner(trials, subject, combine)
@@ -86,7 +86,7 @@ class CutCheck:
         """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
         if not self._unproven:
             return False
-        with self._harmless():
+        with harmless(self.stop):
             # guard: state-that-began-late-gets-no-last-calls
             if self._kept is not None and self._kept.look():
                 raise NoTrial
@@ -130,7 +130,7 @@ class CutCheck:
         # A kernel on another stream may write to the chunks, and must wait for their copies.
         result = self._trials.link.compute(compute, chunks)
         self._calls += 1
-        with self._harmless():
+        with harmless(self.stop):
             # guard: fn-that-asks-where-it-is-is-not-checked
             if current._asked:
                 raise NoTrial
@@ -146,26 +146,25 @@ class CutCheck:
     def proceed(self) -> None:
         """Work on the last chunk. Once its download has begun, this holds up nothing."""
         sample, self._fresh = self._fresh, None
-        with self._harmless():
-            for check in self._lasting:
-                check.take_result()
+        with harmless(self.stop):
+            for check in self._lasting if self._kept else ():
+                check.take_result(self._keeper.state)
         if sample is not None:
-            with self._harmless():
+            with harmless(self.stop):
                 self._take(sample)
         for check in self._lasting:
             if check.has_work:
                 self._give_turn(check, ended=False)
 
-    def _give_turn(self, check: GapCheck, ended: bool) -> None:
+    def _give_turn(self, check: Lasting, ended: bool) -> None:
         if not (check.active and self._unproven):
             return
-        with self._harmless():
+        with harmless(self.stop):
             # Its look at the state would hide a change from the verdicts that are pending.
             settle = functools.partial(self._settle, 0)
             may_call = ended or not self._waits_for_combine
             if may_call and (found := check.proceed(self._keeper, settle, ended)):
-                sample, fault, rows = found
-                self._refuse(self._refusal(sample, check.number, *fault, rows))
+                self._refuse(self._refusal(found.sample, found.number, *found.fault, found.rows))
 
     def _refuse(self, message: str) -> None:
         # guard: in-place-run-is-refused-only-at-its-end
@@ -175,7 +174,7 @@ class CutCheck:
         self.stop()
 
     def _keep(self, chunks: Any) -> list[Any] | None:
-        with self._harmless():
+        with harmless(self.stop):
             if self._keeper.state.unknown:
                 raise NoTrial
             self.catch_up()
@@ -185,13 +184,13 @@ class CutCheck:
 
     def catch_up(self) -> None:
         """Reach a verdict on all that has been seen, if that takes no wait."""
-        with self._harmless():
+        with harmless(self.stop):
             if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
                 self._settle(0)
 
     def finish(self) -> None:
         """Reach a verdict on all that has been seen."""
-        with self._harmless():
+        with harmless(self.stop):
             self._settle(0)
         for check in self._lasting:
             self._give_turn(check, ended=True)
@@ -224,16 +223,6 @@ class CutCheck:
                 download.cancel()
         self._pending, self._last = [], None
         self._examiner.forget()
-
-    @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
-        """If the check itself fails, or finds no room, the run goes on without it."""
-        try:
-            yield
-        except (CutError, DeviceError):
-            raise
-        except Exception:
-            self.stop()
 
     def _take(self, sample: Sample) -> None:
         before, self._last = self._last, sample

@@ -8,10 +8,8 @@ from gapless._arrays.cut.comparisons import Comparison, Fault, Finding, Glance, 
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials
+from gapless._arrays.cut.trials import NoTrial, Sample, Trials
 from gapless._arrays.fold import Combine
-from gapless._arrays.geometry import Chunk, lengths_along
-from gapless._arrays.targets import parts_of
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 
@@ -21,7 +19,7 @@ class Examiner:
 
     def __init__(self, trials: Trials, subject: Subject, combine: Combine | None) -> None:
         self._trials, self._combine = trials, combine
-        self._plan, self._out_axes, self._after = subject.plan, subject.out_axes, subject.after
+        self.axes, self._plan, self._after = subject.axes, subject.plan, subject.after
         self._half: dict[int, Half] = {}
 
     def forget(self) -> None:
@@ -100,23 +98,3 @@ class Examiner:
         return Joined(
             self._trials, sample, cut, seams, self.axes(sample.chunk, sample.result, cut), one_shape
         )
-
-    def axes(self, chunk: Chunk, result: Result, cut: int) -> list[int]:
-        """Return the axis along which each leaf of a result of `map` is joined."""
-        keys = list(parts_of(result.form))
-        by_key = self._out_axes.of(keys, strict=self._after is None)
-        axes = [by_key[key][cut % len(by_key[key])] for key in keys]  # a table has one
-        if self._after is None:
-            return axes
-        # `out_axis` is for what `after` returns, and only `after` knows what other lengths mean.
-        own = self._plan.cuts[cut]
-        length = own.trim(chunk.extents[cut], self._plan.crop).length
-        for number, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
-            ndim = len(leaf.shape)
-            fits = {
-                a % ndim for a in (axis, own.axis) if lengths_along(leaf.shape, [a]) == [length]
-            }
-            if len(fits) != 1:
-                raise NoTrial
-            axes[number] = fits.pop()
-        return axes

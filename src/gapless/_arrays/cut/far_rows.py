@@ -32,7 +32,7 @@ def offence_in(
     trials, cut = rereading.trials, rereading.borders.cut
     if cut.step < _EIGHTHS:
         return None
-    sides = [FarRows(rereading, state, in_front) for in_front in (True, False)]
+    sides = [FarRows(rereading, state, picks[0], in_front) for in_front in (True, False)]
     spans = [side.spans(overview, picks) for side in sides]
     # What feels both the first time and the last takes their mean interval, which no cut changes.
     # guard: interval-of-times-is-no-fault
@@ -47,13 +47,16 @@ def may_be_times(trials: Trials, blocks: list[Any], axis: int) -> bool:
 
 
 class FarRows:
-    """Puts earlier rows `in_front` of a chunk, or else later ones behind it."""
+    """Puts earlier rows `in_front` of a chunk, or else later ones behind it.
 
-    def __init__(self, rereading: Rereading, state: Snapshot, in_front: bool) -> None:
+    Tiles are taken from the lane of the one at the index `item`.
+    """
+
+    def __init__(self, rereading: Rereading, state: Snapshot, item: int, in_front: bool) -> None:
         self._read, self._trials, self._state = rereading.read, rereading.trials, state
         self._borders, self._examiner = rereading.borders, rereading.examiner
         self._cut, self._eighth = self._borders.cut, self._borders.cut.step // _EIGHTHS
-        self._in_front = in_front
+        self._item, self._in_front = item, in_front
 
     def spans(self, overview: Border, picks: list[int]) -> list[Starts]:
         """Return a few over which a chunk feels the far rows, the widest first."""
@@ -141,10 +144,10 @@ class FarRows:
         return np.moveaxis(array, self._cut.axis, -1)[..., :: 1 if self._in_front else -1]
 
     def _from(self, start: int) -> tuple[Any, ...]:
-        return tuple(self._read(self._borders.from_row(start // self._cut.step, start)))
+        return tuple(self._read(self._borders.from_row(self._item, start)))
 
     def _sample(self, start: int, arrays: tuple[Any, ...]) -> Sample:
-        item, inputs = start // self._cut.step, self._trials.put(arrays)
+        item, inputs = self._item, self._trials.put(arrays)
         return Sample(item, self._borders.from_row(item, start), inputs, self._trials.call(inputs))
 
     def _places(self, sample: Sample) -> list[int]:
@@ -167,4 +170,4 @@ class FarRows:
         number, places = self._borders.number, self._places(sample)
         fault = self._examiner.fault_at_every_place(sample, number, places, self._state)
         among = ", with some from far off among them" if is_made_up else ""
-        return fault and Offence(sample, fault, described(sample.chunk) + among)
+        return fault and Offence(sample, number, fault, described(sample.chunk) + among)

@@ -3,43 +3,89 @@
 import abc
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Call, Keeper
+from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.rereading import Offence
-from gapless._arrays.cut.trials import NoTrial, Trials
+from gapless._arrays.cut.trials import NoTrial, Result, Trials, nbytes_of
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
+from gapless._core import nests
 from gapless._core.current import running
 from gapless._core.errors import DeviceError
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
+
+_SHARES = 3  # of `memory`, for a call in the usual shape
 
 
 class _NotNow(Exception):
     """The rows at hand go unchecked."""
 
 
-class GapCheck(abc.ABC):
-    """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
+class Kit(NamedTuple):
+    """What the checks along one axis work with. The `trials` call `fn` through the `shape`."""
 
-    def __init__(
-        self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None
-    ) -> None:
-        self._trials, self._borders, self._examiner = trials, borders, examiner
-        self._combine, self.number, self.active = combine, borders.number, True
-        self._selects = combine is not None and combine.selects
-        self._index = -1
-        self._fresh: tuple[Chunk, Any] | None = None
+    trials: Trials
+    borders: Borders
+    examiner: Examiner
+    combine: Combine | None
+    shape: OneShape
+    memory: int
+
+
+class Lasting(abc.ABC):
+    """A check that goes on to the end of a run."""
+
+    active = True
 
     @abc.abstractmethod
     def begin(self, run: range, sink: Sink) -> None:
         """Prepare for a run, which may be a part of the call."""
 
+    @abc.abstractmethod
     def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
         """Make the real call."""
+
+    def take_result(self, state: Snapshot) -> None:
+        """Before `fn` is called again. Any sooner, this would hold up the result's download."""
+        return
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it needs."""
+        return 0
+
+    @property
+    @abc.abstractmethod
+    def has_work(self) -> bool:
+        """Whether `proceed` has anything to do before the run has ended."""
+
+    @abc.abstractmethod
+    def proceed(self, keeper: Keeper, settle: Call, ended: bool) -> Offence | None:
+        """Judge what has arrived, and start what is due. `settle` comes before any extra call."""
+
+    def stop(self) -> None:
+        self.active = False
+
+
+class GapCheck(Lasting):
+    """It stops by itself where it is of no use. `NoTrial` says that no extra call is harmless."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._trials, self._borders, self._examiner, combine, self._shape, self._memory = kit
+        self._combine, self.number = combine, kit.borders.number
+        self._axes: list[int] = []  # along which the leaves of a result of `map` are joined
+        self._filling = 0  # the bytes of a call in the usual shape, if few rows need one
+        self._selects = combine is not None and combine.selects
+        self._index = -1
+        self._fresh: tuple[Chunk, Any] | None = None
+        self._chunk_bytes = 0
+
+    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
         current = running.item
         assert current is not None
         chunk, self._index = current._place, current._index
@@ -52,15 +98,18 @@ class GapCheck(abc.ABC):
         result = self._trials.link.compute(compute, chunks)
         if current._asked:
             self.stop()
-        self._fresh = chunk, result
+        self._fresh, self._chunk_bytes = (chunk, result), self._chunk_bytes or nbytes_of(chunks)
         return result
 
-    def take_result(self) -> None:
-        """Before `fn` is called again. Any sooner, this would hold up the result's download."""
+    def take_result(self, state: Snapshot) -> None:
         fresh, self._fresh = self._fresh, None
         if fresh is not None and self.active:
             with self._or_stop():
-                if not self._put_result(*fresh):
+                self._shape.compiled = state.compiled
+                if self._shape.fills and not self._filling:
+                    self._filling = 2 * self._chunk_bytes + nbytes_of(fresh[1])
+                # guard: filled-calls-keep-to-the-memory
+                if self._filling * _SHARES > self._memory or not self._put_result(*fresh):
                     self.stop()
 
     def _wants(self, index: int) -> bool:
@@ -73,26 +122,25 @@ class GapCheck(abc.ABC):
     def _put_result(self, chunk: Chunk, result: Any) -> bool:
         """Return whether there is anything to compare."""
 
-    @property
-    @abc.abstractmethod
-    def nbytes(self) -> int:
-        """The memory that it needs."""
-
-    @property
-    @abc.abstractmethod
-    def has_work(self) -> bool:
-        """Whether `proceed` has anything to do before the run has ended."""
-
-    @abc.abstractmethod
-    def proceed(self, keeper: Keeper, settle: Call, ended: bool) -> Offence | None:
-        """Judge what has arrived, and start what is due. `settle` comes before any extra call."""
-
-    @abc.abstractmethod
-    def stop(self) -> None: ...
-
     def _replay(self) -> object:
         """Give back what `Keeper` could not restore, if real calls are yet to come."""
         return None
+
+    def _first_result(self, keeper: Keeper, border: Border) -> Any:
+        """In a review, this stands for a real call's."""
+        with self._extra_calls(keeper, border):
+            return self._trials.present(self._trials.call(border.inputs))
+
+    def _find_axes(self, chunk: Chunk, result: Any) -> bool:
+        with contextlib.suppress(NoTrial):
+            found = Result(result, nests.leaves(result))
+            self._axes = self._axes or self._examiner.axes(chunk, found, self.number)
+        return bool(self._axes)
+
+    def _has_a_row_for_each(self, chunk: Chunk, result: Any) -> bool:
+        length = self._borders.cut.trim(chunk.extents[self.number], self._borders.plan.crop).length
+        pairs = zip(nests.leaves(result), self._axes, strict=False)
+        return bool(self._axes) and all(leaf.shape[axis] == length for leaf, axis in pairs)
 
     def _has_exact_totals(self, leaves: list[Any]) -> bool:
         """What a cut does to a sum of floats is either common, or lost in the rounding."""

@@ -5,21 +5,18 @@ A difference here is only a doubt, since the rows have gaps. Once the run has en
 are read again to settle it.
 """
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from gapless._arrays.cut import far_rows
 from gapless._arrays.cut.border_check import BorderCheck
-from gapless._arrays.cut.borders import Border, Borders
+from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.comparisons import has_few_values
-from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.gap_check import GapCheck
+from gapless._arrays.cut.gap_check import GapCheck, Kit
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
-from gapless._arrays.cut.trials import NoTrial, Result, Trials, take
-from gapless._arrays.fold import Combine
+from gapless._arrays.cut.trials import nbytes_of, take
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
 from gapless._engine.sinks import Sink
@@ -37,29 +34,28 @@ class Overview(GapCheck):
     """
 
     def __init__(
-        self, trials: Trials, borders: Borders, examiner: Examiner, combine: Combine | None,
-        rereading: Rereading, memory: int, picks: list[int], near: list[int],
+        self, kit: Kit, rereading: Rereading, picks: list[int], near: list[int],
         beside: BorderCheck | None,
     ) -> None:  # fmt: skip
-        super().__init__(trials, borders, examiner, combine)
-        self._rereading, self._memory = rereading, memory
+        super().__init__(kit)
+        self._rereading = rereading
         self._picks, self._near, self._beside = picks, near, beside
         self._collects = self._only_on_doubt = self._is_aligned = False
-        self._has_seen_the_last = False
-        self._axes: list[int] = []
+        self._last, self._has_seen_the_last = picks[-1], False
         self._inputs: list[list[Any]] = []
         self._results: list[list[Any]] = []
         self._kept = 0
         self._started: tuple[Border, Probes] | None = None
 
     def begin(self, run: range, sink: Sink) -> None:
-        """A run that lacks some of the picks reads them all again, if it has the last."""
+        """A run that lacks some of the picks reads them all again, if it has the last chunk."""
         self._collects = self._picks[0] in run and self._picks[-1] in run
+        self._last = self._picks[-1] if self._collects else self._borders.plan.count - 1
 
     @property
     def nbytes(self) -> int:
         """For the pieces, the same in one, and the call on them."""
-        return 3 * self._kept
+        return 3 * self._kept + self._filling * (self.active and self._beside is None)
 
     @property
     def has_work(self) -> bool:
@@ -75,17 +71,22 @@ class Overview(GapCheck):
             if is_needed and not self._collects:
                 pieces = map(self._borders.piece, self._picks)
                 self._inputs = [self._trials.put(self._rereading.read(piece)) for piece in pieces]
-            # guard: times-are-never-far-apart
-            if self._inputs and self._picks != self._near and self._has_times():
-                self._picks, self._collects, self._inputs, self._results = self._near, False, [], []
+            if self._inputs and not self._start(keeper):
+                self._picks, self._collects = self._near, False
                 return self.proceed(keeper, settle, ended)
-            if self._inputs and not keeper.state.compiled:
-                self._start(keeper)
             if ended and self._started:
                 (border, probes), self._started = self._started, None
                 self.stop()
                 return self._judge(keeper, border, list(probes.doubted()))
         return None
+
+    def review(self, keeper: Keeper) -> Offence | None:
+        """Check with no real call to watch."""
+        with self._or_stop():
+            piece = self._borders.piece(self._picks[-1])
+            border = Border(0, piece, self._trials.put(self._rereading.read(piece)))
+            self._has_seen_the_last = self._takes(piece, self._first_result(keeper, border))
+        return self.proceed(keeper, lambda: None, ended=True)
 
     def stop(self) -> None:
         if self._started is not None:
@@ -94,7 +95,7 @@ class Overview(GapCheck):
         self._inputs, self._results = [], []
 
     def _wants(self, index: int) -> bool:
-        return index in self._picks if self._collects else index == self._picks[-1]
+        return index in self._picks if self._collects else index == self._last
 
     def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
         if self._collects:
@@ -103,49 +104,49 @@ class Overview(GapCheck):
             self._inputs.append(self._keep([take(block, axis, rows) for block in blocks]))
 
     def _put_result(self, chunk: Chunk, result: Any) -> bool:
-        borders, found = self._borders, nests.leaves(result)
-        self._has_seen_the_last = self._index == self._picks[-1]
-        if self._combine is not None:
-            return has_few_values(found) if self._selects else self._has_exact_totals(found)
-        with contextlib.suppress(NoTrial):
-            axes = self._examiner.axes
-            self._axes = self._axes or axes(chunk, Result(result, found), self.number)
-        if not self._axes:
+        borders = self._borders
+        self._has_seen_the_last = self._index == self._last
+        if not self._takes(chunk, result):
             return False
-        length, kept = borders.cut.trim(chunk.extents[self.number], borders.plan.crop)
-        pairs = list(zip(map(self._trials.block, found), self._axes, strict=True))
-        each = sum(block.nbytes for block, _ in pairs) * borders.length // borders.cut.step
-        # guard: large-results-get-no-overview
-        if each * len(self._picks) * _SHARES > self._memory:
-            return False
-        self._is_aligned = all(block.shape[axis] == length for block, axis in pairs)
         # guard: short-run-has-its-overview-on-a-shelf
         if self._collects and self._is_aligned and self._beside and self._beside.takes_one_call:
             self._collects, self._only_on_doubt, self._inputs, self._results = False, True, [], []
         if self._collects and self._is_aligned:
+            kept = borders.cut.trim(chunk.extents[self.number], borders.plan.crop).kept
+            pairs = zip(map(self._trials.block, nests.leaves(result)), self._axes, strict=True)
             core = borders.piece_in(chunk).core
             self._results.append(self._keep([take(take(x, ax, kept), ax, core) for x, ax in pairs]))
         return True
 
+    def _takes(self, chunk: Chunk, result: Any) -> bool:
+        found = nests.leaves(result)
+        if self._combine is not None:
+            return has_few_values(found) if self._selects else self._has_exact_totals(found)
+        if not self._find_axes(chunk, result):
+            return False
+        self._is_aligned = self._has_a_row_for_each(chunk, result)
+        each = nbytes_of(found) * self._borders.length // chunk.extents[self.number].length
+        # guard: large-results-get-no-overview
+        return each * len(self._picks) * _SHARES <= self._memory
+
     def _keep(self, blocks: list[Any]) -> list[Any]:
-        self._kept += sum(block.nbytes for block in blocks)
+        self._kept += nbytes_of(blocks)
         return self._trials.keep(blocks).leaves
 
-    def _joined(self) -> list[Any]:
-        axis = self._borders.cut.axis
-        return [self._trials.join(axis, *pieces) for pieces in zip(*self._inputs, strict=True)]
-
-    def _has_times(self) -> bool:
-        return far_rows.may_be_times(self._trials, self._joined(), self._borders.cut.axis)
-
-    def _start(self, keeper: Keeper) -> None:
+    def _start(self, keeper: Keeper) -> bool:
+        """Return False if the pieces are too far apart."""
         trials, borders, count = self._trials, self._borders, len(self._picks)
-        inputs, cores, self._inputs, self._results = self._joined(), self._results, [], []
+        pieces, cores, self._inputs, self._results = self._inputs, self._results, [], []
+        inputs = [trials.join(borders.cut.axis, *column) for column in zip(*pieces, strict=True)]
+        # guard: times-are-never-far-apart
+        if self._picks != self._near and far_rows.may_be_times(trials, inputs, borders.cut.axis):
+            return False
         results = list(map(trials.join, self._axes, *cores)) if len(cores) == count else None
         border = Border(0, borders.in_a_row(count), inputs, results, count)
         with self._extra_calls(keeper, border) as state:
             probes = Probes(trials, borders, self._examiner, state, [border], self._axes)
             self._started = border, probes
+        return True
 
     @property
     def _borders_have_doubted(self) -> bool:

@@ -15,6 +15,8 @@ _MOST_UNMIXED = 3  # chunks. What mixes a few rows, and not those of a chunk, ha
 
 class Offence(NamedTuple):
     sample: Sample
+    number: int
+    """Of the plan's cut."""
     fault: Fault
     rows: str
     """Which were compared, in words."""
@@ -58,7 +60,7 @@ class Rereading:
 
     def _examine(self, sample: Sample, state: Snapshot) -> Offence | None:
         fault = self.examiner.examine(sample, self.borders.number, set(), state).fault
-        return fault and Offence(sample, fault, described(sample.chunk))
+        return fault and Offence(sample, self.borders.number, fault, described(sample.chunk))
 
 
 def described(chunk: Chunk) -> str:

@@ -11,7 +11,7 @@ from gapless._arrays.geometry import Extent, resized
 from gapless._core import nests
 
 # Borders without a result for each position take a call each.
-MOST_ON_A_SHELF, _WITHOUT_RESULTS = 16, 8
+_WITHOUT_RESULTS = 8
 _SHARES = 32  # of `memory`, for the results on a shelf. Its inputs are half a chunk at most.
 
 
@@ -49,13 +49,13 @@ class _Shelf:
 
 
 class Shelves:
-    """`axes` are those along which the leaves of a result are joined. Only `map` has any."""
+    """Each lane of tiles has one open. Where lanes take turns, that holds a single border."""
 
     def __init__(self, trials: Trials, borders: Borders, memory: int) -> None:
         self._trials, self._borders, self._memory = trials, borders, memory
-        self.axes: list[int] = []
         self.full: list[Border] = []
-        self._open: _Shelf | None = None  # it has the last chunk's end
+        self._open: dict[int, _Shelf] = {}  # by the chunk that each waits for
+        self._latest: _Shelf  # it has the last chunk's end
         self._joined: _Shelf | None = None  # it has the last chunk's beginning
         self._is_aligned = True
         self.nbytes = 0
@@ -63,31 +63,33 @@ class Shelves:
         self._tail: tuple[_Boards, int, int]  # where the last chunk's end lies
 
     def put_inputs(self, index: int, extent: Extent, arrays: Any) -> None:
-        borders, cut, shelf = self._borders, self._borders.cut, self._open
+        borders, cut, shelf = self._borders, self._borders.cut, self._open.pop(index, None)
         blocks = list(map(self._trials.block, nests.leaves(arrays)))
         front, end = cut.low + borders.width, extent.low + extent.stop - extent.start
-        if shelf and not (extent.start and index == shelf.item + shelf.count):
-            self.close()
+        if shelf and not extent.start:
+            self._shelve(shelf)
             shelf = None
         if shelf:
-            stop = min(extent.length, extent.low + borders.width + cut.high)
+            stop = min(extent.length - extent.pad, extent.low + borders.width + cut.high)
             shelf.inputs.put(shelf.length + front, blocks, extent.low, stop)
             shelf.count += 1
             shelf.length += front + stop - extent.low
         self._joined = shelf
         if shelf is None or shelf.count == shelf.room or end < front:
-            room = min(borders.most, MOST_ON_A_SHELF if self._is_aligned else _WITHOUT_RESULTS)
+            room = borders.room if self._is_aligned else min(borders.room, _WITHOUT_RESULTS)
+            room = room if borders.stride == 1 else 1
             boards = _Boards(self._trials, blocks, [cut.axis] * len(blocks), room * borders.length)
-            shelf = self._open = _Shelf(index + 1, room, boards)
+            shelf = _Shelf(index + borders.stride, room, boards)
+        self._latest = self._open[index + borders.stride] = shelf
         shelf.inputs.put(shelf.length, blocks, max(0, end - front), end)
         self._tail = shelf.inputs, shelf.length, shelf.length + min(front, end)
 
-    def put_result(self, extent: Extent, result: Any) -> None:
-        borders, joined, shelf = self._borders, self._joined, self._open
-        assert shelf is not None
+    def put_result(self, extent: Extent, result: Any, axes: list[int]) -> None:
+        """`axes` are those along which its leaves are joined. Only `map` has any."""
+        borders, joined, shelf = self._borders, self._joined, self._latest
         (length, kept), rows = borders.cut.trim(extent, borders.plan.crop), borders.result_width
-        blocks = list(map(self._trials.block, nests.leaves(result))) if self.axes else []
-        pairs = zip(blocks, self.axes, strict=True)
+        blocks = list(map(self._trials.block, nests.leaves(result))) if axes else []
+        pairs = zip(blocks, axes, strict=True)
         self._is_aligned = bool(blocks) and all(x.shape[axis] == length for x, axis in pairs)
         if joined and not self._is_aligned:
             joined.results = None
@@ -98,20 +100,20 @@ class Shelves:
         if shelf is not joined:
             self._shelve(joined)
             each = sum(block.nbytes for block in blocks) * borders.length // extent.length
-            if each * _SHARES > 2 * self._memory:
+            if each * max(_SHARES, 8 * borders.stride) > 2 * self._memory:
                 raise MemoryError
             # guard: large-results-get-short-shelves
             shelf.room = max(1, min(shelf.room, self._memory // _SHARES // max(1, each)))
             if self._is_aligned:
-                shelf.results = _Boards(self._trials, blocks, self.axes, shelf.room * 2 * rows)
+                shelf.results = _Boards(self._trials, blocks, axes, shelf.room * 2 * rows)
             self.nbytes = shelf.inputs.nbytes + shelf.room * each
         if shelf.results:
             shelf.results.put(shelf.results_length, blocks, max(0, kept.stop - rows), kept.stop)
 
     def close(self) -> None:
-        """Count the shelf that is being filled as full."""
-        shelf, self._open = self._open, None
-        self._shelve(shelf)
+        """Count the shelves that are being filled as full."""
+        while self._open:
+            self._shelve(self._open.popitem()[1])
 
     def last_rows(self) -> list[Any]:
         """Return a chunk that ends as the last real one did."""

@@ -8,7 +8,9 @@ import numpy as np
 
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cropping import OutAxes
-from gapless._arrays.geometry import Chunk, Extent, Plan
+from gapless._arrays.cut.trials import NoTrial, Result
+from gapless._arrays.geometry import Chunk, Extent, Plan, lengths_along
+from gapless._arrays.targets import parts_of
 from gapless._core import nests
 from gapless._engine.link import Link
 from gapless._frameworks.state import Snapshot
@@ -58,7 +60,7 @@ class Subject:
         subject = replace(cls.of_tiles(call), call=call.apply, after=after)
         if subject.finish and not Snapshot(subject.finish, shared=False, muted=True).inert:
             # It stands between `fn` and `out_axis` as `after` does, and cannot be asked.
-            subject = replace(subject, finish=None, after=_unchanged)
+            subject = replace(subject, finish=None).followed()
         if call.options.batch is None:
             return subject
         cuts = tuple(replace(cut, axis=cut.axis + (cut.axis >= 0)) for cut in subject.plan.cuts)
@@ -68,6 +70,10 @@ class Subject:
             out_axes=subject.out_axes.shifted(),
             after=each and (lambda result: _by_rows(np.stack, each, result)),
         )  # fmt: skip
+
+    def followed(self) -> Self:
+        """Return it for results that go through something more before `out_axis` applies."""
+        return replace(self, after=_unchanged)
 
     def apply(self, chunks: Any) -> Any:
         return self.call(chunks) if self.finish is None else self._finished(self.call(chunks))
@@ -79,6 +85,26 @@ class Subject:
     def arguments(self, arrays: Any) -> Any:
         """Return one chunk of each input as `fn` takes them."""
         return tuple(array[None] for array in arrays) if self.stacks else arrays
+
+    def axes(self, chunk: Chunk, result: Result, cut: int) -> list[int]:
+        """Return the axis along which each leaf of a result of `map` is joined."""
+        keys = list(parts_of(result.form))
+        by_key = self.out_axes.of(keys, strict=self.after is None)
+        axes = [by_key[key][cut % len(by_key[key])] for key in keys]  # a table has one
+        if self.after is None:
+            return axes
+        # `out_axis` is for what `after` returns, and only `after` knows what other lengths mean.
+        own = self.plan.cuts[cut]
+        length = own.trim(chunk.extents[cut], self.plan.crop).length
+        for number, (leaf, axis) in enumerate(zip(result.leaves, axes, strict=True)):
+            ndim = len(leaf.shape)
+            fits = {
+                a % ndim for a in (axis, own.axis) if lengths_along(leaf.shape, [a]) == [length]
+            }
+            if len(fits) != 1:
+                raise NoTrial
+            axes[number] = fits.pop()
+        return axes
 
     def observed(self, observe: Callable[[Compute], Any], compute: Compute) -> Any:
         """Let `observe` see `compute` with `finish`, and return the result without it."""

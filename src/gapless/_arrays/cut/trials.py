@@ -1,20 +1,22 @@
 """Extra calls of `fn`, on parts of a chunk that is still on the device."""
 
 import contextlib
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gapless._arrays.cut.windows import Pieces, Span, Window
 from gapless._arrays.download import Download, as_array
-from gapless._arrays.geometry import Chunk, index_along
+from gapless._arrays.geometry import Chunk, index_along, resized
 from gapless._core import nests
 from gapless._core.current import Current, working_on
 from gapless._core.dtypes import Shape
+from gapless._core.errors import CutError, DeviceError
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
 from gapless._frameworks import leaves
@@ -25,6 +27,17 @@ _SHARES = 12  # of `memory`: the check has half, for three chunks' inputs and re
 
 class NoTrial(Exception):
     """What `fn` did cannot be compared."""
+
+
+@contextlib.contextmanager
+def harmless(otherwise: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """If a check itself fails, or finds no room, the run goes on without it."""
+    try:
+        yield
+    except (CutError, DeviceError):
+        raise
+    except Exception:
+        otherwise()
 
 
 class Result(NamedTuple):
@@ -56,17 +69,22 @@ class Trials:
         memory: int,
     ) -> None:  # fmt: skip
         self.link, self._apply, self._merge, self._memory = link, apply, merge, memory
-        self._on_host: bool | None = None  # whether results are kept there
+        self._on_host: list[bool] = []  # whether results are kept there, once one has been seen
+
+    def applying(self, apply: Callable[[Any], Any]) -> Self:
+        """Return trials of another function, whose results are kept where these are."""
+        other = copy.copy(self)
+        other._apply = apply
+        return other
 
     def keep_result(self, value: Any) -> Result:
         """Like `keep`. But results of `map` that would crowd the device wait on the host."""
-        if self._on_host is None:
-            nbytes = sum(getattr(leaf, "nbytes", 0) for leaf in nests.leaves(value))
-            crowds = nbytes * _SHARES > self._memory and self._merge is None
-            self._on_host = crowds and self.link.asynchronous
+        if not self._on_host:
+            crowds = nbytes_of(value) * _SHARES > self._memory and self._merge is None
+            self._on_host.append(crowds and self.link.asynchronous)
         return (
             self._result(value, self.download(nests.leaves(value)))
-            if self._on_host
+            if self._on_host[0]
             else self.keep(value)
         )
 
@@ -145,6 +163,17 @@ class Trials:
         both = self.join(axis, take(repeats, axis, slice(max(0, rest))), block)
         return take(both, axis, slice(max(0, -rest), None))
 
+    def filled(self, block: Any, axis: int, back: int, front: int = 0) -> Any:
+        """Return the rows with so many repeats of the last behind, and of the first in front."""
+        rows = self.workable(block)
+
+        def repeated(edge: slice, count: int) -> Any:
+            shape = resized(rows.shape, [axis], [count])
+            return self._xp(rows).broadcast_to(take(rows, axis, edge), shape)
+
+        parts = repeated(slice(1), front), rows, repeated(slice(-1, None), back)
+        return self.block(self._xp(rows).concatenate(parts, axis=axis))
+
     def picked(self, block: Any, axis: int, pieces: Pieces) -> Any:
         shape, axis = tuple(block.shape), axis % len(block.shape)
         before, behind = shape[:axis], shape[axis + 1 :]
@@ -195,18 +224,8 @@ class Trials:
         rows = take(block, axis, window.rows)
         if window.pieces:
             rows = self.picked(rows, axis, window.pieces)
-        if not (window.front or window.back):
-            return rows
-        rows = self.workable(rows)
-        xp = self._xp(rows)
-
-        def repeated(edge: slice, count: int) -> Any:
-            shape = list(rows.shape)
-            shape[axis] = count
-            return xp.broadcast_to(take(rows, axis, edge), tuple(shape))
-
-        front, back = repeated(slice(1), window.front), repeated(slice(-1, None), window.back)
-        return xp.concatenate([front, rows, back], axis=axis)
+        is_whole = not (window.front or window.back)
+        return rows if is_whole else self.filled(rows, axis, window.back, window.front)
 
     def _bytes(self, leaf: Any) -> Any:
         flat = self.workable(leaf).ravel()
@@ -221,6 +240,10 @@ class Trials:
 
     def _stays_on_host(self, leaf: Any) -> bool:
         return isinstance(leaf, np.ndarray) and self.link.device.kind == "cuda"
+
+
+def nbytes_of(value: Any) -> int:
+    return sum(getattr(leaf, "nbytes", 0) for leaf in nests.leaves(value))
 
 
 def take(array: Any, axis: int, part: slice) -> Any:
