@@ -305,3 +305,12 @@ def test_an_opened_array_follows_new_values_but_not_a_new_layout(tmp_path):
     for read in (np.asarray, lambda array: gl.map(same, array, device="cpu")):
         with pytest.raises(ValueError, match="has changed since it was opened"):
             read(array)
+
+
+def test_an_array_opened_without_a_name_is_read_after_its_file_has_gained_another(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file["x"] = X
+    array = gl.open(tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5", "a") as file:
+        file["y"] = X + 1
+    assert_same(array[...], X)

@@ -101,3 +101,16 @@ def test_one_open_variable_is_written_from_another(tmp_path):
         source[:] = x
         gl.map(np.negative, source, chunk=1, out=target, device="cpu")
         assert_same(target[:].data, -x)
+
+
+def test_coordinates_are_not_read_from_where_an_older_file_had_them(tmp_path):
+    opened = gl.open(path := save(tmp_path / "x.nc", CLASSIC[0]))
+    save(tmp_path / "new.nc", CLASSIC[0], history="a longer header").replace(path)
+    assert opened.metadata.coordinates["lon"].values.tolist() == [0, 1, 2, 4, 8]
+
+
+def test_a_fill_value_of_ones_own_keeps_the_library_from_masking_the_default(tmp_path):
+    out = gl.output(tmp_path / "y.nc", attrs={"_FillValue": np.uint16(0)})
+    gl.map(lambda x: x, np.array([1, 65535], "u2"), out=out, device="cpu")
+    with netcdf4.Dataset(tmp_path / "y.nc") as file:
+        assert file["data"][:].tolist() == [1, 65535]

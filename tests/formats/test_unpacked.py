@@ -1,6 +1,10 @@
 """Packed and masked values are xarray's, bit for bit, wherever they are unpacked."""
 
+import itertools
+import json
+import os
 import pickle
+import shutil
 import warnings
 
 import numpy as np
@@ -224,6 +228,110 @@ def test_the_fill_value_of_plain_zarr_masks_nothing(tmp_path):
     zarr = pytest.importorskip("zarr")
     zarr.create_array(tmp_path / "x.zarr", data=numbers("i2"), fill_value=0, zarr_format=2)
     assert_same(gl.open(tmp_path / "x.zarr")[...], numbers("i2"))
+
+
+@pytest.mark.parametrize("fill", [0, 7])
+@pytest.mark.parametrize("way", ["", "::s/0", "/s/0", ".zip"])
+def test_the_fill_value_of_an_image_masks_nothing(tmp_path, way, fill):
+    zarr = pytest.importorskip("zarr")
+    image = {"multiscales": [{"datasets": [{"path": "0"}]}]}
+    root = zarr.create_group(path := tmp_path / "x.zarr", zarr_format=2)
+    root.create_group("s", attributes=image).create_array(
+        "0", data=numbers("u2"), fill_value=fill, attributes={"_ARRAY_DIMENSIONS": ["y", "x"]}
+    )
+    shutil.make_archive(path, "zip", path)
+    assert_same(gl.open(f"{path}{way}")[...], numbers("u2"))
+    assert "_FillValue" not in gl.open(f"{path}{way}").attrs
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_zero_is_missing_only_where_xarray_or_the_user_has_said_so(tmp_path):
+    zarr = pytest.importorskip("zarr")
+    stored, path = numbers("u2"), tmp_path / "x.zarr"
+    masked = np.where(stored, stored, np.nan).astype(f4)
+    zarr.create_array(
+        path, data=stored, zarr_format=2, attributes={"_ARRAY_DIMENSIONS": ["Y", "X"]}
+    )
+    assert_same(gl.open(path)[...], stored)
+    gl.map(
+        lambda x: x, stored, out=gl.output(path, axes="yx", attrs={"_FillValue": 0}), device="cpu"
+    )
+    assert_same_bits(gl.open(path)[...], masked)
+    dataset = xarray.Dataset({"x": (("a", "b"), stored, {"_FillValue": 0})})
+    dataset.to_zarr(path, mode="w", zarr_format=2)
+    for way in (path, path / "x"):
+        assert_same_bits(gl.open(way)[...], masked)
+
+
+def test_unsigned_may_be_spelled_in_capitals(tmp_path):
+    path = write(tmp_path / "x.nc", numbers("i1"), {"_Unsigned": "True"})
+    assert_same(gl.open(path)[...], numbers("i1").view("u1"))
+
+
+def packed_store(kind, folder):
+    """Return the path of some packed numbers, and a function that sets their attributes."""
+    stored = numbers("i2")
+    if kind.startswith("zarr"):
+        zarr, is_old = pytest.importorskip("zarr"), kind != "zarr 3"
+        path = f"memory://{folder.name}/x.zarr" if kind == "zarr URL" else str(folder / "x.zarr")
+        names = {"attributes": {"_ARRAY_DIMENSIONS": ["a", "b"]}, "fill_value": None}
+        options = {"zarr_format": 2, **names} if is_old else {"dimension_names": ["a", "b"]}
+        array = zarr.create_array(path, data=stored, **options)
+        if is_old and kind != "zarr URL":  # as older releases do, which leave .zarray alone
+            file = folder / "x.zarr/.zattrs"
+            return path, lambda attrs: file.write_text(json.dumps(names["attributes"] | attrs))
+        return path, array.attrs.update
+    path, library = folder / "x.nc", pytest.importorskip("netCDF4")
+    if kind == "virtual":
+        layout = h5py.VirtualLayout(stored.shape, stored.dtype)
+        layout[...] = h5py.VirtualSource(write(folder / "s.h5", stored, {}), "x", stored.shape)
+        with h5py.File(path, "w") as file:
+            file.create_virtual_dataset("x", layout)
+    else:
+        with library.Dataset(path, "w", format=kind if "3" in kind else "NETCDF4") as file:
+            file.createDimension("a", None if kind == "padded" else 20)
+            file.createDimension("b", 12)
+            file.createVariable("x", "i2", ("a", "b"), zlib=kind == "gzip")[:] = stored
+            if kind == "padded":
+                file.createVariable("a", "i2", "a")[:] = np.arange(21)
+
+    def update(attrs):
+        if "3" in kind:
+            with library.Dataset(path, "a") as file:
+                file["x"].setncatts(attrs)
+        else:
+            with h5py.File(path, "a") as file:
+                file["x"].attrs.update(attrs)
+        # Two writes within a tick of the clock would leave one time.
+        os.utime(path, (0, next(seconds)))
+
+    seconds = itertools.count()
+    return path, update
+
+
+@pytest.mark.parametrize("first", [{"units": "K"}, {"scale_factor": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    ["contiguous", "gzip", "padded", "virtual", "NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA",
+     "zarr 2", "zarr 3", "zarr URL"],
+)  # fmt: skip
+def test_an_opened_array_is_refused_once_it_is_packed_otherwise(tmp_path, kind, first):
+    path, update = packed_store(kind, tmp_path)
+    update(first)
+    opened, stored = gl.open(path), gl.open(path, unpack=False)
+    if kind not in (
+        "NETCDF3_CLASSIC",
+        "zarr URL",
+    ):  # the one moves its numbers, the other is strict
+        update({**first, "note": "harmless"})
+    assert np.array_equal(opened[:20], numbers("i2") * first.get("scale_factor", 1))
+    update({"scale_factor": 0.25})
+    for read in (np.asarray, lambda array: gl.map(lambda x: x, array, device="cpu")):
+        for array in (opened, opened.view[2:]):
+            with pytest.raises(ValueError, match="since it was opened"):
+                read(array)
+    if kind not in ("NETCDF3_CLASSIC", "zarr URL"):
+        assert np.array_equal(stored[:20], numbers("i2"))
 
 
 def test_a_real_mask_of_ocean_basins(data, device):

@@ -1,6 +1,7 @@
 """Zarr 2 and 3: arrays, groups, and results whose storage chunks no two writers share."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -160,3 +161,55 @@ def test_coordinates_scalars_and_text_are_not_the_one_array(tmp_path, version):
     dataset = xarray.Dataset({"v": (("y", "x"), -X), **others}, labels)
     dataset.to_zarr(tmp_path / "x.zarr", zarr_format=version)
     assert_same(gl.open(tmp_path / "x.zarr")[...], -X)
+
+
+@pytest.mark.parametrize(
+    ("storage", "link"),
+    [({}, "c/2/0"), ({}, "c/2"), ({"shards": (16, 30)}, "c/1/0"), ({"zarr_format": 2}, "2.0"),
+     ({"zarr_format": 2, "compressors": {"id": "bz2"}}, "2.0")],
+    ids=str,
+)  # fmt: skip
+def test_a_link_to_a_chunk_that_is_not_there_gives_no_fill_values(tmp_path, device, storage, link):
+    handle = zarr.create_array(path := tmp_path / "x.zarr", data=X, chunks=(8, 30), **storage)
+    (path / link).rename(tmp_path / "annex")
+    (path / link).symlink_to(tmp_path / "annex")
+    assert_same(gl.map(double, opened := gl.open(path), device=device), X * 2)
+    (tmp_path / "annex").rename(tmp_path / "dropped")
+    with pytest.raises(ValueError, match="is a link to"):
+        opened[16]
+    for source in (opened, handle, opened.view[9:], gl.open([path, path])):
+        with pytest.raises(ValueError, match="is a link to"):
+            gl.map(double, source, device=device)
+    assert_same(gl.map(double, opened.view[:16], device=device), X[:16] * 2)
+
+
+def test_a_link_to_attributes_that_are_not_there_is_refused(tmp_path):
+    zarr.create_array(path := tmp_path / "x.zarr", data=X, zarr_format=2)
+    (path / ".zattrs").unlink()
+    (path / ".zattrs").symlink_to("gone")
+    with pytest.raises(ValueError, match="is a link to gone"):
+        gl.open(path)
+
+
+def test_chunks_that_are_coded_anew_in_their_folder_are_not_misread(tmp_path):
+    options = {"data": X, "zarr_format": 2, "compressors": None}
+    zarr.create_array(tmp_path / "x.zarr", **options)
+    zarr.create_array(tmp_path / "y.zarr", order="F", attributes={"new": 1}, **options)
+    opened = gl.open(tmp_path / "x.zarr")
+    shutil.copytree(tmp_path / "y.zarr", tmp_path / "x.zarr", dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="replaced since it was opened"):
+        opened[...]
+
+
+@pytest.mark.parametrize(
+    ("out", "file"),
+    [("y.zarr", "notes.txt"), ("y.zarr", "c/0/notes.txt"), ("y.zarr::a", "a/.gitattributes"),
+     ("y.ome.zarr", "notes.txt"), ("y.ome.zarr", "0/notes.txt")],
+)  # fmt: skip
+def test_anothers_file_in_an_array_is_never_deleted(tmp_path, out, file):
+    gl.map(double, X, out=tmp_path / out, device="cpu")
+    (file := tmp_path / out.partition("::")[0] / file).touch()
+    with pytest.raises(ValueError, match=f"{file.name}.*would be lost"):
+        gl.map(pytest.fail, X, out=tmp_path / out)
+    file.rename(file.with_name(".DS_Store"))
+    assert_same(gl.map(np.negative, X, out=tmp_path / out, device="cpu")[...], -X)

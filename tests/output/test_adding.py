@@ -66,6 +66,20 @@ def test_a_result_without_names_gets_dimensions_of_its_own(store):
     assert np.array_equal(found["second"], X[:5, 0])
 
 
+def test_the_coordinates_of_other_arrays_are_not_replaced(store):
+    with pytest.raises(ValueError, match="a dimension"):
+        write(f"{store}::lat", f"{store}::t", pytest.fail)
+    xr.testing.assert_identical(load(store), CLIMATE)
+
+
+def test_a_scale_is_replaced_only_if_no_dataset_has_it(tmp_path):
+    write(tmp_path / "y.h5::t", CLIMATE.t)
+    with pytest.raises(ValueError, match="a dimension"):
+        write(tmp_path / "y.h5::lat", fn=pytest.fail)
+    write(tmp_path / "y.h5::t")
+    assert np.array_equal(write(tmp_path / "y.h5::lat"), X)
+
+
 def test_an_axis_with_other_coordinates_gets_another_name(store):
     moved = CLIMATE.t[:4].assign_coords(lon=CLIMATE.lon + 0.5)
     write(f"{store}::moved", moved)

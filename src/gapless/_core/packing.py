@@ -86,9 +86,16 @@ def packing_of(attributes: Mapping[str, Any], dtype: DType) -> Packing | None:
     return Packing(stored, result, marks, _operand(scale, result), _operand(offset, result))
 
 
+def unpack_alike(first: Mapping[str, Any], second: Mapping[str, Any], dtype: DType) -> bool:
+    try:
+        return packing_of(first, dtype) == packing_of(second, dtype)
+    except ValueError:
+        return False
+
+
 def _with_sign(dtype: DType, unsigned: Any) -> DType:
     word = unsigned.decode(errors="replace") if isinstance(unsigned, bytes) else str(unsigned)
-    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, word))
+    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, word.lower()))
     return dtype if kind is None else np.dtype(f"{kind}{dtype.itemsize}")
 
 

@@ -1,7 +1,8 @@
 """An array whose values all come from one other, and so from the same files."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from gapless._core.dtypes import DType, Shape
 from gapless._formats.boxes import Region
@@ -16,6 +17,9 @@ class Derived(StoredArray):
 
     def require_same_layout(self) -> None:
         self.base.require_same_layout()
+
+    def rely_on_packing(self, attributes: Mapping[str, Any]) -> None:
+        self.base.rely_on_packing(attributes)
 
     def stamps(self) -> list[os.stat_result] | None:
         return self.base.stamps()

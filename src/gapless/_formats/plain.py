@@ -7,7 +7,7 @@ import functools
 import mmap
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
@@ -36,6 +36,8 @@ class FileArray(StoredArray):
     span: FileSpan
     shared = False
     """Whether other processes write to it too, so that no byte but one's own may be rewritten."""
+    reread: Callable[[], StoredArray] | None = None
+    """Opens it by its name, which `reopen` may lack, in a file that may gain other arrays."""
 
     def __init__(
         self,
@@ -86,13 +88,14 @@ class FileArray(StoredArray):
     def require_same_layout(self) -> None:
         """A file that was written again since it was opened may hold another array by now."""
         span, now = self.span, version(self.span.file.fileno())
-        if now == self._version or self.reopen is None:
+        if now == self._version or (reopen := self.reread or self.reopen) is None:
             return
         if inode(self.paths[0]) == inode(span.file.fileno()):
-            other = self.reopen().span
+            other = reopen()
             # guard: file-with-another-layout-is-refused
-            if other is None or not _starts_with(other, span):
+            if other.span is None or not _starts_with(other.span, span):
                 raise changed(self.location)
+            self.require_same_packing(lambda: other.packing_attributes)
         self._version = now
 
     def _require_whole(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 
 from gapless._core.dtypes import Array, DType, Shape
 from gapless._core.errors import Error
+from gapless._core.packing import unpack_alike
 from gapless._devices.views import FileSpan, byte_range
 from gapless._formats.boxes import Box as Box
 from gapless._formats.boxes import Region, whole_box
@@ -66,6 +67,7 @@ class StoredArray(abc.ABC):
     """Every file that has a say in its values, where links or the like lead beyond one file."""
     packing_attributes: Mapping[str, Any] = {}
     """Those of its attributes that say how it may be packed."""
+    _relied_on: Mapping[str, Any] | None = None
     describe: Callable[[], Metadata] = staticmethod(Metadata)
     """Reads what `metadata` keeps. Many arrays are never asked, and it may take a while."""
     live_files: Callable[[], set[Any]] = staticmethod(set)
@@ -133,6 +135,16 @@ class StoredArray(abc.ABC):
 
     def require_same_layout(self) -> None:  # noqa: B027
         """Raise if its files hold another array by now, where a read would not notice."""
+
+    def rely_on_packing(self, attributes: Mapping[str, Any]) -> None:
+        """Its numbers are taken to mean what these say, even if there are none."""
+        self._relied_on = attributes
+
+    def require_same_packing(self, read: Callable[[], Mapping[str, Any]]) -> None:
+        """A format calls this where it reads a header again. `read` gives those attributes."""
+        # guard: new-numbers-get-no-old-packing
+        if self._relied_on is not None and not unpack_alike(self._relied_on, read(), self.dtype):
+            raise changed(self.location)
 
     @functools.cached_property
     def metadata(self) -> Metadata:

@@ -52,4 +52,5 @@ def as_asked(array: StoredArray, unpack: bool | None) -> StoredArray:
             f"that xarray gives, or {option('unpack', False)} for the stored numbers."
             + in_python(" That is an option of gapless.open.")
         )
+    array.rely_on_packing(array.packing_attributes)
     return array if packing is None else Unpacked(array, packing)

@@ -27,6 +27,7 @@ from gapless._formats.hdf5.files import (
 )
 from gapless._formats.hdf5.filters import is_verbatim, plain_offset
 from gapless._formats.hdf5.library import read_box
+from gapless._formats.hdf5.metadata import packing_attributes
 from gapless._formats.hdf5.numbers import as_numbers, dtype_of
 from gapless._formats.locations import Location, inode
 from gapless._formats.parts import read_parts
@@ -271,4 +272,5 @@ def _unchanged(array: StoredArray, dataset: Any) -> Any:
     is_dataset = isinstance(dataset, library().Dataset)
     if not is_dataset or (dataset.shape, dtype_of(dataset)) != (array.shape, array.dtype):
         raise changed(array.location)
+    array.require_same_packing(lambda: packing_attributes(dataset))
     return dataset

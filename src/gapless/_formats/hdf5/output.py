@@ -79,6 +79,12 @@ class Hdf5(ReadableHdf5):
                         f"{path}::{reached} is a link to {node.file.filename}. "
                         "Name that file as out."
                     )
+            # guard: scale-in-use-is-not-replaced
+            if _is_last_link(file, name) and len(file[name].attrs.get("REFERENCE_LIST", ())):
+                raise ValueError(
+                    f"{self.target} is a dimension of other datasets, which would lose it. "
+                    "Name another dataset, or remove that one first."
+                )
         return True
 
     def can_add_to(self, file: Path) -> bool:
@@ -282,9 +288,13 @@ def _add_nothing(file: Any, name: str) -> None:
 
 
 def unlink(file: Any, name: str) -> None:
-    link = file.get(name, getlink=True)
-    if link is None:
+    if file.get(name, getlink=True) is None:
         return
-    if isinstance(link, library().HardLink) and library().h5o.get_info(file[name].id).rc == 1:
+    if _is_last_link(file, name):
         hdf5_labels.detach_scales(file[name])
     del file[name]
+
+
+def _is_last_link(file: Any, name: str) -> bool:
+    is_hard = isinstance(file.get(name, getlink=True), library().HardLink)
+    return is_hard and library().h5o.get_info(file[name].id).rc == 1

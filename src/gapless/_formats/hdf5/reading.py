@@ -6,7 +6,6 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from gapless._core import packing
 from gapless._core.dtypes import Shape
 from gapless._formats.format import FileFormat
 from gapless._formats.hdf5 import metadata as hdf5_metadata
@@ -17,6 +16,7 @@ from gapless._formats.hdf5.listing import dataset_name, link_out
 from gapless._formats.hdf5.netcdf_dimensions import Padded, shape_of
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Metadata
+from gapless._formats.plain import FileArray
 from gapless._formats.stored import StoredArray, Wrapped, changed, package_of
 from gapless._formats.urls import Url
 
@@ -73,10 +73,9 @@ def _dataset(location: Location, file: Any) -> StoredArray:
     array.location, array.identity = location, None if is_remote else identity(dataset)
     if (shape := shape_of(dataset)) != array.shape:
         array = Padded(array, shape, dataset.fillvalue)
-    attributes = dataset.attrs
-    array.packing_attributes = {
-        key: attributes[key] for key in packing.ATTRIBUTES if key in attributes
-    }
+    if isinstance(array, FileArray):
+        array.reread = functools.partial(read, location)
+    array.packing_attributes = hdf5_metadata.packing_attributes(dataset)
     array.follows_cf, array.live_files = _is_netcdf(location.path, dataset), live_files
     array.describe = functools.partial(_describe, location, dataset.shape)
     return array

@@ -9,7 +9,7 @@ import mmap
 import re
 import tempfile
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,10 +23,11 @@ from gapless._formats.labels import labelled, readable
 from gapless._formats.locations import Location, head
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.netcdf import library as netcdf_library
-from gapless._formats.plain import libc
+from gapless._formats.plain import FileArray, libc
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import StoredArray, Unreadable, changed
 from gapless._formats.urls import Url
+from gapless._formats.versions import version as file_version
 
 # Raw numbers would match the signature, so the start of the list of dimensions counts too.
 _HEADER = re.compile(rb"CDF([\x01\x02].{4}|\x05.{8})\x00\x00\x00\x0a", re.DOTALL)
@@ -50,7 +51,7 @@ def version(path: Path) -> int | None:
 
 def read(location: Location) -> StoredArray:
     path = location.path
-    variables = _located(path) or _listed(path)
+    seen, variables = _local_version(path), _variables(path)
     names = [
         name for name, one in variables.items() if one.layout.shape and travels(one.layout.dtype)
     ]
@@ -63,8 +64,18 @@ def read(location: Location) -> StoredArray:
         raise ValueError(f"{location} holds no array of numbers. Name another variable.")
     array = _array(path, name, variables)
     array.packing_attributes, array.follows_cf = variables[name].attrs, True
-    array.describe = functools.partial(_describe, path, name, variables)
+    array.describe = functools.partial(_describe, path, name, variables, seen)
+    if isinstance(array, FileArray):
+        array.reread = functools.partial(read, array.location)
     return array
+
+
+def _variables(path: Path) -> dict[str, Variable]:
+    return _located(path) or _listed(path)
+
+
+def _local_version(path: Path) -> Hashable:
+    return None if isinstance(path, Url) else file_version(path)
 
 
 def _array(path: Path, name: str, variables: Mapping[str, Variable]) -> StoredArray:
@@ -74,12 +85,15 @@ def _array(path: Path, name: str, variables: Mapping[str, Variable]) -> StoredAr
     return plain_array(location, variable.offset, variable.layout, variable.strides)
 
 
-def _describe(path: Path, name: str, variables: Mapping[str, Variable]) -> Metadata:
+def _describe(path: Path, name: str, variables: Mapping[str, Variable], seen: Hashable) -> Metadata:
     variable, found = variables[name], {}
+    if _local_version(path) != seen:
+        variables = _variables(path)  # the coordinates may lie elsewhere by now
     for axis, length in zip(variable.dimensions, variable.layout.shape, strict=True):
         label = variables.get(axis)
         if label is not None and label.dimensions == (axis,) and travels(label.layout.dtype):
-            values = _array(path, axis, variables)[:length]
+            if len(values := _array(path, axis, variables)[:length]) < length:
+                raise changed(Location(path, name))
             found[axis] = Coordinate(values.astype(values.dtype.newbyteorder("=")), label.attrs)
     return labelled(variable.dimensions, variable.attrs, found)
 
@@ -167,4 +181,5 @@ class LibraryVariable(StoredArray):
             variable = file.variables.get(self.location.name)
             if variable is None or (variable.shape, variable.dtype) != (self.shape, self.dtype):
                 raise changed(self.location)
+            self.require_same_packing(lambda: netcdf_library.attributes(variable))
             return np.asarray(variable[box or ...])

@@ -26,8 +26,7 @@ def fitted_to_group(metadata: Metadata, shape: Shape, place: Path, fixed: bool) 
     One array without names, or with another length for a name, and xarray opens none of a group.
     """
     group = place.parent
-    members = [one for one in group.iterdir() if is_store(one)] if group.is_dir() else []
-    nodes = {one.name: _member(one) for one in members if one != place}
+    nodes = _beside(place)
     arrays = [node for node in nodes.values() if isinstance(node, library().Array)]
     axes = (axis for one in arrays for axis in zip(dimensions(one), one.shape, strict=False))
     lengths = {name: length for name, length in axes if name}
@@ -47,6 +46,24 @@ def fitted_to_group(metadata: Metadata, shape: Shape, place: Path, fixed: bool) 
     new = {k: one for k, one in found.coordinates.items() if k not in (*lengths, place.name)}
     spacing = {k: one for k, one in found.spacing.items() if k not in (*new, *nodes)}
     return Metadata(found.axes, spacing, found.attrs, new, found.origin)
+
+
+def require_no_dimension(place: Path) -> None:
+    """Raise if the array at `place` holds the coordinates of others."""
+    if not is_store(place.parent) or dimensions(open_node(place)) != [place.name]:
+        return
+    for name, node in _beside(place).items():
+        # guard: coordinates-in-use-are-not-replaced
+        if isinstance(node, library().Array) and place.name in dimensions(node):
+            raise ValueError(
+                f"{place} holds the coordinates of a dimension of {name!r}, which would be lost. "
+                "Name another array, or remove that one first."
+            )
+
+
+def _beside(place: Path) -> dict[str, Any]:
+    members = filter(is_store, place.parent.iterdir()) if place.parent.is_dir() else ()
+    return {one.name: _member(one) for one in members if one != place}
 
 
 def label(path: Path, metadata: Metadata) -> None:
@@ -69,6 +86,8 @@ def label(path: Path, metadata: Metadata) -> None:
         # xarray takes the fill value of version 2 for a missing one.
         _replace(path / ".zarray", fields | {"fill_value": "NaN" if fill != fill else fill})
         attrs[_NAMES] = metadata.axes
+        if fill == 0:  # which alone could be zarr's default
+            attrs["_FillValue"] = fill
     _replace(path / ".zattrs", attrs)
 
 

@@ -5,7 +5,7 @@ import functools
 import posixpath
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,28 +87,36 @@ def _only_array(group: Any, location: Location, asked: str | None) -> str:
 
 def explain(array: StoredArray, node: Any, nodes: Nodes) -> None:
     """Give an array the meaning that its store gives to its numbers."""
-    name = array.location.name or ""
-    array.follows_cf, array.packing_attributes = any(dimensions(node)), _packing_attributes(node)
-    array.describe = functools.partial(describe, node, nodes, name, array.location.path.name)
+    place = nodes, array.location.name or "", array.location.path.name
+    array.follows_cf = any(dimensions(node))
+    array.packing_attributes = packing_attributes(node, *place)
+    array.describe = functools.partial(describe, node, *place)
+
+
+def _groups_above(nodes: Nodes, name: str, folder: str) -> Iterator[tuple[Any, str]]:
+    """Give each group that holds an array, from the nearest on, with the array's key in it."""
+    parts = name.split("/") if name else ["..", folder]
+    for count in reversed(range(len(parts)) if name else [1]):
+        if (group := nodes("/".join(parts[:count]))) is not None:
+            yield group, "/".join(parts[count:])
 
 
 def describe(node: Any, nodes: Nodes, name: str = "", folder: str = "") -> Metadata:
     """`folder` is the array's own name, where it is the root."""
-    attrs = _attributes(node)
-    parts = name.split("/") if name else ["..", folder]
-    for count in reversed(range(len(parts)) if name else [1]):
-        group, key = nodes("/".join(parts[:count])), "/".join(parts[count:])
-        if group is not None and (image := ome_zarr.describe(group.attrs, key, node.ndim, attrs)):
+    attrs = _attributes(node, nodes, name, folder)
+    for group, key in _groups_above(nodes, name, folder):
+        if image := ome_zarr.describe(group.attrs, key, node.ndim, attrs):
             return image
     names, found = dimensions(node), {}
     if len(names) != node.ndim:
         return labelled([], attrs)
     is_member = bool(name) or nodes("..") is not None
     for axis, length in zip(names, node.shape, strict=True) if is_member else ():
-        label: Any = nodes("/".join([*parts[:-1], axis])) if _is_key(axis) else None
+        key = posixpath.join(posixpath.dirname(name) if name else "..", str(axis))
+        label: Any = nodes(key) if _is_key(axis) else None
         if _is_array(label) and label.shape == (length,) and travels(label.dtype):
             _refuse_pickles(label, axis)
-            found[axis] = Coordinate(np.asarray(label[:]), _attributes(label))
+            found[axis] = Coordinate(np.asarray(label[:]), _attributes(label, nodes, key))
     return labelled(names, attrs, found)
 
 
@@ -121,22 +129,37 @@ def dimensions(array: Any) -> list[Any]:
     return list(named) if isinstance(named, list | tuple) else []
 
 
-def _attributes(array: Any) -> dict[str, Any]:
+def _attributes(array: Any, nodes: Nodes, name: str, folder: str = "") -> dict[str, Any]:
     found = {key: value for key, value in array.attrs.items() if key not in _HIDDEN}
-    return found | _packing_attributes(array)
+    return found | packing_attributes(array, nodes, name, folder)
 
 
-def _packing_attributes(array: Any) -> dict[str, Any]:
+def packing_attributes(array: Any, nodes: Nodes, name: str, folder: str) -> dict[str, Any]:
     """xarray keeps `_FillValue` as Zarr 2's fill value. In Zarr 3 it writes floats in base 64."""
     found = {key: array.attrs[key] for key in packing.ATTRIBUTES if key in array.attrs}
     if array.metadata.zarr_format == 2:
-        if array.metadata.fill_value is not None and (found or any(dimensions(array))):
-            found["_FillValue"] = array.metadata.fill_value
+        fill = array.metadata.fill_value
+        if fill is not None and (found or _is_variable(array, _groups_above(nodes, name, folder))):
+            found["_FillValue"] = fill
     elif array.dtype.kind == "c" and isinstance(fill := found.get("_FillValue"), list):
         found["_FillValue"] = complex(*map(_float, fill))
     elif array.dtype.kind == "f" and isinstance(fill := found.get("_FillValue"), str):
         found["_FillValue"] = _float(fill)
     return found
+
+
+def _is_variable(array: Any, above: Iterator[tuple[Any, str]]) -> bool:
+    """Images name their dimensions as xarray does, but their fill value is a pixel like any."""
+    if not any(dimensions(array)):
+        return False
+    if (fill := array.metadata.fill_value) != fill:  # NaN masks only itself
+        return True
+    groups = list(above)
+    # guard: fill-value-of-an-image-masks-nothing
+    if any(ome_zarr.is_level(group.attrs, key) for group, key in groups):
+        return False
+    # xarray writes no array outside a group, and 0 is what all other writers put by default.
+    return bool(groups or fill != 0)
 
 
 def _float(value: Any) -> float:

@@ -15,6 +15,7 @@ import numpy as np
 
 from gapless._codecs.chunks import Chunks, Part
 from gapless._codecs.coding import Coding
+from gapless._core import packing
 from gapless._core.dtypes import Array
 from gapless._formats.archive import Archive
 from gapless._formats.boxes import Box
@@ -189,11 +190,10 @@ class ObjectArray(StoredArray):
         self.chunks = regular_chunks(node)
         self.is_remote = isinstance(location.path, Url)
         self.paths, self.holds_files = [] if self.is_remote else self.paths, not self.is_remote
-        name = ".zarray" if node.metadata.zarr_format == 2 else "zarr.json"
-        self._document = Wanted(posixpath.join(self._folder, name))
-        self._first = node.store.documents[self._document.key]
+        self._documents = [Wanted(posixpath.join(self._folder, one)) for one in _telling(node)]
+        self._first = [node.store.documents[one.key] for one in self._documents]
         found = self.chunks and chunks_of(node, self._folder, self.chunks)
-        loader = functools.partial(_loaded, location, objects, self._document, self._first)
+        loader = functools.partial(_loaded, location, objects, self._documents, self._first)
         self._coded = found._replace(load=loader) if found else None
 
     @property
@@ -208,7 +208,7 @@ class ObjectArray(StoredArray):
 
     def _read_through_zarr(self, box: Box) -> Array:
         values = read_naming(self._node.__getitem__, box, self.chunks, str(self.location))
-        _require_same(self.location, self._objects.read([self._document])[0], self._first)
+        _require_same(self.location, self._objects.read(self._documents), self._first)
         return np.asarray(values)
 
     def stamps(self) -> list[os.stat_result] | None:
@@ -218,12 +218,22 @@ class ObjectArray(StoredArray):
         return {str(self.location.path): self._objects.version(self._folder)}
 
 
+def _telling(node: Any) -> list[str]:
+    """Return the documents that say what an array's bytes stand for. Each costs a request."""
+    if node.metadata.zarr_format != 2:
+        return ["zarr.json"]
+    may_be_packed = zarr_nodes.dimensions(node) or set(packing.ATTRIBUTES) & set(node.attrs)
+    return [".zarray", ".zattrs"] if may_be_packed else [".zarray"]
+
+
 def _loaded(
-    location: Location, objects: Objects, document: Wanted, first: bytes, chunks: Chunks
+    location: Location, objects: Objects, documents: list[Wanted], first: list[Any], chunks: Chunks
 ) -> Chunks:
     def read(wanted: Sequence[Wanted]) -> list[bytes | None]:
         # The chunks of a store that has gone would pass for chunks that were never written.
-        *found, now = objects.read([*(w._replace(key=w.key.lstrip("/")) for w in wanted), document])
+        keys = [one._replace(key=one.key.lstrip("/")) for one in wanted]
+        found = objects.read(keys + documents)
+        found, now = found[: len(keys)], found[len(keys) :]
         # guard: remote-store-is-still-there
         _require_same(location, now, first)
         return found
@@ -231,7 +241,7 @@ def _loaded(
     return with_bytes([chunks], read)[0]
 
 
-def _require_same(location: Location, now: bytes | None, first: bytes) -> None:
+def _require_same(location: Location, now: list[Any], first: list[Any]) -> None:
     if now != first:
         raise Unreadable(f"{location} has changed or gone since it was opened. Open it again.")
 

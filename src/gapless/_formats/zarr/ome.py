@@ -25,6 +25,13 @@ def levels(attrs: Mapping[str, Any]) -> list[str]:
         return []
 
 
+def is_level(group: Mapping[str, Any], key: str) -> bool:
+    try:
+        return any(key in levels({"multiscales": [image]}) for image in _images(group))
+    except _MALFORMED:
+        return False
+
+
 def describe(
     group: Mapping[str, Any], key: str, ndim: int, attrs: Mapping[str, Any]
 ) -> Metadata | None:

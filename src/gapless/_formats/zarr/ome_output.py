@@ -14,6 +14,7 @@ from gapless._formats.plain import sync_path
 from gapless._formats.request import json_attributes
 from gapless._formats.storage_chunks import storage_chunks
 from gapless._formats.zarr import labels as zarr_labels
+from gapless._formats.zarr.contents import require_only_zarr
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.output import Zarr, ZarrDraft
 from gapless._formats.zarr.reading import is_store, open_node
@@ -46,7 +47,8 @@ class OmeZarr(Zarr):
         if not isinstance(node, library().Group):
             return super().check_target()
         images = node.attrs.get("ome", node.attrs).get("multiscales", ())
-        levels = {level["path"].split("/")[0] for image in images for level in image["datasets"]}
+        paths = [level["path"].split("/") for image in images for level in image["datasets"]]
+        levels = {parts[0] for parts in paths}
         for member in path.iterdir():
             # guard: labels-of-an-image-are-not-lost
             if member.is_dir() and member.name not in levels:
@@ -54,6 +56,7 @@ class OmeZarr(Zarr):
                     f"{path} holds {member.name!r} besides an image, and that would be lost. "
                     "Move it, or pass another path."
                 )
+        require_only_zarr(path, {part for parts in paths for part in parts})
         return True
 
     def create(self, path: Path, layout: Layout, grain: Shape, target: Location) -> Address:

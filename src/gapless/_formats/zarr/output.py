@@ -22,6 +22,7 @@ from gapless._formats.storage_chunks import storage_chunks
 from gapless._formats.stored import Box, box_of, cells
 from gapless._formats.zarr import labels as zarr_labels
 from gapless._formats.zarr.appender import EncodingZarrAppender, ZarrAppender
+from gapless._formats.zarr.contents import require_only_zarr
 from gapless._formats.zarr.encoding import ChunkWriter
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.reading import (
@@ -116,6 +117,8 @@ class Zarr(ReadableZarr):
                     "would be lost. Pass another path, or name an array in a group: "
                     "'out.zarr::name'."
                 )
+        require_only_zarr(self.place())
+        zarr_labels.require_no_dimension(self.place())
         return True
 
     def create(self, path: Path, layout: Layout, grain: Shape, target: Location) -> Address:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,14 @@ from gapless._formats.plain import close_with
 from gapless._formats.stored import Box, StoredArray, Unreadable, Wrapped, box_of, package_of
 from gapless._formats.urls import Url
 from gapless._formats.versions import version
+from gapless._formats.zarr import contents as zarr_contents
 from gapless._formats.zarr import nodes as zarr_nodes
 from gapless._formats.zarr.encoding import ChunkWriter
 from gapless._formats.zarr.library import library, regular_chunks, with_folders
 from gapless._formats.zarr.parts import ZarrChunks, chunks_of
+
+Check = Callable[[Any], None]
+"""Is given zarr's array anew when its metadata has changed, and may raise."""
 
 
 def is_store(path: Path) -> bool:
@@ -85,10 +89,24 @@ class _InFolder(StoredArray):
         return [] if self.folder.chunks is None else [self.folder.chunks.coding]
 
     def parts(self, box: Box) -> contextlib.AbstractContextManager[list[Part] | None]:
-        return self.folder.parts(box)
+        return self.folder.parts(box, self._require_same_meaning)
 
     def read(self, box: Box) -> Array:
-        return read_parts(self, box, self.folder.read)
+        self.folder.has_sound_links = False  # the last run may be long over
+        return read_parts(
+            self, box, functools.partial(self.folder.read, self._require_same_meaning)
+        )
+
+    def versions(self) -> dict[str, Hashable]:
+        found = super().versions()
+        # A folder with a broken link among its chunks has no version.
+        self.folder.has_sound_links = None not in found.values()
+        return found
+
+    def _require_same_meaning(self, node: Any) -> None:
+        path, name = self.location
+        place = functools.partial(_node_in, path), name or "", path.name
+        self.require_same_packing(lambda: zarr_nodes.packing_attributes(node, *place))
 
 
 class ZarrArray(_InFolder):
@@ -122,9 +140,9 @@ class Folder:
     def __init__(self, path: Path, array: Any) -> None:
         self._path, self._array = path, array
         self._metadata = path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
-        self._inode, self._version = inode(path), version(self._metadata)
-        if self._version is None:
-            raise self._gone()
+        self._inode, self._version = inode(path), self._versions()
+        self.has_sound_links = False
+        """Whether a run has seen that, so that it need not look at each chunk again."""
         # While it is open, no new folder can get its inode.
         close_with(self, os.scandir(path))
 
@@ -137,34 +155,45 @@ class Folder:
         return chunks_of(array, self._path, shape) if is_local and fills and shape else None
 
     @contextlib.contextmanager
-    def parts(self, box: Box) -> Iterator[list[Part] | None]:
-        with self._checked():
+    def parts(self, box: Box, check: Check) -> Iterator[list[Part] | None]:
+        with self._checked(box, check):
             yield self.chunks and [self.chunks.part(box, str(self._path))]
 
-    def read(self, box: Box) -> Array:
+    def read(self, check: Check, box: Box) -> Array:
         array = self._array
-        with self._checked():
+        with self._checked(box, check):
             values = read_naming(array.__getitem__, box, regular_chunks(array), str(self._path))
         return np.asarray(values)
 
     @contextlib.contextmanager
-    def _checked(self) -> Iterator[None]:
+    def _checked(self, box: Box, check: Check) -> Iterator[None]:
+        if not self.has_sound_links:
+            keys = zarr_contents.keys_behind(self._array, self._path, box)
+            zarr_contents.require_no_broken_link(self._path, keys)
         try:
             yield
         finally:
             # guard: zarr-store-is-still-there-after-a-read
-            self.require_same()
+            self.require_same(check)
 
-    def require_same(self) -> None:
-        now = version(self._metadata)
-        if now is None or inode(self._path) != self._inode:
+    def require_same(self, check: Check = lambda _: None) -> None:
+        now = self._versions()
+        if inode(self._path) != self._inode:
             raise self._gone()
         if now != self._version:
-            self.require_same_metadata()
+            check(self.require_same_metadata())
             self._version = now
 
-    def require_same_metadata(self) -> None:
-        """It may have got other attributes, or have grown."""
+    def _versions(self) -> Hashable:
+        if (found := version(self._metadata)) is None:
+            raise self._gone()
+        if self._metadata.name != ".zarray":
+            return found
+        zarr_contents.require_no_broken_link(self._path, [".zattrs"])
+        return found, version(self._path / ".zattrs")
+
+    def require_same_metadata(self) -> Any:
+        """Return the array as it is now. It may have got other attributes, or have grown."""
         mine, stored = self._array, open_node(self._path)
         if not isinstance(stored, library().Array) or stored.ndim != mine.ndim:
             raise self._gone()
@@ -176,6 +205,7 @@ class Folder:
         shrunk = any(now < then for now, then in zip(stored.shape, mine.shape, strict=True))
         if shrunk or _chunking(stored) != _chunking(mine):
             raise self._gone()
+        return stored
 
     def _gone(self) -> Unreadable:
         return Unreadable(
@@ -185,7 +215,10 @@ class Folder:
 
 
 def _chunking(array: Any) -> tuple[Any, ...]:
-    return array.dtype.kind, array.dtype.itemsize, regular_chunks(array), _first_key(array)
+    shape = regular_chunks(array)
+    found = chunks_of(array, "", shape or ())
+    coding = found and (found.coding.dtype, found.coding.order, *map(type, found.coding.steps))
+    return array.dtype.kind, array.dtype.itemsize, shape, _first_key(array), coding
 
 
 def _first_key(array: Any) -> str:
