@@ -1,5 +1,7 @@
 """The order of a series of files, from their names."""
 
+import datetime
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,8 +39,27 @@ def test_any_slice_missing_from_within_a_series_is_noticed(names, pick):
     assert f"{names[place - 1]!r} and {names[place + 1]!r}" in str(caught.value)
 
 
+@pytest.mark.parametrize("form", ["%Y%m%d", "%y%m%d", "%d%m%Y", "%d.%m.%y", "%m-%d-%y", "%m_%d_%Y"])
+@pytest.mark.parametrize(
+    "is_kept",
+    [lambda _: True, lambda day: day.weekday() < 5, lambda day: day.weekday() < 6],
+    ids=["daily", "weekdays", "but sundays"],
+)
+def test_days_are_sorted_however_they_are_spelled(form, is_kept):
+    days = (datetime.date(2023, 11, 20) + datetime.timedelta(n) for n in range(200))
+    names = [f"sst_{day:{form}}.nc" for day in days if is_kept(day)]
+    assert in_order(names[::-1]) == names
+
+
+@pytest.mark.parametrize("form", ["%Y%m", "%Y_%m", "%m%Y", "%m-%Y", "%Y-%m-%d", "%d%m%y", "%m-%y"])
+def test_months_are_sorted_however_they_are_spelled(form):
+    months = (datetime.date(2019 + n // 12, n % 12 + 1, 15) for n in range(40))
+    names = [f"sst_{month:{form}}.nc" for month in months]
+    assert in_order(names[::-1]) == names
+
+
 @quickly
-@given(st.lists(st.text("019-+._ eé/(", max_size=7), max_size=5, unique=True))
+@given(st.lists(st.text("019-+._ eép,/(", max_size=7), max_size=5, unique=True))
 def test_any_names_are_kept_or_refused_with_the_way_on(names):
     try:
         outcome = sorted(in_order(names)) == sorted(names)
@@ -77,6 +98,37 @@ def test_any_names_are_kept_or_refused_with_the_way_on(names):
         "20240105_101500 20240105_101501 20240105_101503 20240105_101504",
         "1700000000 1700000001 1700000003 1700000004",
         "1230 1240 1250 1300 1310 1320",
+        "11-2023 12-2023 01-2024 02-2024",
+        "112023 122023 012024 022024",
+        "11-23 12-23 01-24 02-24",
+        "v20190101_11-2023 v20190101_12-2023 v20190101_01-2024",
+        "30012024 31012024 01022024 02022024",
+        "300120241800 310120240600 310120241800 010220240600",
+        "30-01-24 31-01-24 01-02-24 02-02-24",
+        "12-30-2023 12-31-2023 1-1-2024",
+        "240120 240212 240305",
+        "100512 100547 100903 101130",
+        "01_01_01 01_01_02 01_02_01 01_02_02 02_01_01 02_01_02",
+        "03_05 03_06 04_05 04_06",
+        "05_05_05 05_05_06 05_06_05 05_06_06 06_05_05 06_05_06 06_06_05 06_06_06",
+        "09-17-28 09-17-43 09-18-13",
+        "01-27-53 01-28-23 01-28-53 01-29-23 01-29-53 01-30-23 01-30-53",
+        "2023-12-21 2023-12-22 2023-12-26 2023-12-27 2023-12-28",
+        "20240227 20240228 20240301 20240302 20240303",
+        "2023-06 2023-07 2023-08 2024-06 2024-07 2024-08",
+        "0p25 0p5 0p75 1p0",
+        "0p5 1p0 1p5 2p0 2p5 3p0 3p5",
+        "t_-0p75 t_-0p5 t_-0p25 t_0p0",
+        "0,25 0,5 0,75 1,0",
+        "20240105_0p25 20240105_0p5 20240105_0p75 20240106_0p25 20240106_0p5 20240106_0p75",
+        "z_0_25 z_0_5 z_0_75 z_1_0",
+        "z_.25 z_.5 z_.75",
+        "z_\N{MINUS SIGN}10 z_\N{MINUS SIGN}5",
+        "5e3 1e4 1.5e4",
+        "s1p8 s1p9 s1p10 s2p8 s2p9 s2p10",
+        "0,0 0,512 0,1024 512,0 512,512 512,1024",
+        "1_5 1_25 1_125",
+        "s01e01 s01e02 s02e01",
     ],
 )
 def test_names_in_their_order(stems):
@@ -96,6 +148,10 @@ def test_names_in_their_order(stems):
         "z1_t1 z1_t2 z2_t1 z3_t1 z3_t2",
         "z1_t1 z1_t2 z2_t1 z2_t2 z4_t1 z4_t2",
         "1_0.37 2_0.11 4_0.52 5_0.2",
+        "20200101 20200102 20200103 20200105 20200106 20200107",
+        "30-01-2024 31-01-2024 02-02-2024 03-02-2024",
+        "2023-11 2023-12 2024-02 2024-03",
+        "0p25 0p5 1p0 1p25",
     ],
 )
 def test_names_with_a_gap(stems):
@@ -119,6 +175,12 @@ def test_names_with_a_gap(stems):
         "1.9 1.11",
         "31-01-2024 01-02-2024",
         "0.37_1 0.11_2 0.52_3",
+        "05-01-24 20-02-24 13-04-24",
+        "06-2023 07-2023 06-2024 07-2024",
+        "0p25 0p5",
+        "05_01_24 20_02_24 14_03_24",
+        "05-01-24_10-05-12 20-02-24_10-07-47 13-04-24_10-09-03",
+        "1e3 5e3 1e4",
     ],
 )
 def test_names_whose_order_is_open_to_doubt(stems):

@@ -1,5 +1,6 @@
 """Telling a series of files that lacks one from a series whose numbers are simply uneven."""
 
+import datetime
 import itertools
 import re
 from collections import Counter
@@ -31,6 +32,42 @@ class Column(NamedTuple):
 def is_even(values: Sequence[Any]) -> bool:
     steps = set(_steps(values))
     return len(steps) == 1 and 0 not in steps
+
+
+def is_nearly_even(values: Sequence[Any]) -> bool:
+    """Tell whether values that rise are at least half of an even series."""
+    steps = _steps(values)
+    least = min(steps)
+    return bool(sum(steps) < 2 * len(values) * least) and not any(step % least for step in steps)
+
+
+def date_numbers(dates: Sequence[datetime.date]) -> list[int]:
+    """Count dates that rise in their own unit: months, working days or days."""
+    ends = all((date + datetime.timedelta(1)).day == 1 for date in dates)
+    if ends or len({date.day for date in dates}) == 1:
+        return [12 * date.year + date.month for date in dates]
+    days = [date.toordinal() for date in dates]
+    if _skips_weekends(dates):
+        return [day - day // 7 * 2 for day in days]
+    if min(_steps(days)) == 1 and all((date.month, date.day) != (2, 29) for date in dates):
+        # Climate models have years of 365 days.
+        return [365 * date.year + date.replace(year=1).toordinal() for date in dates]
+    return days
+
+
+def _skips_weekends(dates: Sequence[datetime.date]) -> bool:
+    weekdays = [date.weekday() for date in dates]
+    return max(weekdays) < 5 and min(_steps(weekdays)) < 0
+
+
+def missing_date(dates: Sequence[datetime.date]) -> int | None:
+    """Do `first_gap` for dates. Holidays, seasons and a weekly day off are no gaps."""
+    numbers = date_numbers(dates)
+    is_daily = min(_steps(dates)).days < 7
+    if not is_nearly_even(numbers) or (is_daily and _skips_weekends(dates)):
+        return None
+    holes = _holes(numbers)
+    return None if len(holes) > 2 and is_even(holes) else min(holes, default=None)
 
 
 def first_gap(columns: Sequence[Column]) -> int | None:

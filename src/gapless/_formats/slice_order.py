@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from gapless._formats.slice_gaps import Column, first_gap, is_even
+from gapless._formats.slice_gaps import Column, first_gap, is_even, missing_date
+from gapless._formats.slice_readings import Reading, date_readings, decimal_readings
 
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z]\w*$")
 # A hyphen is a sign only where it could not be joining the number to a word.
 _NUMBER = re.compile(r"((?:(?<![^/_ =,(\[-])[-+])?[0-9]+(?:\.[0-9]+)*(?:e[-+][0-9]{1,3})?)")
 _COUNTED = re.compile(r"(.*?)([ _.-]*\(?)([0-9]+)(\)?)", re.DOTALL)
-_YEAR_LAST = re.compile(r"(?<![0-9])(\d\d?)([-_.])(\d\d?)\2((?:19|20)\d\d)(?![0-9])")
+_BARE_POINT = re.compile(r"(?<![^/_ =,(\[+-])\.(?=[0-9])")
 _WAY_ON = "Pass a list of the paths in the order that you want, or a narrower pattern."
 
 
@@ -24,8 +25,9 @@ def in_order(names: Sequence[str]) -> list[str]:
     names = sorted(names)
     if len(names) < 2:
         return names
-    stems = _number_the_first([_SUFFIX.sub("", name.casefold()) for name in names])
-    _require_year_first(names, stems)
+    stems, _, dates = _best(names, date_readings(_number_the_first(list(map(_stem, names)))))
+    while (respelled := _best(names, decimal_readings(stems)).stems) != stems:
+        stems = respelled
     columns = _columns(names, stems)
     keys = [tuple(column.values[row] for column in columns) for row in range(len(names))]
     rows = sorted(range(len(names)), key=keys.__getitem__)
@@ -34,7 +36,7 @@ def in_order(names: Sequence[str]) -> list[str]:
             _ambiguous(names[a], names[b], "have the same number")
     names, columns = [names[row] for row in rows], [column.take(rows) for column in columns]
     _require_one_order(names, columns)
-    gap = first_gap(columns)
+    gap = missing_date(sorted(dates)) if dates else first_gap(columns)
     # guard: gap-in-slices-is-refused
     if gap is not None:
         raise ValueError(
@@ -48,6 +50,11 @@ def _ambiguous(one: str, other: str, cause: str) -> NoReturn:
     raise ValueError(
         f"The order of the slices is ambiguous: {one!r} and {other!r} {cause}. {_WAY_ON}"
     )
+
+
+def _stem(name: str) -> str:
+    stem = _SUFFIX.sub("", name.casefold()).replace("\N{MINUS SIGN}", "-")
+    return _BARE_POINT.sub("0.", stem)
 
 
 def _number_the_first(stems: list[str]) -> list[str]:
@@ -64,10 +71,15 @@ def _number_the_first(stems: list[str]) -> list[str]:
     return [numbered.get(stem, stem) for stem in stems]
 
 
-def _require_year_first(names: list[str], stems: list[str]) -> None:
-    dates = [match.group(1, 3, 4) for match in map(_YEAR_LAST.search, stems) if match]
-    if len(dates) == len(names) and sum(len(set(part)) > 1 for part in zip(*dates)) > 1:  # noqa: B905
-        _ambiguous(names[0], names[-1], "have dates that may begin with the day or the month")
+def _best(names: list[str], readings: list[Reading]) -> Reading:
+    best, *others = readings
+    for other in others:
+        # guard: names-with-two-readings-are-refused
+        if other.fit == best.fit and other.order != best.order:
+            rows = next(pair for pair in zip(best.order, other.order) if len(set(pair)) > 1)  # noqa: B905
+            cause = "have numbers that can be read in two ways, as dates or decimals can"
+            _ambiguous(names[rows[0]], names[rows[1]], cause)
+    return best
 
 
 def _columns(names: list[str], stems: list[str]) -> list[Column]:
