@@ -81,7 +81,17 @@ def test_many_files_hold_few_descriptors(tmp_path, kind):
     assert max(most) <= before + 12
 
 
-@pytest.mark.parametrize("kind", ["c.npy", "gzip.h5"])
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}], ids=str)
+def test_an_opened_series_never_shows_a_later_run(tmp_path, options):
+    out = gl.output(tmp_path / "s_%d.tif", **options)
+    first = gl.map(lambda x: x, X, out=out, device="cpu")
+    assert_equal(mapped(X + 1, out=out), X + 1)
+    for read in (np.asarray, mapped):
+        with pytest.raises(ValueError, match="changed since it was opened"):
+            read(first)
+
+
+@pytest.mark.parametrize("kind", ["plain.h5", "gzip.h5"])
 def test_a_file_that_was_written_since_is_read_as_it_is_now_or_refused(tmp_path, kind):
     joined = gl.open([save(tmp_path, kind, X, prefix) for prefix in "ab"])
     os.replace(save(tmp_path, kind, np.asfortranarray(-X), "new"), tmp_path / f"b{kind}")

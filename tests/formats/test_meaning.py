@@ -185,6 +185,47 @@ def test_an_eiger_master_that_lacks_a_link_is_refused(tmp_path):
         gl.open(eiger(tmp_path, (1, 2, 4))[0])
 
 
+def counted_run(folder, counts, images, triggers=1, lasts=None):
+    """Each file is for three frames. `lasts` are the numbers that they state for their last."""
+    with h5py.File(folder / "run_master.h5", "w") as master:
+        master["entry/instrument/detector/detectorSpecific/nimages"] = images
+        master["entry/instrument/detector/detectorSpecific/ntrigger"] = triggers
+        for n, count in enumerate(counts):
+            with h5py.File(folder / (name := f"run_data_{n + 1:06}.h5"), "w") as file:
+                file["entry/data/data"] = np.arange(3 * n, 3 * n + count).reshape(-1, 1, 1)
+                if lasts:
+                    file["entry/data/data"].attrs.update(
+                        image_nr_low=3 * n + 1, image_nr_high=lasts[n]
+                    )
+            master[f"entry/data/data_{n + 1:06}"] = h5py.ExternalLink(name, "entry/data/data")
+    return folder / "run_master.h5"
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        ((3, 1, 2), 8),
+        ((3, 1, 2), 0, 1, (3, 6, 8)),
+        ((3, 1, 2), 0, 1, (3, 4, 8)),
+        ((3, 3, 1), 8, 1, (3, 6, 8)),
+        ((3, 3), 8),
+        ((3, 3), 1, 8),
+    ],
+    ids=str,
+)
+def test_an_eiger_run_that_lacks_frames_is_read_only_by_its_files(tmp_path, run):
+    with pytest.raises(ValueError, match=r"frames are missing.*a pattern"):
+        gl.open(counted_run(tmp_path, *run))
+    assert len(gl.open(tmp_path / "run_data_*.h5::entry/data/data", join="concat")) == sum(run[0])
+
+
+@pytest.mark.parametrize(
+    "run", [((3, 3), 6), ((3, 3), 2, 3), ((3, 3), 6, 6), ((3, 3, 1), 900, 1, (3, 6, 7))], ids=str
+)
+def test_an_eiger_run_that_is_whole_or_was_stopped_is_read(tmp_path, run):
+    assert gl.open(counted_run(tmp_path, *run))[:, 0, 0].tolist() == list(range(sum(run[0])))
+
+
 @pytest.mark.parametrize(("part", "dtype"), [("<f8", "c16"), (">f4", "c8"), ("i2", "c8")])
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_matlabs_complex_numbers(tmp_path, part, dtype, compression, device):

@@ -41,9 +41,9 @@ def test_files_that_count_from_their_own_dates_keep_their_times(tmp_path):
 
 
 def test_coordinates_that_the_files_disagree_on_are_not_claimed(tmp_path):
-    both = joined(tmp_path, climate(), climate("2001-01-01", LAT * 0.5), join="stack")
+    both = joined(tmp_path, climate(), climate("2001-01-01"), join="stack")
     assert both.axes == ("file", "time", "lat", "lon")
-    assert list(both.spacing) == ["lon"]
+    assert list(both.spacing) == ["lat", "lon"]
 
 
 def test_files_on_a_turned_grid_are_refused(tmp_path):
@@ -51,6 +51,56 @@ def test_files_on_a_turned_grid_are_refused(tmp_path):
         joined(tmp_path, climate(), climate(lat=LAT[::-1]))
     with pytest.raises(ValueError, match=r"the axes \('time', 'lon', 'lat'\)"):
         joined(tmp_path, climate(), climate().transpose("time", "lon", "lat"))
+
+
+@pytest.mark.parametrize("join", ["stack", "concat"])
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (lambda x: x.assign_coords(lon=x.lon - 3), "other coordinates along 'lon'"),
+        (lambda x: x.roll(lon=3, roll_coords=True), "other coordinates along 'lon'"),
+        (lambda x: x.assign_attrs(units="degC"), "the units 'degC'"),
+        (lambda x: x.rename("rain"), "the variable 'rain'"),
+    ],
+)
+def test_files_that_do_not_line_up_are_refused(tmp_path, edit, fault, join):
+    with pytest.raises(ValueError, match=f"part1.*{fault}, unlike part0"):
+        joined(tmp_path, climate().assign_attrs(units="K"), edit(climate("2001-01-01")), join=join)
+    da = pytest.importorskip("dask.array")
+    both = da.stack([da.from_array(gl.open(file)) for file in sorted(tmp_path.iterdir())])
+    assert np.array_equal(gl.map(same, both, device="cpu"), [X, edit(climate())])
+
+
+def test_files_may_differ_in_rounding_spelling_and_their_one_level(tmp_path):
+    one = climate(lat=LAT / 7).assign_attrs(units="m s-1")
+    other = climate("2001-01-01", (LAT / 7).round(3)).assign_attrs(units="m s**-1")
+    other.lon.attrs["units"] = "degrees_east"
+    assert np.array_equal(joined(tmp_path, one, other), np.concatenate([X, X]))
+    assert joined(tmp_path, one[:, :1], one[:, 1:2], join="stack").shape == (2, 4, 1, 6)
+
+
+def test_variables_that_are_named_may_differ(tmp_path):
+    parts = {name: climate().assign_attrs(units=name) for name in ("u", "t")}
+    xr.Dataset(parts).to_netcdf(tmp_path / "a.nc")
+    assert np.array_equal(gl.open([f"{tmp_path}/a.nc::{name}" for name in parts]), [X, X])
+
+
+@pytest.mark.parametrize("join", ["stack", "concat"])
+@pytest.mark.parametrize(("suffix", "write"), [("nc", "to_netcdf"), ("zarr", "to_zarr")])
+def test_files_whose_names_and_times_disagree_need_a_list(tmp_path, suffix, write, join):
+    paths = [tmp_path / f"{number}.{suffix}" for number in range(3)]
+    for path, start in zip(paths, ("2000-01-01", "2000-03-01", "2000-02-01"), strict=True):
+        getattr(climate(start), write)(path)
+    with pytest.raises(ValueError, match=rf"'time' turns back, at 1.{suffix} and 2.*a list"):
+        gl.open(tmp_path / "*", join=join)
+    assert gl.open(paths, join=join).size == 3 * X.size
+
+
+def test_a_joined_coordinate_may_fall_or_be_no_more_than_names(tmp_path):
+    whole = climate().transpose("lat", ...)
+    assert np.array_equal(joined(tmp_path, whole[:3], whole[3:]), whole)
+    stations = whole.assign_coords(lat=[7, 2, 9, 4, 1, 8])
+    assert np.array_equal(joined(tmp_path, stations[:3], stations[3:]), whole)
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr", "a.h5"])

@@ -66,6 +66,17 @@ def test_a_file_without_a_signature_must_fit_its_header(tmp_path):
         gl.open(path)
 
 
+def test_sections_that_the_header_does_not_count_are_not_dropped(tmp_path):
+    path = save(tmp_path / "x.mrc", X[:3])
+    counted = path.read_bytes()
+    path.write_bytes(counted + bytes(X[3].nbytes - 1))
+    assert_same(gl.open(path)[...], X[:3])
+    path.write_bytes(counted + X[3].tobytes())
+    with pytest.raises(ValueError, match=r"dtype='<f4', offset=1024 and shape=\(4, 5, 6\)"):
+        gl.open(path)
+    assert_same(gl.open(path, dtype="<f4", offset=1024, shape=(4, 5, 6))[...], X)
+
+
 @pytest.mark.parametrize(("flags", "dtype"), [(0, "u1"), (1, "i1")])
 def test_imods_bytes_have_the_sign_that_it_states(tmp_path, flags, dtype):
     x = np.array([[-100, 100]], "i1")

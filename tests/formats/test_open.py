@@ -27,6 +27,15 @@ def test_npy_in_either_order_and_byte_order(tmp_path, order, dtype, version):
     assert np.array_equal(gl.map(lambda x: x, file.name, axis=1, chunk=4, device="cpu"), x)
 
 
+def test_arrays_that_were_saved_into_one_npy_file_are_not_taken_for_the_first(tmp_path):
+    x = np.arange(6, dtype="<i2").reshape(2, 3)
+    with (path := tmp_path / "x.npy").open("wb") as file:
+        np.save(file, x), np.save(file, x + 1)
+    with pytest.raises(ValueError, match=r"several.*shape=\(2, 3\), dtype='<i2', offset=128\."):
+        gl.open(path)
+    assert_same(gl.open(path, shape=(2, 3), dtype="<i2", offset=128)[...], x)
+
+
 def test_a_real_npy_file(data):
     assert_same(np.asarray(gl.open(data / "test_arr_in.npy")), np.load(data / "test_arr_in.npy"))
 

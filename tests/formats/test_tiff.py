@@ -70,6 +70,26 @@ def test_a_stack_that_was_written_a_page_at_a_time(tmp_path, metadata, spacing):
     assert_reads_as(tmp_path / "x.tif", X)
 
 
+@pytest.mark.parametrize("count", [3, 6, 9])
+def test_pages_that_are_stored_in_several_ways_keep_their_order(tmp_path, count):
+    x = random_array((count, 5, 6), "u2")
+    with tifffile.TiffWriter(tmp_path / "x.tif") as file:
+        for number, page in enumerate(x):
+            file.write(page, compression="zlib" if number % 2 else None, metadata=None)
+    assert_reads_as(tmp_path / "x.tif", x)
+
+
+@pytest.mark.parametrize("storage", [{"tile": (16, 16)}, {"compression": "zlib"}], ids=str)
+def test_a_file_that_was_written_again_is_not_read_by_its_old_description(tmp_path, storage):
+    x = random_array((6, 20, 24), "u2")
+    tifffile.imwrite(tmp_path / "x.tif", x, **storage)
+    stored = gl.open(tmp_path / "x.tif")
+    tifffile.imwrite(tmp_path / "x.tif", x.astype("f4"), **storage)
+    for read in (np.asarray, lambda array: gl.map(lambda x: x, array, device="cpu")):
+        with pytest.raises(ValueError, match="changed since it was opened"):
+            read(stored)
+
+
 def test_series_that_differ_must_be_named(tmp_path):
     with tifffile.TiffWriter(tmp_path / "x.tif") as file:
         file.write(X)

@@ -100,9 +100,16 @@ def test_an_ome_set_needs_all_of_its_files(tmp_path):
         tifffile.imwrite(tmp_path / f"{n}.tif", X[n], description=text, metadata=None)
     assert_same(gl.open(tmp_path / "0.tif")[...], X)
     assert_same(gl.open(f"{tmp_path}/0.tif::1")[...], X[1])
-    (tmp_path / "1.tif").unlink()
+    (tmp_path / "2.tif").unlink()
     with pytest.raises(ValueError, match="describes 6 images, and only 4"):
         gl.open(tmp_path / "0.tif")
+    for several in (tmp_path, tmp_path / "*.tif"):
+        with pytest.raises(ValueError, match=r"lacks 2\.tif.*a list"):
+            gl.open(several)
+    assert_same(gl.open(tmp_path / "[01].tif")[...], X[:2])
+    for n in range(2):
+        (tmp_path / f"{n}.tif").rename(tmp_path / f"renamed_{n}.tif")
+    assert_same(gl.open(tmp_path)[...], X[:2])
 
 
 @pytest.mark.parametrize(

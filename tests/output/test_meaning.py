@@ -229,6 +229,20 @@ def test_a_series_leaves_no_slice_of_a_longer_one(tmp_path, axis):
         assert np.allclose(image.info["dpi"], (25400 / 0.25, 25400 / 0.5))
 
 
+@pytest.mark.parametrize("name", ["img_%04d.tif", "img_%d.tif"])
+def test_a_series_deletes_no_file_that_only_looks_like_a_slice(tmp_path, name):
+    (dated := tmp_path / "img_20240101.tif").write_text("mine")
+    write(tmp_path / name)
+    for number in (0, 2):
+        (tmp_path / (name % number)).unlink()
+    write(tmp_path / name, X[:1])
+    assert sorted(os.listdir(tmp_path)) == [name % 0, dated.name]
+    dated.rename(tmp_path / "img_2024.tif")
+    with pytest.raises(ValueError, match=r"img_2024\.tif is no part of a series"):
+        write(tmp_path / name)
+    assert (tmp_path / "img_2024.tif").read_text() == "mine"
+
+
 @pytest.mark.parametrize(("suffix", "read"), [(".npy", np.load), (".mrc", mrcfile.read)])
 def test_a_series_may_be_of_other_formats(tmp_path, suffix, read):
     assert np.array_equal(write(tmp_path / f"%d{suffix}"), X)

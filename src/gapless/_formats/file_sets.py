@@ -1,6 +1,7 @@
 """Which files a folder or a pattern stands for, and in which order."""
 
 import errno
+import fnmatch
 import glob
 import os
 import posixpath
@@ -35,9 +36,26 @@ def files_of(path: Path, raw: bool) -> list[Path]:
     root = posixpath.commonpath([posixpath.dirname(name) for name in names])
     short = {name[len(root) :].lstrip("/"): found[name] for name in sorted(names)}
     try:
-        return [short[name] for name in in_order(list(short))]
+        files = [short[name] for name in in_order(list(short))]
     except ValueError as error:
         raise ValueError(f"{path} cannot be joined. {error}") from None
+    if not raw:
+        _require_whole_set(path, files, path.name if pattern else "*")
+    return files
+
+
+def _require_whole_set(path: Path, files: list[Path], pattern: str) -> None:
+    """Names cannot show that the last file is missing, but a file's description can."""
+    kind, names = table.by_suffix(files[0]), {file.name for file in files}
+    described = kind.set_of(files[0]) if kind else set()
+    missing = fnmatch.filter(sorted(name for name in described - names if "/" not in name), pattern)
+    # Files that were renamed still have the old names inside.
+    # guard: set-that-lacks-a-file-is-refused
+    if missing and files[0].name in described:
+        raise ValueError(
+            f"{path} lacks {missing[0]}, which {files[0].name} names as part of its set. Restore "
+            "it, or pass a list of the paths to stack them as they are."
+        )
 
 
 def _arrays(path: Path, found: dict[str, Path], pattern: bool, raw: bool) -> list[str]:

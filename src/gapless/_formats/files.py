@@ -156,7 +156,8 @@ def _read(location: Location, reading: Reading, member: bool = False) -> StoredA
     if member or not (path.is_dir() or file_sets.is_pattern(path)):
         raise _not_a_file(path)
     found = file_sets.files_of(path, raw=reading.as_raw is not None)
-    return _joined(location, [location._replace(path=file) for file in found], reading)
+    members = [location._replace(path=file) for file in found]
+    return _joined(location, members, reading, is_sorted=True)
 
 
 def _store_at(path: Path, reading: Reading) -> FileFormat | None:
@@ -206,11 +207,14 @@ def _listed(locations: tuple[Location, ...], reading: Reading) -> StoredArray:
     return _joined(Location(root, f"list {order:08x}"), locations, reading)
 
 
-def _joined(location: Location, members: Sequence[Location], reading: Reading) -> StoredArray:
+def _joined(
+    location: Location, members: Sequence[Location], reading: Reading, is_sorted: bool = False
+) -> StoredArray:
     from gapless._formats.joined import join
 
     openers = [functools.partial(_read, one, reading, member=True) for one in members]
-    return join(location, openers, reading.join, isinstance(location.path, Url))
+    named = [one.name is not None for one in members]
+    return join(location, openers, reading.join, isinstance(location.path, Url), named, is_sorted)
 
 
 def _not_a_file(path: Path) -> Exception:

@@ -80,6 +80,10 @@ class FileFormat(abc.ABC):
         """Open one of several files that are joined."""
         return self.open(location)
 
+    def set_of(self, path: Path) -> set[str]:
+        """Return the names of the files that this one says it makes a set with, its own too."""
+        return set()
+
     def wrap(self, array: Any, written: bool) -> Wrapped | None:
         """Return None unless `array` is an object of this format's own library."""
         return None

@@ -6,16 +6,18 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from gapless._codecs.coding import Coding, Custom
 from gapless._core.dtypes import Layout, native
 from gapless._core.spelling import option
-from gapless._formats import joined_labels
+from gapless._formats import joined_grids, joined_labels
 from gapless._formats.boxes import Box, Region, lengths
 from gapless._formats.composite import Composite, Portion, is_plain
 from gapless._formats.locations import Location, inode
 from gapless._formats.metadata import Metadata
+from gapless._formats.pinned import Pinned
 from gapless._formats.plain import FileArray
 from gapless._formats.stored import StoredArray, changed
 from gapless._formats.unpacked import Unpacked
@@ -32,7 +34,7 @@ _KEPT_OPEN = 8
 class Member:
     """What is known of one of the arrays, with none of its files open."""
 
-    def __init__(self, opener: Opener) -> None:
+    def __init__(self, opener: Opener, is_named: bool = False) -> None:
         array = opener()
         stored = _stored(array)
         self.opener, self.location, self.dtype = opener, array.location, native(array.dtype)
@@ -41,8 +43,12 @@ class Member:
         self.regions = stored.own_regions()
         self.paths, self.behind, self.live_files = stored.paths, stored.behind, stored.live_files
         self.is_plain, self.is_remote = is_plain(stored), stored.is_remote
-        self.directions = joined_labels.directions(stored.metadata) if stored.follows_cf else {}
+        self.grid = joined_grids.Grid.of(stored, is_named) if stored.follows_cf else None
         self.kept = None if stored.holds_files else stored
+        # A later run may give its name to another slice. But a file of named arrays may gain
+        # others, and a store is watched by its own array.
+        is_lone = self.location.name is None and not self.is_remote
+        self.pinned = Pinned(filter(Path.is_file, self.paths if is_lone else ()))
         self._plain: tuple[Hashable, tuple[Any, ...]] | None = None
         if isinstance(stored, FileArray):
             span = stored.span
@@ -64,6 +70,7 @@ class Member:
             if version(file.fileno()) == known:
                 return FileArray(self.location, file, offset, layout, strides, known)
             file.close()
+        self.pinned.require_same()
         array = self.opener()
         # guard: member-of-another-form-is-refused
         if _form(array) != self.form:
@@ -80,14 +87,22 @@ def _form(array: StoredArray) -> tuple[Layout, Any]:
     return layout, array.packing if isinstance(array, Unpacked) else None
 
 
-def join(location: Location, openers: Sequence[Opener], how: Join, remote: bool) -> StoredArray:
-    members = at_once(Member, openers) if remote else list(map(Member, openers))
+def join(
+    location: Location, openers: Sequence[Opener], how: Join, remote: bool,
+    named: Sequence[bool] = (), is_sorted: bool = False,
+) -> StoredArray:  # fmt: skip
+    """`named` tells whose arrays the user named. `is_sorted`: the order is that of the paths."""
+    pairs = list(itertools.zip_longest(openers, named))
+    members = list((at_once if remote else map)(lambda pair: Member(*pair), pairs))
     first = max(members, key=lambda member: len(member.layout.shape))
     if how == "concat" and not first.layout.shape:
         raise ValueError(f"{first.location} has no axis to join along. Leave out join.")
     for member in members:
         _require_fit(member, first, how)
-        _require_same_grid(member, first, how)
+    grids = [member.grid for member in members if member.grid]
+    joined_grids.require_one_grid(grids, how == "stack")
+    if grids and is_sorted:
+        joined_grids.require_order(grids, how == "stack")
     # Where all are packed alike, the device can unpack them.
     # guard: members-keep-their-own-packing
     alike = all((m.packing, m.layout.dtype) == (first.packing, first.layout.dtype) for m in members)
@@ -106,19 +121,6 @@ def _require_fit(member: Member, first: Member, how: Join) -> None:
         f"{member.location} holds {member.dtype} {shape}, but {first.location.path.name} holds "
         f"{first.dtype} {wanted}. Pass a pattern or a list of the slices alone{other}."
     )
-
-
-def _require_same_grid(member: Member, first: Member, how: Join) -> None:
-    own, wanted = member.directions, first.directions
-    shared = list(own)[how == "concat" :]
-    flipped = [name for name in shared if own[name] * wanted.get(name, 0) < 0]
-    # guard: members-on-a-turned-grid-are-refused
-    if flipped or (list(own) != list(wanted) and set(own) == set(wanted)):
-        fault = f"{flipped[0]!r} running the other way" if flipped else f"the axes {tuple(own)}"
-        raise ValueError(
-            f"{member.location} has {fault}, unlike {first.location.path.name}, so their values "
-            "would not line up. Write it anew in the same order, or open the files one by one."
-        )
 
 
 class Joined(Composite):
@@ -179,6 +181,8 @@ class Joined(Composite):
 
     def require_same_layout(self) -> None:
         self._open.cache_clear()
+        for member in self._members:
+            member.pinned.require_same()
         self._of_remote(lambda array: array.require_same_layout())
 
     def stamps(self) -> list[os.stat_result] | None:

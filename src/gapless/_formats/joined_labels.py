@@ -9,20 +9,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gapless._core.extras import installed
-from gapless._formats.labels import labelled, unpacked_values
+from gapless._formats.labels import labelled
 from gapless._formats.metadata import Coordinate, Metadata, Spacing
 
 _SAME_CALENDAR = {"None": "standard", "gregorian": "standard", "365_day": "noleap"}
-
-
-def directions(metadata: Metadata) -> dict[str, int]:
-    """Return 1 for each axis whose coordinates rise, -1 where they fall, and else 0."""
-    found = dict.fromkeys(metadata.axes or (), 0)
-    for name, coordinate in metadata.coordinates.items():
-        values = unpacked_values(coordinate)
-        if values.dtype.kind in "iuf":
-            found[name] = int(all(values[1:] > values[:-1])) - int(all(values[1:] < values[:-1]))
-    return found
 
 
 def stacked(metadata: Metadata) -> Metadata:
@@ -68,7 +58,7 @@ def _alike(first: Spacing, other: Spacing | None) -> bool:
 
 def _agree(first: Coordinate, other: Coordinate | None) -> bool:
     """One file may have in single precision what another has in double."""
-    other = other and _counted_as(first, other)
+    other = other and counted_as(first, other)
     if other is None or other.values.shape != first.values.shape:
         return False
     pair = first.values, other.values
@@ -80,7 +70,7 @@ def _agree(first: Coordinate, other: Coordinate | None) -> bool:
 
 def _concatenated(labels: Sequence[Coordinate | None]) -> Coordinate | None:
     first = labels[0]
-    counted = [first and label and _counted_as(first, label) for label in labels]
+    counted = [first and label and counted_as(first, label) for label in labels]
     found = [label for label in counted if label is not None]
     if len(found) < len(labels):
         return None
@@ -88,7 +78,7 @@ def _concatenated(labels: Sequence[Coordinate | None]) -> Coordinate | None:
     return Coordinate(np.concatenate([label.values for label in found]), attrs)
 
 
-def _counted_as(first: Coordinate, label: Coordinate) -> Coordinate | None:
+def counted_as(first: Coordinate, label: Coordinate) -> Coordinate | None:
     """Return a label in the first's units, if it can be. Each file may count from its own date."""
     (units, calendar, *packing), (own_units, *own) = map(_meaning, (first, label))
     if own != [calendar, *packing]:

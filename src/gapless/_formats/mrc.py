@@ -66,6 +66,7 @@ class Mrc(FileFormat):
                 f"{location} has an MRC header that is truncated, damaged or of a mode that NumPy "
                 f"lacks ({error}). Copy it again, or convert it."
             ) from None
+        _require_no_more(location, offset, layout)
         array = plain_array(location, offset, layout)
         array.describe = functools.partial(_describe, header, array.ndim)
         return array
@@ -154,6 +155,20 @@ def _read_header(path: Path) -> tuple[Any, int, Layout]:
         raise ValueError(f"it gives the shape {shape}")
     layout = Layout(shape, _with_sign(utils.data_dtype_from_header(header), header))
     return header, header.nbytes + int(header.nsymbt), layout
+
+
+def _require_no_more(location: Location, offset: int, layout: Layout) -> None:
+    """A writer that is killed may not have counted its last sections. Less is only padding."""
+    section = math.prod(layout.shape[-2:]) * layout.dtype.itemsize
+    held = (location.path.stat().st_size - offset) // section if section else 0
+    stated = math.prod(layout.shape[:-2])
+    # guard: mrc-with-more-sections-is-refused
+    if held > stated:
+        raise ValueError(
+            f"{location} has room for {held} sections, but its header states {stated}. Mend the "
+            f"header, or open it with dtype={layout.dtype.str!r}, offset={offset} and "
+            f"shape={(held, *layout.shape[-2:])} for all, or shape={layout.shape} for those stated."
+        )
 
 
 def _with_sign(dtype: DType, header: Any) -> DType:

@@ -22,9 +22,20 @@ class Npy(Packed):
     def open(self, location: Location) -> StoredArray:
         with location.path.open("rb") as file:
             offset, layout, strides = read_header(file, location.path)
+            end = offset + layout.nbytes
+            file.seek(min(end, size := location.path.stat().st_size))
+            following = file.read(len(npy.MAGIC_PREFIX)) if end < size else b""
         if layout.dtype.hasobject:
             raise ValueError(
                 f"{location} holds pickled objects, which are never loaded. Save numbers."
+            )
+        # guard: npy-with-further-arrays-is-refused
+        if following == npy.MAGIC_PREFIX:
+            order = "" if strides == packed(layout) else ", order='F'"
+            raise ValueError(
+                f"{location} holds several arrays, saved one after another. Call numpy.load on the "
+                "open file once for each, and save them as one or apart. For the first alone, open "
+                f"it with shape={layout.shape}, dtype={layout.dtype.str!r}, offset={offset}{order}."
             )
         return plain_array(location, offset, layout, strides)
 

@@ -25,6 +25,7 @@ from gapless._formats.stored import Box, StoredArray, box_of
 # Not the "%d" of "50%done", nor the "%20d" of "my%20data".
 _NUMBER = re.compile(r"%(0\d+)?d(?![A-Za-z])")
 _LAYOUT = "layout.json"
+_DIGITS = 5  # a longer number that follows no slice is a date or the like
 
 
 def is_pattern(path: Path) -> bool:
@@ -33,6 +34,12 @@ def is_pattern(path: Path) -> bool:
 
 def suits_series(kind: FileFormat) -> bool:
     return kind.is_written and kind.self_describing and not kind.named_results
+
+
+def _of_one_series(numbers: list[int]) -> list[int]:
+    """Return those that count from the start. Up to half of the slices may have been removed."""
+    counts = (count for count, number in enumerate(numbers, 1) if number < 2 * count)
+    return numbers[: max(counts, default=0)]
 
 
 class Series(FileFormat):
@@ -57,20 +64,31 @@ class Series(FileFormat):
         """A slice's tiles are cut when all of it is there."""
 
     def replaced(self, target: Location) -> list[Path]:
-        before, _, after = _NUMBER.split(target.path.name)
+        return list(map(self._path, _of_one_series(self._numbers())))
+
+    def _numbers(self) -> list[int]:
+        """Return those of the files that the pattern could have named."""
+        before, width, after = _NUMBER.split(self.target.path.name)
         numbered = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
-        folder = target.path.parent
+        folder = self.target.path.parent
         matches = filter(
             None, map(numbered.fullmatch, os.listdir(folder) if folder.is_dir() else ())
         )
         numbers = sorted(int(one[1]) for one in matches if self._path(int(one[1])).name == one[0])
-        return list(map(self._path, numbers))
+        series, longest = set(_of_one_series(numbers)), max(int(width or 0), _DIGITS)
+        return [number for number in numbers if number in series or len(str(number)) <= longest]
 
     def check_target(self) -> bool:
-        found = self.replaced(self.target)
-        for path in filter(Path.is_dir, found):
+        numbers = self._numbers()
+        for path in filter(Path.is_dir, map(self._path, numbers)):
             raise ValueError(f"{path} exists and is no regular file. Pass another path as out.")
-        return bool(found)
+        # guard: stray-file-is-no-slice-to-delete
+        for number in numbers[len(_of_one_series(numbers)) :]:
+            raise ValueError(
+                f"{self._path(number)} is no part of a series from 0, but would be taken for a "
+                f"slice of {self.target.path.name}. Move or remove it, or pass another path as out."
+            )
+        return bool(numbers)
 
     def stored_dtype(self, dtype: DType) -> DType:
         return self._writer(None).stored_dtype(dtype)
@@ -124,9 +142,11 @@ class Series(FileFormat):
         aside.mkdir(exist_ok=True)
         with contextlib.ExitStack() as undoing:
             # guard: earlier-series-goes-first
-            for old in self.replaced(self.target):
+            earlier = self.replaced(self.target)
+            # In this order, what a kill leaves still counts from the start, for the next run.
+            for old in [*earlier[:1], *reversed(earlier[1:])]:
                 undoing.callback(old.rename(aside / old.name).rename, old)
-            for number in reversed(range(len(array))):
+            for number in [*range(1, len(array)), 0]:
                 undoing.callback(self._path(number).unlink, missing_ok=True)
                 _link(folder / str(number), self._path(number))
             undoing.pop_all()

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gapless._formats.hdf5.files import library
+from gapless._formats.hdf5.files import library, open_file
 from gapless._formats.hdf5.listing import link_out
 from gapless._formats.labels import readable
 from gapless._formats.metadata import Metadata
 
 _FRAMES = re.compile(r"data_(\d{6})")  # the links of an Eiger master
+_SETTINGS = "entry/instrument/detector/detectorSpecific/"
 _DEEPEST = 8  # links may lead in a circle
 
 
@@ -77,14 +78,55 @@ def is_frames(name: str) -> bool:
 
 
 def require_all_frames(path: Path, names: list[str]) -> None:
-    numbers = [int(name[-6:]) for name in names]
-    missing = sorted(set(range(min(numbers[0], 1), numbers[-1])) - set(numbers))
+    with open_file(path) as master:
+        gap = next(_gaps(path, master, names), None)
     # guard: eiger-master-with-a-gap-is-refused
-    if missing:
+    if gap is not None:
         raise ValueError(
-            f"{path} has no link data_{missing[0]:06}, so frames are missing. To read the others, "
-            "pass a list of their files, with join='concat'."
+            f"{path} {gap}, so frames are missing. To read those that are there, as of a run that "
+            "was aborted, pass a list of their files, or a pattern such as "
+            "'run_data_*.h5::entry/data/data', with join='concat'."
         )
+
+
+def _gaps(path: Path, master: Any, names: list[str]) -> Iterator[str]:
+    numbers = [int(name[-6:]) for name in names]
+    for number in sorted(set(range(min(numbers[0], 1), numbers[-1])) - set(numbers)):
+        yield f"has no link data_{number:06}"
+    counts, following = [], None
+    for name in names:
+        if (found := _frames_in(path, master, name)) is None:
+            return  # reading it names the cause
+        count, low, high = found
+        if low and high and (high - low + 1 > count or low > (following or low)):
+            yield f"has {count} frames in {name}, which is for frames {following or low} to {high}"
+        counts.append(count)
+        following = low and low + count
+    images, triggers = (_whole(node_at(master, _SETTINGS + key)) for key in ("nimages", "ntrigger"))
+    # With a trigger for each frame, some sites put the total in both.
+    planned = images if images == triggers == sum(counts) else images * (triggers or 1)
+    # A run that was stopped ends in a file that is not full. Each frame is in its place.
+    was_stopped = len(set(counts[:-1])) == 1 and counts[-1] < counts[0]
+    if sum(counts) < planned and not was_stopped:
+        yield f"describes {planned} frames and links to {sum(counts)}"
+
+
+def _frames_in(path: Path, file: Any, name: str) -> tuple[int, int, int] | None:
+    """Return how many there are, and the numbers stated for the first and the last, or 0."""
+    with contextlib.ExitStack() as opened:
+        if elsewhere := link_out(file, name):
+            file, name = opened.enter_context(open_file(path.parent / elsewhere[0])), elsewhere[1]
+        node = node_at(file, name)
+        if getattr(node, "ndim", 0) != 3:
+            return None
+        low, high = (_whole(node.attrs.get(f"image_nr_{end}")) for end in ("low", "high"))
+        return len(node), low, high
+
+
+def _whole(value: Any) -> int:
+    """Return the number in a dataset or an attribute, or 0."""
+    is_number = getattr(value, "size", 0) == 1 and value.dtype.kind in "iu"
+    return int(np.ravel(value)[0]) if is_number else 0
 
 
 def detector(file: Any) -> Metadata:

@@ -124,6 +124,12 @@ def is_in_one_file(ome: str) -> bool:
     return root.find("{*}BinaryOnly") is None and files <= {root.get("UUID")}
 
 
+def files_named(ome: str) -> set[str]:
+    if (root := parse_ome(ome)) is None:
+        return set()
+    return {one.get("FileName") for one in root.iterfind(".//{*}TiffData/{*}UUID")} - {None}
+
+
 def _read_ome(text: str, number: int, spacing: dict[str, Spacing], attrs: dict[str, Any]) -> None:
     if (root := parse_ome(text)) is None:
         return

@@ -20,6 +20,7 @@ from gapless._formats.boxes import Box, grid, intersection, lengths, whole_box, 
 from gapless._formats.downloads import RemoteChunks
 from gapless._formats.locations import Location
 from gapless._formats.parts import part_of
+from gapless._formats.pinned import Pinned
 from gapless._formats.plain import FileArray, packed
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import StoredArray
@@ -167,6 +168,7 @@ class PagedTiff(StoredArray):
         super().__init__(location, layout.shape, native(layout.dtype))
         self._pages = pages
         self.paths = list(dict.fromkeys(page.path for page in pages))
+        self._pinned = Pinned(() if isinstance(location.path, Url) else self.paths)
         # Axes of length 1 come and go between a series and its pages. The others correspond.
         self._moving = [axis for axis, length in enumerate(self.shape) if length > 1]
         inner = [length for length in pages[0].shape if length > 1]
@@ -195,6 +197,9 @@ class PagedTiff(StoredArray):
         gap = gaps.pop()
         outer = [gap * step for step in packed(Layout(self._outer, np.dtype("u1")))]
         return self._to_own_axes((*outer, *packed(Layout(self._pages[0].shape, self.dtype))), 0)
+
+    def require_same_layout(self) -> None:
+        self._pinned.require_same()
 
     @functools.cached_property
     def codings(self) -> Sequence[Coding]:
@@ -251,6 +256,7 @@ class PagedTiff(StoredArray):
         pages = [self._pages[number] for number in numbers[::count].tolist()]
         offset, length = np.concatenate([page.locate(segments[:count]) for page in pages], axis=1)
         paths = {path: n for n, path in enumerate(dict.fromkeys(page.path for page in pages))}
+        self._pinned.require_same(paths)
         file = np.repeat([paths[page.path] for page in pages], count)
         return Chunks(
             coding, str(self.location), list(map(str, paths)), corner, file, offset, length

@@ -14,7 +14,7 @@ from gapless._formats.metadata import Metadata
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import SeveralArrays, StoredArray, only_array
 from gapless._formats.tiff.damage import damage, has_inferred_pages
-from gapless._formats.tiff.metadata import Description, all_axes, is_in_one_file
+from gapless._formats.tiff.metadata import Description, all_axes, files_named, is_in_one_file
 from gapless._formats.tiff.segments import library
 from gapless._formats.urls import Url
 
@@ -35,6 +35,11 @@ class ReadableTiff(FileFormat):
                 return _read(location)
         array.describe = functools.partial(_describe_alone, location, array.shape, array.describe)
         return array
+
+    def set_of(self, path: Path) -> set[str]:
+        with _opened(path, is_ome=False, is_mmstack=False) as tiff:
+            first = tiff.pages.first
+            return files_named(first.description) if first.is_ome else set()
 
 
 def _is_whole_ome(path: Path) -> bool:
@@ -63,6 +68,8 @@ def _read(location: Location, **flags: bool) -> StoredArray:
         layout, series = _stack(tiff, location)
         offset = contiguous_offset(series)
         pages = pages_of(series) if offset is None else []
+        if places := _interleaved(series):
+            pages = [pages[at] for at in sorted(range(len(pages)), key=places.__getitem__)]
         if offset is not None and layout.nbytes:
             Page.of(series[0].keyframe, tiff)  # for its checks
         description = Description.of(tiff, series[0], len(series))
@@ -107,6 +114,9 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
         chosen = [named[location.name]]
     else:
         chosen = [one for one in tiff.series if not one.keyframe.is_reduced] or tiff.series
+        if location.name is None and (places := _interleaved(chosen)):
+            key = chosen[0].keyframe
+            return Layout((len(places), *key.shape), key.dtype.newbyteorder(tiff.byteorder)), chosen
         # A stack that was written a page at a time has a series for each page.
         alike = len({(one.shape, one.dtype, one.keyframe.shaped) for one in chosen}) == 1
         if location.name is not None or not alike:
@@ -118,3 +128,13 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
     if len(chosen) == 1 and (letters := all_axes(first)) != first.axes:
         shape = [first.shape[first.axes.index(one)] if one in first.axes else 1 for one in letters]
     return Layout(tuple(shape), first.dtype.newbyteorder(tiff.byteorder)), chosen
+
+
+def _interleaved(series: list[Any]) -> list[Any]:
+    """Return where the pages of a stack lie, if tifffile has sorted them by how they are stored."""
+    kinds = {(one.kind, one.keyframe.shaped, one.keyframe.dtype) for one in series}
+    if len(series) < 2 or len(kinds) > 1 or series[0].kind != "generic":
+        return []
+    places = [page.treeindex for one in series for page in one]
+    # guard: tiff-pages-keep-their-order
+    return places if places != sorted(places) else []

@@ -1,0 +1,136 @@
+"""Whether netCDF files, or xarray's Zarr stores, hold one quantity on one grid, in order."""
+
+import itertools
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gapless._core.dtypes import Array
+from gapless._formats.joined_labels import counted_as
+from gapless._formats.labels import unpacked_values
+from gapless._formats.locations import Location
+from gapless._formats.metadata import Coordinate
+from gapless._formats.stored import StoredArray
+
+_shared: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
+
+
+class Grid(NamedTuple):
+    """What one file says of its values and their places."""
+
+    location: Location
+    is_named: bool  # by the user, who may well mean to join several variables
+    units: str | None
+    axes: tuple[str, ...]
+    labels: Sequence[Coordinate | None]  # for each axis
+
+    @classmethod
+    def of(cls, array: StoredArray, is_named: bool) -> "Grid":
+        metadata = array.metadata
+        axes, units = metadata.axes or (), metadata.attrs.get("units")
+        labels = [one and _kept_once(one) for one in map(metadata.coordinates.get, axes)]
+        return cls(
+            array.location, is_named, units if isinstance(units, str) else None, axes, labels
+        )
+
+
+def _kept_once(label: Coordinate) -> Coordinate:
+    """Thousands of files may have the same long coordinate."""
+    values = np.asarray(label.values)
+    return label._replace(values=_shared.setdefault((values.dtype, values.tobytes()), values))
+
+
+def require_one_grid(grids: Sequence[Grid], is_stacked: bool) -> None:
+    for grid in grids[1:]:
+        fault = next(_faults(grid, grids[0], is_stacked), None)
+        # guard: members-that-do-not-line-up-are-refused
+        if fault is not None:
+            raise ValueError(
+                f"{grid.location} has {fault}, unlike {grids[0].location.path.name}, so their "
+                "values would not line up. Pass only files that agree, naming each variable as in "
+                "'a.nc::u' if they are meant to differ. To join them as they are, pass "
+                "dask.array.stack or concatenate of dask.array.from_array(gapless.open(file))."
+            )
+
+
+def _faults(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
+    if own.location.name != first.location.name and not own.is_named:
+        yield f"the variable {own.location.name!r}"
+    spelled = {re.sub(r"[ *^.]", "", one.units.casefold()) for one in (own, first) if one.units}
+    if len(spelled) > 1 and own.location.name == first.location.name:
+        yield f"the units {own.units!r}"
+    if own.axes != first.axes and set(own.axes) == set(first.axes):
+        yield f"the axes {own.axes}"
+    # From the last axis, since a file of one step may lack the first.
+    for axis in range(-min(len(own.axes), len(first.axes) - (not is_stacked)), 0):
+        label, wanted = own.labels[axis], first.labels[axis]
+        if label is None or wanted is None:
+            continue
+        # Files are stacked because each has its own times, or its own one level.
+        if is_stacked and (len(wanted.values) == 1 or _is_time(first, axis)):
+            continue
+        values, expected = (
+            unpacked_values(counted_as(wanted, label) or label),
+            unpacked_values(wanted),
+        )
+        if not _are_close(values, expected):
+            is_flipped = _are_close(values[::-1], expected)
+            name = repr(own.axes[axis])
+            yield (
+                f"{name} running the other way" if is_flipped else f"other coordinates along {name}"
+            )
+
+
+def _is_time(grid: Grid, axis: int) -> bool:
+    label = grid.labels[axis]
+    is_called_so = grid.axes[axis].casefold() in ("t", "time", "year", "month", "day")
+    return label is not None and (is_called_so or " since " in str(label.attrs.get("units")))
+
+
+def _are_close(values: Array, expected: Array) -> bool:
+    """Programs round a grid differently, but by far less than its step."""
+    if values.shape != expected.shape or not {values.dtype.kind, expected.dtype.kind} <= set("iuf"):
+        return bool(np.array_equal(values, expected))
+    known = expected[np.isfinite(expected)].astype(float)
+    step = np.abs(np.diff(known)).min() if len(known) > 1 else np.inf
+    rounding = 4 * float(np.finfo("f4").eps) * np.abs(known).max(initial=0)
+    slack = rounding if np.isinf(step) else np.clip(rounding, step / 100, step / 4)
+    return bool(np.allclose(values, expected, 0, slack, equal_nan=True))
+
+
+def require_order(grids: Sequence[Grid], is_stacked: bool) -> None:
+    """Raise unless the coordinate along which the files follow one another runs one way."""
+    first = grids[0]
+    times = (axis for axis in range(len(first.axes)) if _is_time(first, axis))
+    axis = next(times, None) if is_stacked else 0
+    if axis is None or not first.axes or (wanted := first.labels[axis]) is None:
+        return
+    points: list[tuple[Any, Location]] = []
+    for grid in grids:
+        label = grid.labels[axis] if len(grid.axes) == len(first.axes) else None
+        if label is None or (label := counted_as(wanted, label)) is None:
+            continue
+        values = unpacked_values(label)
+        if values.dtype.kind not in "iuf" or _turn(values.tolist()) is not None:
+            return  # they are names, such as the numbers of stations
+        # Stacked forecasts overlap.
+        points += [(one, grid.location) for one in (*values[:1], *values[-1:][is_stacked:])]
+    turn = _turn([value for value, _ in points])
+    # guard: members-out-of-order-are-refused
+    if turn is not None:
+        one, other = (location.path.name for _, location in points[max(0, turn - 1) : turn + 1])
+        raise ValueError(
+            f"In the order of their names, the files' {first.axes[axis]!r} turns back, at "
+            f"{one if one == other else f'{one} and {other}'}. Pass a list of the paths in the "
+            "order that you want, or a narrower pattern."
+        )
+
+
+def _turn(values: Sequence[Any]) -> int | None:
+    """Return the first place at which values that rose fall, or values that fell rise."""
+    pairs = enumerate(itertools.pairwise(values), 1)
+    moves = [(place, b > a) for place, (a, b) in pairs if a != b]
+    return next((place for place, rises in moves if rises != moves[0][1]), None)
