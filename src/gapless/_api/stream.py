@@ -4,6 +4,8 @@ import queue
 from collections.abc import AsyncIterable, Callable, Iterable, Sized
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from gapless._api.item_progress import ItemProgress
 from gapless._api.options import Callback, Using, Workers
 from gapless._api.results import BatchStream, InnerStream, Stream
@@ -17,6 +19,7 @@ from gapless._engine.link import Link
 from gapless._engine.settings import Settings
 from gapless._engine.sinks import OnDevice, Sink, ToHost
 from gapless._engine.sources import source_of
+from gapless._frameworks import tensors
 from gapless._graphs.wrapper import follow_consumer, graphed
 
 OnFull = Literal["block", "drop_oldest"]
@@ -135,10 +138,20 @@ def stream(
 def _source(given: Any, link: Link, settings: Settings) -> Source:
     settings = settings if settings.batch is None else settings_for_items(settings)
     if isinstance(given, Iterable) or not isinstance(given, AsyncIterable):
-        return source_of(given, link, settings)
+        return _from_files(given) or source_of(given, link, settings)
     from gapless._frames.async_source import AsyncSource  # asyncio is slow to import
 
     return AsyncSource(given, link, settings)
+
+
+def _from_files(given: Any) -> Source | None:
+    """Return a source that watches the files behind an array, if there are any."""
+    is_array = hasattr(type(given), "__getitem__") and hasattr(given, "shape")
+    if not is_array or type(given) is np.ndarray or tensors.is_tensor(given):
+        return None
+    from gapless._arrays import watched_source  # slow to import
+
+    return watched_source.of(given)
 
 
 def _start(source: Source, fn: Any, sink: Sink, link: Link, settings: Settings) -> Stream:

@@ -1,9 +1,10 @@
 """The arrays that `map` reads and writes, behind one face, wherever they are stored."""
 
 import functools
+import itertools
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +18,11 @@ from gapless._devices.views import FileSpan, Host, byte_range
 from gapless._formats import boxes, data_arrays
 from gapless._formats.boxes import Region
 from gapless._formats.composite import Composite, is_plain
-from gapless._formats.locations import inode, is_path
+from gapless._formats.held import HeldFile
+from gapless._formats.locations import Location, inode, is_path
 from gapless._formats.metadata import Metadata
 from gapless._formats.plain import FileArray
-from gapless._formats.stored import Box, StoredArray, Wrapped, box_of, package_of
+from gapless._formats.stored import Box, StoredArray, Unreadable, Wrapped, box_of, package_of
 from gapless._formats.unpacked import Unpacked
 from gapless._formats.versions import version
 from gapless._frameworks import leaves, tensors
@@ -44,7 +46,11 @@ class Operand:
             array.require_same_layout()
         self.array, self.name = array, name
         self.is_tensor = tensors.is_tensor(array)
-        self.host: Host | None = _direct(array, name)
+        # guard: data-array-in-memory-is-its-data
+        data = data_arrays.data_of(array)
+        self._bare = data if isinstance(data, np.ndarray) else array
+        self._written = written
+        self.host: Host | None = _direct(self._bare, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
         self._wrapped = _wrap(array, written) if self.host is None else None
         self.stored = array if isinstance(array, StoredArray) else self._wrapped
@@ -68,7 +74,7 @@ class Operand:
         self.packing = array.packing if isinstance(array, Unpacked) else None
         self.packed = Operand(array.packed, name) if isinstance(array, Unpacked) else None
         """The stored numbers, where this is what they unpack to."""
-        mapped = _mapping(array)
+        mapped = _mapping(self._bare)
         self._mapped_file = inode(mapped.filename) if getattr(mapped, "filename", None) else None
 
     def read(self, index: Index, device: Device, outlines: "Outlines | None" = None) -> Host:
@@ -117,6 +123,11 @@ class Operand:
     def is_decoded(self) -> bool:
         """Whether a format reads it, and not the mover or its own slicing."""
         return self.stored is not None and not is_plain(self.stored)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether only its own slicing knows where its values come from."""
+        return self.host is None and (self.stored is None or bool(self._in_files))
 
     def target(self, index: Index) -> Host | None:
         """Return the memory into which the mover can write a part, if there is any."""
@@ -177,13 +188,51 @@ class Operand:
         """The files and folders from which it is read."""
         if self.stored is not None:
             return list(self.stored.paths)
-        mapped = _mapping(self.array)
+        mapped = _mapping(self._bare)
         return [Path(mapped.filename)] if mapped is not None and mapped.filename else []
 
     @property
     def files(self) -> list[Path]:
         """Its `paths`, and all that is behind them."""
-        return [*self.paths, *(() if self.stored is None else self.stored.behind)]
+        own = [*self.paths, *(() if self.stored is None else self.stored.behind)]
+        return own + [path for source in self.sources() for path in source.files]
+
+    def sources(self) -> Iterator["Operand | HeldFile"]:
+        """Yield what it reads from files, where it only wraps that. Raise if any of it is gone."""
+        # One at a time, since each may keep a descriptor, and a stack may have thousands.
+        return self._operands(self._in_files, strict=True)
+
+    @functools.cached_property
+    def _in_files(self) -> list[Any]:
+        found = self._behind(all_held=False)
+        return [one for one in found if not isinstance(one, np.ndarray) or _is_mapped(one)]
+
+    def _behind(self, all_held: bool) -> list[Any]:
+        if self.host is not None or isinstance(self.array, StoredArray):
+            return []
+        from gapless._arrays import wrappers  # slow to import, for the formats
+
+        return wrappers.behind(self.array, all_held=all_held)
+
+    def _operands(self, arrays: Sequence[Any], strict: bool) -> Iterator["Operand | HeldFile"]:
+        for array in arrays:
+            try:
+                given = str(array) if isinstance(array, Location) else array
+                yield given if isinstance(given, HeldFile) else Operand(given, self.name)
+            except (TypeError, ValueError, OSError, RuntimeError) as error:
+                # Otherwise it is closed or holds no numbers, which a read of it will tell.
+                # guard: missing-data-behind-a-wrapper-is-refused
+                if strict and isinstance(error, Unreadable) and not self._written:
+                    raise
+
+    def may_overlap(self, other: "Operand") -> bool:
+        """Tell whether the two hold any values in common, though neither need use them."""
+        mine, theirs = self._behind(all_held=True), other._behind(all_held=True)
+        return any(
+            _may_overlap(first, second)
+            for first in itertools.chain([self], self._operands(mine, strict=False))
+            for second in itertools.chain([other], other._operands(theirs, strict=False))
+        )
 
     def stamps_behind(self) -> list[os.stat_result]:
         """Return the status of the files behind links, virtual datasets and external storage."""
@@ -194,7 +243,7 @@ class Operand:
         if self.stored is not None:
             return self.stored.versions()
         # A mapping keeps the file that it was made of, whatever has its name by now.
-        ours = getattr(_mapping(self.array), "mode", None) not in ("r", "c")
+        ours = getattr(_mapping(self._bare), "mode", None) not in ("r", "c")
         paths = [] if ours else [path for path in self.paths if inode(path) == self._mapped_file]
         return {str(path): version(path) for path in paths}
 
@@ -212,7 +261,7 @@ class Operand:
         """Return the status of its files, or None if it could change while they do not."""
         if self.stored is not None:
             return self.stored.stamps()
-        trusted = getattr(_mapping(self.array), "mode", "r") == "r"
+        trusted = self._bare is self.array and getattr(_mapping(self.array), "mode", "r") == "r"
         return [path.stat() for path in self.paths if trusted and path.exists()] or None
 
     @property
@@ -233,7 +282,7 @@ class Operand:
     @property
     def file_range(self) -> tuple[int, int] | None:
         """The bytes of `file` within which it lies, if it is stored as it is."""
-        host, mapped = self.host, _mapping(self.array)
+        host, mapped = self.host, _mapping(self._bare)
         if isinstance(host, FileSpan):
             start = host.offset
         elif host is not None and mapped is not None:
@@ -246,7 +295,7 @@ class Operand:
         if 0 in self.shape or 0 in other.shape:
             return False
         mine, theirs = self.host, other.host
-        one_mapping = _mapping(self.array) is _mapping(other.array)
+        one_mapping = _mapping(self._bare) is _mapping(other._bare)
         if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray) and one_mapping:
             try:
                 return bool(np.shares_memory(mine, theirs, max_work=100_000))  # type: ignore[arg-type]
@@ -259,6 +308,24 @@ class Operand:
             return bool(np.may_share_memory(mine, theirs))
         # guard: overlap-behind-an-array-is-seen
         return self.identity == other.identity or boxes.overlap(self.regions, other.regions)
+
+
+def _may_overlap(first: Operand | HeldFile, second: Operand | HeldFile) -> bool:
+    if isinstance(first, Operand) and isinstance(second, Operand):
+        return first.overlaps(second)
+    mine, theirs = _inner_names(first), _inner_names(second)
+    may_be_one = not (mine and theirs) or not mine.isdisjoint(theirs)
+    return first.file is not None and first.file == second.file and may_be_one
+
+
+def _inner_names(one: Operand | HeldFile) -> set[str]:
+    """Return what it may be called in its file, without the groups, which not all libraries say."""
+    names = one.names if isinstance(one, HeldFile) else [getattr(one.array, "name", None)]
+    return {name.rpartition("/")[2] for name in names if isinstance(name, str)}
+
+
+def _is_mapped(array: Array) -> bool:
+    return _mapping(array) is not None
 
 
 def _wrap(array: Any, written: bool) -> Wrapped | None:

@@ -27,7 +27,9 @@ class Scratch:
         if count * size <= _IN_MEMORY:
             self.files.append(np.empty(count * size, np.uint8))
             return
-        folder = _with_room(folders, count * size, purpose)
+        need = f"The cut goes across the storage chunks of {purpose}. To decode each only once"
+        other_way = "cut along another axis, or pass a larger chunk"
+        folder = with_room(folders, count * size, need, other_way)
         for _ in range(min(count, _FILES)):
             self.files.append(tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
             close_with(self, self.files[-1])
@@ -45,7 +47,8 @@ class Scratch:
             write_at(file.fileno(), data, offset)
 
 
-def _with_room(beside: Sequence[Path], nbytes: int, purpose: str) -> Path:
+def with_room(beside: Sequence[Path], nbytes: int, need: str, other_way: str) -> Path:
+    """Return a folder for a temporary file. `need` and `other_way` are for the error."""
     usual = Path(tempfile.gettempdir())
     # Unless the user has chosen it, that folder may well be in memory.
     folders = [usual, *beside] if os.environ.get("TMPDIR") else [*beside, usual]
@@ -55,8 +58,7 @@ def _with_room(beside: Sequence[Path], nbytes: int, purpose: str) -> Path:
             return folder
     raise space.NoSpace(
         errno.ENOSPC,
-        f"The cut goes across the storage chunks of {purpose}. To decode each only once takes "
-        f"a temporary file of {format_size(nbytes)}, for which there is no room in "
+        f"{need} takes a temporary file of {format_size(nbytes)}, for which there is no room in "
         f"{' or '.join(map(str, dict.fromkeys(folders)))}. Set TMPDIR to a folder with room, or "
-        "cut along another axis, or pass a larger chunk.",
+        f"{other_way}.",
     )

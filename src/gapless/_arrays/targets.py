@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from gapless._arrays.deferred import DeferredOutput
 from gapless._arrays.geometry import Plan, lengths_along, resized
 from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import ExistingOutput, NewOutput, Output
 from gapless._core.dtypes import Shape
 from gapless._formats.carrying import Carried
+from gapless._formats.held import HeldFile
 from gapless._formats.locations import inode
 from gapless._output.drafts import Draft
 
@@ -57,13 +59,22 @@ def outputs_for(out: Any, sources: Sequence[Operand]) -> dict[Any, Output]:
             _refuse_repeat(draft, outputs)
             outputs[key] = NewOutput(draft)
         else:
-            outputs[key] = ExistingOutput(_writable(Operand(target, name, written=True)))
+            outputs[key] = _existing(_writable(Operand(target, name, written=True)), sources)
     for first, second in itertools.combinations(given(outputs).values(), 2):
         if first.overlaps(second):
             raise ValueError(
                 f"{first.name} and {second.name} overlap. Give each result its own array."
             )
     return outputs
+
+
+def _existing(out: Operand, sources: Sequence[Operand]) -> ExistingOutput:
+    # An overlap in plain sight is work in place, or is refused.
+    hidden = (one for one in sources if (one.is_opaque or out.is_opaque) and not out.overlaps(one))
+    # guard: out-behind-a-wrapper-is-written-last
+    if any(source.may_overlap(out) for source in hidden):
+        return DeferredOutput(out)
+    return ExistingOutput(out)
 
 
 def given(outputs: Mapping[Any, Output]) -> dict[Any, Operand]:
@@ -172,28 +183,41 @@ def _writable(out: Operand) -> Operand:
         writable = hasattr(out.array, "__setitem__") and not read_only and file_mode != "r"
     if not writable:
         raise ValueError(f"{out.name} is read-only. Pass an array that can be written, or a path.")
+    # guard: lazy-out-is-refused
+    if host is None and hasattr(out.array, "__dask_graph__") and (files := out.files):
+        raise ValueError(
+            f"{out.name} is a lazy {type(out.array).__name__}, which would keep the results in "
+            f"memory and leave {files[0]} as it is. Pass a path, or an array that you opened for "
+            "writing with zarr, h5py or netCDF4. For results in memory, leave out unset."
+        )
     return out
 
 
 def _refuse_input_file(name: str, draft: Draft, sources: Sequence[Operand]) -> None:
     for source in sources:
-        if not _touches(draft, source):
-            continue
-        # guard: another-dataset-of-inputs-file-is-allowed
-        if draft.named and _spares(draft, source):
-            continue
-        raise ValueError(
-            f"{name}={str(draft.target)!r} is the file that {source.name} is read from. "
-            f"Pass {draft.format.other_targets}."
-        )
+        # guard: file-behind-a-wrapper-is-refused-as-out
+        if any(_replaces(draft, one) for one in itertools.chain([source], source.sources())):
+            raise ValueError(
+                f"{name}={str(draft.target)!r} is the file that {source.name} is read from. "
+                f"Pass {draft.format.other_targets}."
+            )
 
 
-def _spares(draft: Draft, source: Operand) -> bool:
+def _replaces(draft: Draft, source: Operand | HeldFile) -> bool:
+    if not _touches(draft, source):
+        return False
+    # guard: another-dataset-of-inputs-file-is-allowed
+    return not (draft.named and _spares(draft, source))
+
+
+def _spares(draft: Draft, source: Operand | HeldFile) -> bool:
+    if isinstance(source, HeldFile):
+        return not source.may_read(draft.target.name)
     holders = {region.holder for region in source.regions}
     return all(draft.format.spares(draft.target, holder) for holder in holders)
 
 
-def _touches(draft: Draft, source: Operand) -> bool:
+def _touches(draft: Draft, source: Operand | HeldFile) -> bool:
     place, paths = draft.place, source.files
     replaced = set(map(inode, draft.format.replaced(draft.target))) - {None}
     # guard: files-are-compared-by-inode

@@ -1,10 +1,17 @@
-"""The metadata of an xarray `DataArray`."""
+"""The data and the metadata of an xarray `DataArray`."""
 
 import sys
 from typing import Any
 
 from gapless._formats.labels import labelled
 from gapless._formats.metadata import Coordinate, Metadata
+
+
+def data_of(array: Any) -> Any:
+    """Return what holds its values, without loading them. Any other array is its own data."""
+    xarray = sys.modules.get("xarray")
+    is_labelled = xarray is not None and type(array) in (xarray.DataArray, xarray.Variable)
+    return getattr(array, "variable", array)._data if is_labelled else array
 
 
 def describe(array: Any) -> Metadata:

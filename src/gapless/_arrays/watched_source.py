@@ -1,0 +1,43 @@
+"""An array in files as the source of a stream, which must not give zeros or a mixture."""
+
+from typing import Any
+
+from gapless._arrays.changes import Watch
+from gapless._arrays.operands import Operand
+from gapless._core.markers import END
+from gapless._engine.sources import IterableSource
+from gapless._formats.stored import Unreadable
+from gapless._native import Wakeup
+
+
+def of(array: Any) -> "WatchedSource | None":
+    """Return None unless its values are in files. Raise if any of those is missing."""
+    try:
+        operand = Operand(array, "the source")
+    except Unreadable:
+        raise
+    except (TypeError, ValueError):  # a stream takes more than `map` does
+        return None
+    is_remote = operand.stored is not None and operand.stored.is_remote
+    return WatchedSource(operand) if operand.shape and (operand.files or is_remote) else None
+
+
+class WatchedSource(IterableSource):
+    """Gives what iterating the array gives, and an error in place of the last item if it must."""
+
+    def __init__(self, operand: Operand) -> None:
+        super().__init__(operand.array)
+        self._array, self._left = operand.array, operand.shape[0]
+        # The loop may write each result back to a Zarr array that is open for that.
+        is_written = getattr(operand.array, "read_only", None) is False
+        self._watch = Watch([] if is_written else [operand])
+
+    def read(self, wakeup: Wakeup) -> Any:
+        value = super().read(wakeup)
+        self._left -= 1
+        # A loop that counts its items never asks for the end.
+        # guard: streams-array-is-watched
+        if self._left == 0 or (value is END and self._left > 0):
+            self._watch.check()
+            Operand(self._array, "the source")  # raises if data that is not watched has gone
+        return value

@@ -1,0 +1,275 @@
+"""What lies behind an array that only its own slicing can read: the arrays and files it refers to.
+
+Nothing is read, so the answer comes from references. An object may hold more than it reads. Where
+a wrong guess would refuse a call, only the attributes that its slicing code names are followed.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import io
+import os
+import posixpath
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gapless._formats import data_arrays, table
+from gapless._formats.hdf5.files import is_hdf5, open_file
+from gapless._formats.held import HeldFile
+from gapless._formats.locations import Location
+from gapless._formats.stored import StoredArray, package_of
+from gapless._frameworks import tensors
+from gapless._frameworks.code import names_in
+
+_MOST_OBJECTS = 200_000
+_OBJECTS_A_TASK = 100  # a Dask graph is walked whole, as each slice of it is
+_ATOMS = {int, float, complex, bool, bytes, slice, range, type(None)}
+_DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, np.dtype, np.generic)
+_CONTAINERS = {list, tuple, dict, set, frozenset, collections.deque, types.CellType}
+_SUFFIXES = tuple(suffix for kind in table.FORMATS for suffix in kind.suffixes)
+_GROUP_PACKAGES = ("h5py", "h5netcdf", "netCDF4", "xarray", "zarr")
+_STORES_OF_KEYS = ("LocalStore", "MemoryStore", "FsspecStore")  # others may wrap a file
+_ENTRIES = frozenset({"__getitem__", "__getattr__", "__call__"})
+
+
+class _Mentions(NamedTuple):
+    """What the code that leads to an object may ask of it."""
+
+    names: frozenset[str] = _ENTRIES
+    texts: frozenset[str] = frozenset()
+
+
+def behind(wrapper: Any, *, all_held: bool = False) -> list[Any]:
+    """Return what it may be read from: arrays that gapless knows, `Location`s and `HeldFile`s.
+
+    With `all_held`, also those that it holds for no purpose that its code shows.
+    """
+    walk = _Walk(all_held, culls=False)
+    found = list(walk.found(wrapper))
+    # Culling takes long, and a lone source is surely read.
+    if walk.met_graph and not all_held and sum(type(one) is not np.ndarray for one in found) > 1:
+        found = list(_Walk(all_held, culls=True).found(wrapper))
+    return [one for one in found if one is not wrapper]
+
+
+class _Walk:
+    def __init__(self, all_held: bool, culls: bool) -> None:
+        self._all_held, self._culls, self._budget = all_held, culls, _MOST_OBJECTS
+        self.met_graph = False
+        self._code: Any = functools.cache(_code_of)
+
+    def found(self, start: Any) -> Iterator[Any]:
+        # An object's id is its own only while it is kept. With None, no code is known to lead here.
+        seen = {id(start): start}
+        waiting: collections.deque[tuple[Any, _Mentions | None]]
+        waiting = collections.deque([(start, None)])
+        while waiting and self._budget:
+            value, mentions = waiting.popleft()
+            self._budget -= 1
+            children: Iterable[Any] = ()
+            # It may be closed, half made, or a proxy for something that is gone.
+            with contextlib.suppress(Exception):
+                if type(value) in _CONTAINERS:
+                    children = gc.get_referents(value)
+                elif isinstance(value, str | PurePath):
+                    yield from _file_named(str(value), mentions)
+                else:
+                    if _is_known(value):
+                        yield _without_fsspec(value)
+                    children, mentions = self._step(value, mentions)
+            for child in children:
+                if type(child) not in _ATOMS and id(child) not in seen:
+                    seen[id(child)] = child
+                    waiting.append((child, mentions))
+
+    def _step(self, value: Any, mentions: _Mentions | None) -> tuple[list[Any], _Mentions | None]:
+        if isinstance(value, _DEAD_ENDS):
+            return [], None
+        if (inner := _within_library(value)) is not None:
+            return inner, None
+        if package_of(value) == "dask" and hasattr(value, "__dask_keys__"):
+            self.met_graph = True
+            graph = _needed_tasks(value) if self._culls else value.__dask_graph__()
+            self._budget += _OBJECTS_A_TASK * len(graph)
+            return [graph], None
+        if _is_known(value):
+            return [], None
+        if isinstance(value, types.FunctionType | types.MethodType):
+            owner = getattr(value, "__self__", None)
+            mentions, used = _read_code([getattr(value, "__func__", value)], _Mentions(), None)
+            return [owner, *used], mentions
+        if mentions is None and not _is_array(value):
+            return gc.get_referents(value), None
+        return self._attributes(value, mentions or _Mentions())
+
+    def _attributes(self, value: Any, mentions: _Mentions) -> tuple[list[Any], _Mentions]:
+        (names, texts), used = self._code(type(value), mentions)
+        asked = names | texts  # a text may be for `getattr`
+        # guard: attribute-that-no-code-names-is-not-read
+        named = [one for name, one in _state(value).items() if name in asked]
+        texts |= {one for one in named if isinstance(one, str)}
+        children = [member for one in (*named, *used) for member in _members(one, texts, names)]
+        if self._all_held or isinstance(value, functools.partial | list | tuple | dict):
+            children += gc.get_referents(value)
+        return [*children, *texts], _Mentions(names, texts)
+
+
+def _is_known(value: Any) -> bool:
+    own = np.ndarray | StoredArray | HeldFile | Location
+    if isinstance(value, own) or tensors.is_host_tensor(value):
+        return True
+    kinds = {"h5py": "Dataset", "zarr": "Array", "netCDF4": "Variable"}.items()
+    return any(isinstance(value, getattr(sys.modules.get(at), kind, ())) for at, kind in kinds)
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    return hasattr(kind, "__getitem__") and (hasattr(kind, "shape") or "shape" in _state(value))
+
+
+def _is_group(value: Any) -> bool:
+    has_members = package_of(value) in _GROUP_PACKAGES and hasattr(type(value), "__getitem__")
+    return has_members and not _is_array(value)
+
+
+def _within_library(value: Any) -> list[Any] | None:
+    """Step over what leads to a whole file's variables, or to all the files that are open."""
+    package, kind = package_of(value), type(value).__name__
+    if (data := data_arrays.data_of(value)) is not value:
+        return [data]
+    if package == "xarray" and hasattr(value, "variable_name") and hasattr(value, "datastore"):
+        store = value.datastore
+        name = posixpath.join(getattr(store, "_group", None) or "", value.variable_name)
+        opened_by = getattr(store._manager, "_args", None)
+        return _variable(opened_by[0] if opened_by else store._filename, name)
+    if package == "xarray" and kind == "CachingFileManager":
+        return _opened(value._args[0])
+    if package == "h5netcdf":
+        return [getattr(value, "_h5ds", None)]
+    if package == "netCDF4" and kind == "Variable":
+        group = value.group()
+        return _variable(group.filepath(), posixpath.join(group.path, value.name))
+    if package == "zarr" and kind == "Array":
+        return [] if type(value.store).__name__ in _STORES_OF_KEYS else [value.store]
+    if package == "tifffile":  # whose pages and series are not read by slicing
+        parts = _state(value).values()
+        inner = [one for one in parts if type(one) is list or package_of(one) == "tifffile"]
+        return _opened(value.filehandle.path) if kind == "TiffFile" else inner
+    if isinstance(value, io.FileIO | io.BufferedReader | io.BufferedRandom):
+        return _opened(os.readlink(f"/proc/self/fd/{value.fileno()}"))
+    return None
+
+
+def _needed_tasks(array: Any) -> Any:
+    """A slice's graph still has the tasks of all that was sliced away."""
+    keys = list(sys.modules["dask.core"].flatten(array.__dask_keys__()))
+    return sys.modules["dask.optimization"].cull(dict(array.__dask_graph__()), keys)[0]
+
+
+def _without_fsspec(value: Any) -> Any:
+    """Dask opens even a Zarr folder through fsspec. Return the same array, as gapless knows it."""
+    zarr: Any = sys.modules.get("zarr")
+    system = getattr(value.store, "fs", None) if zarr and type(value) is zarr.Array else None
+    if type(getattr(system, "sync_fs", system)).__name__ != "LocalFileSystem":
+        return value
+    store = zarr.storage.LocalStore(value.store.path, read_only=True)
+    return zarr.Array(zarr.AsyncArray(value.metadata, zarr.storage.StorePath(store, value.path)))
+
+
+def _variable(file: Any, name: str) -> list[Any]:
+    """The netCDF libraries read virtual datasets too, with the fill value for a missing source."""
+    found = _opened(file, name)
+    with contextlib.suppress(Exception):  # it is no HDF5 file, or its writer has locked it
+        path = found[0].path
+        if is_hdf5(path):
+            with open_file(path) as opened:
+                if opened[name].is_virtual or opened[name].external:
+                    found.append(Location(path, name.strip("/")))
+    return found
+
+
+def _opened(file: Any, *names: str) -> list[Any]:
+    if not isinstance(file, str | os.PathLike):
+        return [file]
+    return [HeldFile(file, frozenset(names))] if os.path.isfile(file) else []
+
+
+def _file_named(text: str, mentions: _Mentions | None) -> list[HeldFile]:
+    is_path = text.lower().endswith(_SUFFIXES)
+    names = frozenset() if mentions is None else mentions.texts
+    return [HeldFile(text, names)] if is_path and os.path.isfile(text) else []
+
+
+def _members(value: Any, texts: frozenset[str], names: frozenset[str]) -> list[Any]:
+    """Return the members of a dict or a group that code picks by name, or else the value itself."""
+    is_group = _is_group(value)
+    if is_group or isinstance(value, dict):
+        with contextlib.suppress(Exception):
+            members = getattr(value, "variables", value)
+            # xarray offers a dataset's variables as attributes too.
+            keys = texts | names if package_of(value) == "xarray" else texts
+            if picked := [members[key] for key in keys if key and key in members]:
+                return picked
+    return [] if is_group else [value]
+
+
+def _state(value: Any) -> dict[str, Any]:
+    """Return its attributes, without running any code of its class."""
+    found = {}
+    for name in ("__dict__", *_slots(type(value))):
+        with contextlib.suppress(AttributeError):
+            found[name] = object.__getattribute__(value, name)
+    return {**found.pop("__dict__", {}), **found}
+
+
+def _slots(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            members = vars(base).items()
+            yield from (name for name, one in members if type(one) is types.MemberDescriptorType)
+
+
+def _code_of(kind: type, mentions: _Mentions) -> tuple[_Mentions, list[Any]]:
+    return _read_code([], mentions, kind)
+
+
+def _read_code(
+    functions: list[Any], mentions: _Mentions, kind: type | None
+) -> tuple[_Mentions, list[Any]]:
+    """Return what these and the methods that are named mention, and the other values they use."""
+    names, texts = set(mentions.names), set(mentions.texts)
+    bases = [vars(base) for base in kind.__mro__[:-1]] if kind else []
+    waiting = [*functions, *(base[name] for base in bases for name in names & base.keys())]
+    seen, used = set(), []
+    while waiting:
+        one = waiting.pop()
+        if id(one) in seen:
+            continue
+        seen.add(id(one))
+        if isinstance(one, property | functools.cached_property | staticmethod | classmethod):
+            waiting += [getattr(one, name, None) for name in ("fget", "func", "__func__")]
+        elif not isinstance(one, types.FunctionType):
+            used.append(one)
+        else:
+            named = names_in(one.__code__)
+            names |= named.attributes
+            texts.update(text for text in one.__code__.co_consts if isinstance(text, str))
+            waiting += [base[name] for base in bases for name in named.attributes & base.keys()]
+            loaded = map(one.__globals__.get, named.globals)
+            waiting += [value for value in loaded if _may_lead_to_values(value, one)]
+            waiting += [*gc.get_referents(*one.__closure__ or ()), *(one.__defaults__ or ())]
+    texts.update(one for one in used if isinstance(one, str))
+    return _Mentions(frozenset(names), frozenset(texts)), used
+
+
+def _may_lead_to_values(value: Any, user: types.FunctionType) -> bool:
+    """A module's other globals would lead on to the whole program."""
+    if isinstance(value, types.FunctionType):
+        return value.__globals__ is user.__globals__
+    return isinstance(value, str | PurePath) or _is_group(value) or _is_array(value)
