@@ -67,12 +67,13 @@ def step_of(way, x, step):
 @pytest.mark.parametrize("wrap", [same, holding_state])
 @pytest.mark.parametrize("way", WAYS)
 def test_an_outlier_at_any_one_cut_is_found(way, wrap, device):
-    step = step_of(way, noise(2 * STEP), STEP)
-    end = CHUNKS * step
-    for row in (3 * step - 1, 17 * step, end - 1, end):
+    length = CHUNKS * step_of(way, noise(2 * STEP), STEP) + 5
+    step = step_of(way, noise(length), STEP)
+    last = length // step * step
+    for row in (3 * step - 1, 17 * step, last - 1, last):
         with pytest.raises(gl.CutError):
-            WAYS[way](wrap(despiked), with_spike(row, (end + 5,)), step=STEP, device=device)
-    x = with_spike(17 * step + 9, (end + 5,))
+            WAYS[way](wrap(despiked), with_spike(row, (length,)), step=STEP, device=device)
+    x = with_spike(17 * step + 9, (length,))
     np.testing.assert_equal(WAYS[way](wrap(despiked), x, step=STEP, device=device), despiked(x))
 
 

@@ -17,6 +17,7 @@ REDUCED_PRECISION = 2.0**-7
 _SINGLE = 2.0**-23
 # Narrow floats are summed in single precision and rounded once, so few roundings are theirs.
 _NARROW_ROUNDINGS = 2
+_GAP, _SAMPLE = 1024, 65_536
 
 
 def epsilon(dtype: DType) -> float:
@@ -34,6 +35,12 @@ def rounding(dtypes: Iterable[DType], roundings: float = ROUNDINGS) -> float:
     """
     coarsest = max(map(epsilon, dtypes), default=0.0)
     return max(_SINGLE * roundings, coarsest * _NARROW_ROUNDINGS)
+
+
+def own_rounding(dtypes: Iterable[DType], roundings: float = ROUNDINGS) -> float:
+    """Do as `rounding` does, but take doubles at their word."""
+    coarsest = max(map(epsilon, dtypes), default=0.0)
+    return max(min(coarsest, _SINGLE) * roundings, coarsest * _NARROW_ROUNDINGS)
 
 
 def underflow(dtype: DType) -> float:
@@ -59,6 +66,22 @@ def magnitude(array: Array) -> float:
     sizes = np.abs(values)
     largest = float(sizes.max(initial=0))
     return largest if math.isfinite(largest) else float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
+def outlandish(array: Array) -> Array:
+    """Mark what is not finite, or lies beyond a wide gap above a fair share of the other sizes."""
+    sizes = np.abs(numbers(array))
+    sample = sizes.reshape(-1)[:: sizes.size // _SAMPLE | 1]
+    sample = np.sort(sample[np.isfinite(sample) & (sample > 0)]).astype("f8")
+    rest = np.append(sample[len(sample) // 8 :], np.inf)
+    below_gaps = rest[:-1][rest[1:] / _GAP > rest[:-1]]
+    return np.asarray(~(sizes <= np.float64(below_gaps[0] * _GAP if len(sample) else 0)))
+
+
+def tamed(*arrays: Array) -> list[Array]:
+    """Return them with 0 wherever one is outlandish, such as at a dead pixel."""
+    marks = np.any(list(map(outlandish, arrays)), 0)
+    return [np.where(marks, np.zeros((), array.dtype), array) for array in arrays]
 
 
 def unequal(first: Array, second: Array) -> Array:
@@ -96,9 +119,14 @@ def difference(first: Array, second: Array, inputs: Iterable[Array] = ()) -> str
     if epsilon(first.dtype) and marks.any():
         inputs = list(inputs)
         relative = rounding(array.dtype for array in (first, *inputs))
+        noise = cancellation(inputs)
         # A result that is small because it was scaled down must not hide behind its inputs.
-        absolute = min(cancellation(inputs), REDUCED_PRECISION * magnitude(first))
-        marks = apart(first, second, relative, absolute)
+        # guard: dead-pixel-hides-no-difference
+        pairs = [first, second], tamed(first, second)
+        each = (
+            apart(a, b, relative, min(noise, REDUCED_PRECISION * magnitude(a))) for a, b in pairs
+        )
+        marks = np.asarray(np.logical_or(*each))
     return describe(first, second, marks) if marks.any() else None
 
 

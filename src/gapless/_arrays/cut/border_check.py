@@ -46,6 +46,7 @@ class BorderCheck(GapCheck):
         super().__init__(kit)
         self._rereading, self._back, self._has_begun = rereading, back, False
         self.has_doubted = False
+        self._imitates = False  # whether it computes what stands for the real results
         self._last_index = -1
         self._doubts = self._tried = 0
         self._meets_rounding, self._most_full = False, 1
@@ -72,7 +73,7 @@ class BorderCheck(GapCheck):
         borders, rereading, self._total = self._borders, self._rereading, total
         assert rereading is not None
         waiting = [item for item in items if borders.position(item)]
-        is_aligned, offence = False, None
+        offence = None
         if (self._selects and not total) or _borders_for_a_look(keeper.state) > _MOST_WAITING:
             return None
         with self._or_stop():
@@ -83,8 +84,8 @@ class BorderCheck(GapCheck):
                     result = self._first_result(keeper, read[0])
                     if not self._takes(read[0].chunk, result):
                         return None
-                    is_aligned = self._has_a_row_for_each(read[0].chunk, result)
-                self._probe(keeper, read, imitating=is_aligned)
+                    self._imitates = self._has_a_row_for_each(read[0].chunk, result)
+                self._probe(keeper, read)
                 offence = self._judge(keeper, ended=True)
         return offence
 
@@ -167,12 +168,11 @@ class BorderCheck(GapCheck):
     def _uploaded(self, item: int, arrays: Any) -> Border:
         return Border(item, self._borders.across(item), self._trials.put(arrays))
 
-    def _probe(self, keeper: Keeper, waiting: list[Border], imitating: bool = False) -> None:
-        """With `imitating`, what stands for the real results is computed here."""
+    def _probe(self, keeper: Keeper, waiting: list[Border]) -> None:
         borders, axes = self._borders, self._axes
         with self._extra_calls(keeper, waiting[-1]) as state:
             groups = borders.gathered(waiting, axes)
-            if imitating:
+            if self._imitates:
                 groups = (one._replace(results=borders.as_if_cut(one, axes)) for one in groups)
             self._probes = Probes(self._trials, borders, self._examiner, state, groups, axes)
 
@@ -237,9 +237,13 @@ class BorderCheck(GapCheck):
             return False
         width, axes = self._borders.result_width, self._axes
         at_cut = [slice(width - 1, width + 1)] * len(axes)
-        real = self._trials.download(list(map(take, border.results, axes, at_cut)))
+        real = list(map(take, border.results, axes, at_cut))
+        # guard: imitated-results-excuse-nothing
+        if self._imitates:
+            real = self._rereading.results_at(border.item, axes)
+        sides = list(map(take, seen.sides, axes, at_cut))
         # guard: border-without-the-chunks-maximum-is-read-again
-        return bool(probes.difference(real, list(map(take, seen.sides, axes, at_cut)), seen.inputs))
+        return bool(probes.difference(self._trials.download(real), sides, seen.inputs, axes))
 
     def _examine_real_rows(
         self, keeper: Keeper, border: Border, rereading: Rereading
@@ -262,7 +266,8 @@ class BorderCheck(GapCheck):
         sample = border.sample(trials.call(border.inputs))
         both = self._examiner.comparison(sample, self.number, state).in_parts([width])
         whole, sides, inputs = trials.download([*both, border.inputs])
-        return sample, Seen(whole, sides, inputs, width), probes.difference(whole, sides, inputs)
+        fault = probes.difference(whole, sides, inputs, self._axes)
+        return sample, Seen(whole, sides, inputs, width), fault
 
     def _offence(self, sample: Sample, fault: Fault, border: Border) -> Offence:
         rows = f"The rows around the cut at {self._borders.position(border.item)}"

@@ -181,8 +181,9 @@ class Borders:
 def width_for(cut: Cut, row: int) -> int:
     """Return the rows on each side of a border, where each has so many bytes."""
     # A filter that leaves the edge alone sees nothing in a border of two rows.
+    rows = cut.low + 4 + cut.high
     # guard: border-has-two-rows-on-a-side
-    least = 1 + _takes_little_time(cut.low + 4 + cut.high, row, cut.step)
+    least = 1 + (_takes_little_time(rows, row, cut.step) and rows * MOST_PICKS <= cut.step)
     wanted = max(least, _SIDE // row, min(_ROWS[0], cut.step // (4 * _SHARE)))
     most = min(wanted, _ROWS[1], cut.step // 8)
     grains = (math.lcm(cut.unit, math.gcd(cut.step, period)) for period in _PERIODS)

@@ -257,10 +257,13 @@ class Comparison(abc.ABC):
         except Exception:
             return None  # `fn` may take only some lengths
 
-    def _are_alike(self, whole: Array, parts: Array | None, terms: int = 1) -> bool:
+    def _are_alike(
+        self, whole: Array, parts: Array | None, axis: int | None, terms: int = 1
+    ) -> bool:
         if parts is None or whole.shape != parts.shape:
             return False
-        return not symptoms.beyond_rounding(whole, parts, self._inputs, terms).any()
+        # guard: dead-pixel-makes-no-period
+        return not symptoms.suspect(whole, parts, self._inputs, axis, terms).any()
 
     def is_random(self) -> bool:
         trials, sample = self._trials, self._sample

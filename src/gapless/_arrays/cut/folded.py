@@ -126,7 +126,7 @@ class Folded(Comparison):
 
     def _are_equal(self, first: Result, second: Result) -> bool:
         pairs = zip(*self._trials.download([first.leaves, second.leaves]), strict=True)
-        return all(self._are_alike(a, b, 2 * self._span.length) for a, b in pairs)
+        return all(self._are_alike(a, b, None, 2 * self._span.length) for a, b in pairs)
 
     def _places(self) -> list[int]:
         span = self._span
@@ -191,7 +191,7 @@ class Folded(Comparison):
         return any(
             # A leaf whose parts are put side by side has them in another order here.
             a.shape == np.shape(result.leaves[leaf])
-            and (not self._are_alike(a, b) if self._selects else symptoms.do_not_add_up(a, b))
+            and (not self._are_alike(a, b, None) if self._selects else symptoms.do_not_add_up(a, b))
             for leaf, (a, b) in zip(exact, pairs, strict=True)
         )
 
@@ -225,7 +225,9 @@ class Folded(Comparison):
         widths = (span.width(min(place, span.length - place) // share) for share in (3, 6))
         windows = [totals, *(self._totals(self._around(place, w, ahead=3))[leaf] for w in widths)]
         signs = [symptoms.keeps_to_a_part, *([] if self._adds else [symptoms.lies_between])]
-        return any(all(sign(*window) for window in windows) for sign in signs)
+        # guard: dead-pixel-hides-no-wrong-combine
+        views = windows, list(map(_tamed, windows))
+        return any(all(sign(*window) for window in view) for sign in signs for view in views)
 
     def _grows_in_tiny_windows(self, leaf: int, inputs: list[Array], place: int) -> bool:
         def look(place: int, width: int) -> tuple[bool, bool]:
@@ -263,8 +265,13 @@ class Folded(Comparison):
         return size * rows // self._span.length
 
 
+def _tamed(totals: Totals) -> Totals:
+    are_alike = len({array.shape for array in totals}) == 1
+    return Totals(*agreement.tamed(*totals)) if are_alike else totals
+
+
 def _rounding_marks(totals: Totals, inputs: list[Array], rows: int) -> Array:
-    return symptoms.beyond_rounding(totals.whole, totals.combined, inputs, rows)
+    return symptoms.suspect(totals.whole, totals.combined, inputs, None, rows)
 
 
 def _unequal_count(whole: list[Array], combined: list[Array]) -> Fault | None:

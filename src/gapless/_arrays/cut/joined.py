@@ -63,13 +63,13 @@ class Joined(JoinedGlances):
                 take(seen.whole[leaf], axis, slice(skip, None)),
                 take(seen.sides[leaf], axis, slice(skip, None)),
             )
-            exactly = symptoms.differ_alike(there, here, inputs, 0.0)
+            exactly = symptoms.differ_alike(there, here, inputs, axis, 0.0)
             # guard: rounding-never-repeats-itself
             if exactly >= _NO_ROUNDING and agreement.epsilon(whole.dtype):
                 return True
             # guard: border-must-differ-alike-in-a-chunk
-            if symptoms.differ_alike(there, here, inputs, 0.25):
-                marks = symptoms.beyond_rounding(whole, joined, inputs)
+            if symptoms.differ_alike(there, here, inputs, axis, 0.25):
+                marks = symptoms.suspect(whole, joined, inputs, axis)
                 # guard: rare-fault-counts-at-a-real-cut
                 is_rare = symptoms.lies_near(marks, axis, at, width)
                 return is_rare or self._compare_further(place).fault is not None
@@ -114,7 +114,7 @@ class Joined(JoinedGlances):
             if joined is None or joined.shape != whole.shape:
                 if not self._differs_by_chance(whole, joined, place):
                     return Finding(fault=(leaf, shapes(whole, joined)))
-            elif symptoms.beyond_rounding(whole, joined, inputs).any():
+            elif (shown := symptoms.suspect(whole, joined, inputs, axis)).any():
                 marks, at = None, span.cut.scaled(place) if self._aligned[leaf] else None
                 if at is not None and all(self._aligned):
                     masked = masked or self._parts(place, span.masked)
@@ -128,7 +128,6 @@ class Joined(JoinedGlances):
                     marks = self._if_tiny_windows_differ(whole, joined, inputs, place)
                 selects = marks is None and not all(self._aligned) and self._is_no_chance(place)
                 if marks is not None or selects or self._drifts(leaf, place, inputs):
-                    shown = symptoms.beyond_rounding(whole, joined, inputs)
                     return Finding(fault=(leaf, agreement.describe(whole, joined, shown)))
                 rounded = True
             if self._varies_near(whole, axis, place / span.length):
@@ -165,7 +164,11 @@ class Joined(JoinedGlances):
         whole, axis, at = self._whole[leaf], self._axes[leaf], self._span.cut.scaled(place)
         # guard: repeated-flip-is-one-flip
         by_sign = not self._has_repeats
-        return symptoms.reaches_across(whole, masked[leaf], self._inputs, axis, at, by_sign)
+        given = whole, masked[leaf], self._inputs, axis, at
+        marks = symptoms.reaches_across(*given, by_sign)
+        if marks is None and agreement.epsilon(whole.dtype):
+            return symptoms.reaches_across_in_detail(*given, self._span.has_halo)
+        return marks
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
@@ -234,8 +237,7 @@ class Joined(JoinedGlances):
 
     def _agree(self, results: Results) -> bool:
         whole, *parts = self._trials.download([result.leaves for result in results])
-        pairs = zip(whole, self._joined(*parts), strict=True)
-        return all(self._are_alike(a, b) for a, b in pairs)
+        return all(map(self._are_alike, whole, self._joined(*parts), self._axes))
 
     def _differs_by_chance(self, whole: Array, joined: Array | None, place: int) -> bool:
         """Rounding may carry a few of many elements over the threshold that selects them."""

@@ -133,7 +133,8 @@ class JoinedGlances(Comparison):
 
     def _read_glance(self, whole: list[Array], parts: Any, inputs: list[Array]) -> Finding:
         for leaf, (a, b) in enumerate(zip(whole, parts, strict=True)):
-            if b is None or a.shape != b.shape or symptoms.beyond_rounding(a, b, inputs).any():
+            axis = self._axes[leaf % len(self._axes)]
+            if b is None or a.shape != b.shape or symptoms.suspect(a, b, inputs, axis).any():
                 return Finding(fault=(leaf, ""))
         if not any(agreement.changes_along(array, self._axis).any() for array in inputs):
             return Finding()

@@ -79,7 +79,7 @@ class Probes:
         each = list(self._borders.each(probe.border, self._axes))
         whole, sides, inputs = self._trials.download([probe.whole, probe.sides, each[0].inputs])
         if probe.border.results is None:
-            if difference(whole, sides, inputs):
+            if difference(whole, sides, inputs, self._axes):
                 is_slight = all(map(symptoms.are_close, whole, sides))
                 yield Doubt(each, is_slight, any(map(symptoms.are_far_apart, whole, sides)))
             return
@@ -87,18 +87,21 @@ class Probes:
         for at, border in enumerate(each):
             core = [slice(at * rows, (at + 1) * rows)] * len(whole)
             ours, theirs = (list(map(take, both, self._axes, core)) for both in (whole, sides))
-            if difference(ours, theirs, inputs):
+            if difference(ours, theirs, inputs, self._axes):
                 leaves = zip(ours, theirs, self._axes, strict=True)
                 marks = (symptoms.follows_position(a, b, inputs, ax, None) for a, b, ax in leaves)
                 is_slight = all(map(symptoms.are_close, ours, theirs))
                 yield Doubt([border], is_slight, any(found is not None for found in marks))
 
 
-def difference(whole: list[Array], sides: list[Array], inputs: list[Array]) -> Fault | None:
+def difference(
+    whole: list[Array], sides: list[Array], inputs: list[Array], axes: list[int]
+) -> Fault | None:
+    """Totals have no `axes`."""
     for leaf, (a, b) in enumerate(zip(whole, sides, strict=True)):
         if a.shape != b.shape:
             return leaf, shapes(a, b)
-        if (marks := symptoms.beyond_rounding(a, b, inputs)).any():
+        if (marks := symptoms.suspect(a, b, inputs, axes[leaf] if axes else None)).any():
             return leaf, agreement.describe(a, b, marks)
     return None
 
@@ -109,7 +112,7 @@ def is_another_kernels(seen: Seen, axes: list[int]) -> bool:
     if not axes or not all(map(symptoms.are_close, whole, sides)):
         return False
     for a, b, axis in zip(whole, sides, axes, strict=True):
-        marks = np.moveaxis(symptoms.beyond_rounding(a, b, inputs), axis, 0)
+        marks = np.moveaxis(symptoms.suspect(a, b, inputs, axis), axis, 0)
         quarter = max(1, len(marks) // 4)
         if marks.any() and not (marks[:quarter].any() and marks[-quarter:].any()):
             return False

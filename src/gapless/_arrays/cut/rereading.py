@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gapless._arrays.cut.borders import Borders
 from gapless._arrays.cut.comparisons import Fault
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.trials import Sample, Trials
+from gapless._arrays.cut.trials import Sample, Trials, take
 from gapless._arrays.geometry import Chunk
 from gapless._frameworks.state import Snapshot
 
@@ -38,6 +38,16 @@ class Rereading:
     def sample(self, item: int, chunk: Chunk) -> Sample:
         inputs = self.trials.put(self.read(chunk))
         return Sample(item, chunk, inputs, self.trials.call(inputs))
+
+    def results_at(self, item: int, axes: list[int]) -> list[Any]:
+        """Return what the real chunks make of one row on each side of the cut in front of this."""
+        borders, sides = self.borders, []
+        for index, row in ((item - borders.stride, slice(-1, None)), (item, slice(1))):
+            sample = self.sample(index, borders.plan.chunk(index))
+            kept = borders.cut.trim(sample.chunk.extents[borders.number], borders.plan.crop).kept
+            pairs = zip(sample.result.leaves, axes, strict=True)
+            sides.append([take(take(leaf, axis, kept), axis, row) for leaf, axis in pairs])
+        return list(map(self.trials.join, axes, *sides))
 
     def examine(self, chunks: Iterable[tuple[int, Chunk]], state: Snapshot) -> Offence | None:
         found = (self._examine(self.sample(*chunk), state) for chunk in chunks)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gapless._arrays.cut import detail
 from gapless._arrays.cut.trials import thinned
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
@@ -34,6 +35,15 @@ def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: 
     return agreement.apart(whole, parts, relative, agreement.underflow(whole.dtype))
 
 
+def suspect(
+    whole: Array, parts: Array, inputs: Sequence[Array], axis: int | None, terms: int = 1
+) -> Array:
+    """Mark what is beyond rounding, or else what stands out in its place."""
+    marks = beyond_rounding(whole, parts, inputs, terms)
+    # guard: large-value-hides-no-suspect
+    return marks if marks.any() else detail.stands_out(whole, parts, inputs, axis, terms)
+
+
 def beyond_doubt(
     whole: Array, parts: Array, inputs: Sequence[Array], terms: int, tiny: bool = False
 ) -> Array:
@@ -45,6 +55,10 @@ def beyond_doubt(
     floats = [array for array in inputs if epsilon or agreement.epsilon(array.dtype)]
     if not floats or whole.dtype.kind == "b" or (tiny and not epsilon):
         return agreement.unequal(whole, parts)
+    # What is far below one rounding of a no-data value has not been near it.
+    # guard: no-data-value-excuses-no-total
+    if max(map(agreement.magnitude, (whole, parts))) < _DRIFT * agreement.cancellation(floats):
+        floats = [agreement.tamed(array)[0] for array in floats]
     relative = max(REDUCED_PRECISION / 2 if tiny else _GROSS, 4 * epsilon)
     return agreement.apart(
         whole, parts, relative, agreement.cancellation(floats, terms) * bool(epsilon)
@@ -79,6 +93,21 @@ def reaches_across(
         marks &= agreement.apart(whole, masked, 0.0, noise)
     # guard: few-flips-that-go-one-way-are-a-fault
     return marks if _share(marks, whole) > _FLIPS or (by_sign and leans(marks)) else None
+
+
+def reaches_across_in_detail(
+    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int, has_halo: bool
+) -> Array | None:
+    """Do as `reaches_across` does, for what is small beside other values.
+
+    With a halo, `fn` may be a transform, which may spread a large value's rounding smoothly.
+    """
+    marks = detail.stands_out(whole, masked, inputs, axis)
+    # guard: detail-that-gathers-is-a-fault
+    if gathers(marks, axis, place):
+        return marks
+    # guard: smooth-rounding-of-a-transform-is-no-detail
+    return marks if not has_halo and _keeps_its_sign(whole, masked, marks, axis) else None
 
 
 def follows_position(
@@ -130,12 +159,14 @@ def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> 
     return explained > max(0.9 * _rms(a - b), least + _noise(every - every.mean(), inputs))
 
 
-def differ_alike(first: Pair, second: Pair, inputs: Sequence[Array], slack: float) -> int:
+def differ_alike(
+    first: Pair, second: Pair, inputs: Sequence[Array], axis: int, slack: float
+) -> int:
     """Count where one pair of results differs, if nearly all of it is so in the other pair too.
 
     The differences may be apart by `slack` of their size.
     """
-    marks = beyond_rounding(*first, inputs)
+    marks = suspect(*first, inputs, axis)
     with np.errstate(all="ignore"):
         ours, theirs = (
             np.subtract(*(agreement.numbers(array)[marks] * np.ones(1) for array in pair))

@@ -1,0 +1,152 @@
+"""Data with values so large that their rounding would hide all that the cut does to the rest."""
+
+import numpy as np
+import pytest
+from api.test_cut import run
+from api.test_cut_at_borders import despiked
+from scipy import ndimage, signal
+
+import gapless as gl
+from gapless._frameworks import agreement
+
+pytestmark = pytest.mark.usefixtures("alone")
+
+
+def frames(rng):
+    x = rng.poisson(20, (400, 32, 32)).astype("u4")
+    x[:, 5, 7] = 2**32 - 1
+    return x, 64
+
+
+def terrain(rng, where):
+    x = rng.uniform(500, 600, (2000, 200)).astype("f4")
+    x[where(rng)] = -3.4e38
+    return x, 300
+
+
+def times(rng):
+    return 1.7e9 + np.cumsum(rng.exponential(1e-3, 40_000))
+
+
+DATA = {
+    "dead pixel": frames,
+    "no data at an edge": lambda rng: terrain(rng, lambda _: np.s_[:, :30]),
+    "mostly no data": lambda rng: terrain(rng, lambda _: np.s_[:, :130]),
+    "times and values": lambda rng: (np.stack([times(rng), rng.normal(size=40_000)], 1), 6000),
+    "pedestal": lambda rng: (1e8 + rng.normal(size=(40_000, 1)), 6000),
+    "unlike columns": lambda rng: (
+        (rng.normal(size=(40_000, 3)) * [1e7, 1, 1e-3]).astype("f4"),
+        6000,
+    ),
+}
+
+
+def floats(x):
+    return x.astype(np.result_type("f4", x.dtype if x.dtype.kind == "f" else "f4"))
+
+
+def on(name, fn, **options):
+    x, step = DATA[name](np.random.default_rng(0))
+    return run(lambda x: fn(floats(x)), x, step=step, **{"device": "cpu", **options}), floats(x)
+
+
+def blurred(x):
+    return ndimage.correlate1d(x, [0.25, 0.5, 0.25], axis=0)
+
+
+WRONG = {
+    "blurred": blurred,
+    "median": lambda x: ndimage.median_filter(x, 3, axes=0),
+    "centred": lambda x: x - x[len(x) // 2] + x[:1] * (abs(x[:1]) > 1e6),
+    "highest so far": np.maximum.accumulate,
+    "rolled": lambda x: np.roll(x, 1, 0),
+}
+
+
+def in_the_last_column(fn):
+    return lambda x: np.concatenate([x[..., :-1], fn(x[..., -1:])], -1)
+
+
+@pytest.mark.parametrize("where", [lambda fn: fn, in_the_last_column], ids=["all", "last"])
+@pytest.mark.parametrize("fn", WRONG)
+@pytest.mark.parametrize("name", DATA)
+def test_a_dependence_on_the_cut_is_refused(name, fn, where):
+    with pytest.raises(gl.CutError):
+        on(name, where(WRONG[fn]))
+
+
+def test_so_on_each_device(device):
+    with pytest.raises(gl.CutError):
+        on("dead pixel", lambda x: x + 0.5 * x[[0, *range(len(x) - 1)]], device=device)
+
+
+def test_so_where_no_data_values_are_scattered():
+    x, step = terrain(np.random.default_rng(0), lambda rng: rng.random((2000, 200)) < 0.02)
+    x[:, 0] = -3.4e38
+
+    def smoothed(x):
+        y = blurred(x)
+        return np.where(y < 0, x, y) * 1.0
+
+    with pytest.raises(gl.CutError):
+        run(lambda x: np.minimum(x, smoothed(x)), x, step=step, device="cpu")
+
+
+def test_so_is_one_at_a_single_cut(device):
+    x = np.random.default_rng(0).random((40 * 2048, 8), "f4")
+    x[:, 3], x[17 * 2048, 0] = -(2.0**32), 50
+    with pytest.raises(gl.CutError, match=f"around the cut at {17 * 2048},"):
+        run(despiked, x, step=2048, device=device)
+
+
+WRONG_TOTALS = {
+    "deviation": (lambda x: x.std(0, dtype="f8"), np.add),
+    "quantile": (lambda x: np.quantile(x, 0.9, axis=0), np.maximum),
+    "mean of means": (lambda x: x.mean(0, dtype="f8"), lambda a, b: (a + b) / 2),
+    "least maximum": (lambda x: x.max(0), np.minimum),
+}
+
+
+@pytest.mark.parametrize("total", WRONG_TOTALS)
+@pytest.mark.parametrize("name", DATA)
+def test_so_is_a_combine_that_does_not_suit(name, total):
+    fn, combine = WRONG_TOTALS[total]
+    with pytest.raises(gl.CutError):
+        on(name, fn, verb=gl.reduce, combine=combine)
+
+
+def by_fft(x):
+    return signal.fftconvolve(x, np.ones((3,) * x.ndim, x.dtype) / 9, "same")
+
+
+RIGHT = {
+    "blurred": (blurred, 1),
+    "wide": (lambda x: ndimage.gaussian_filter1d(x, 2, axis=0), 8),
+    "transform": (by_fft, 1),
+    "there and back": (lambda x: np.fft.irfft(np.fft.rfft(x, axis=0), len(x), axis=0), 0),
+    "product": (lambda x: x @ np.eye(x.shape[-1], dtype="f4")[::-1] / 2, 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("fn", RIGHT)
+@pytest.mark.parametrize("name", DATA)
+def test_their_rounding_is_not_held_against_fn(name, fn):
+    fn, halo = RIGHT[fn]
+    y, x = on(name, fn, halo=halo)
+    np.testing.assert_allclose(y, fn(x), 0, 1e-5 * float(abs(x).max()))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_nor_is_what_a_transform_leaves_in_a_blank_background(dtype):
+    z, y, x = np.ogrid[:400, :32, :32]
+    volume = np.exp(-(((z - 150) / 40) ** 2) - ((y - 16) / 3) ** 2 - ((x - 16) / 3) ** 2)
+    volume = volume.astype(dtype)
+    result = run(by_fft, volume, step=64, halo=1, device="cpu")
+    np.testing.assert_allclose(result, by_fft(volume), atol=1e-5)
+
+
+def test_two_results_differ_beside_a_dead_pixel():
+    x = frames(np.random.default_rng(0))[0][:2].astype("f4")
+    assert agreement.difference(x, np.nextafter(x, np.inf), [x]) is None
+    assert "2046 of 2048 values differ" in agreement.difference(x, x + 99, [x])
