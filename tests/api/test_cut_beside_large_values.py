@@ -146,6 +146,12 @@ def test_nor_is_what_a_transform_leaves_in_a_blank_background(dtype):
     np.testing.assert_allclose(result, by_fft(volume), atol=1e-5)
 
 
+def test_a_finish_that_looks_at_other_frames_is_refused():
+    x, step = frames(np.random.default_rng(0))
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        gl.map(floats, x, chunk=step, finish=lambda y: y[::-1], device="cpu")
+
+
 def test_two_results_differ_beside_a_dead_pixel():
     x = frames(np.random.default_rng(0))[0][:2].astype("f4")
     assert agreement.difference(x, np.nextafter(x, np.inf), [x]) is None
