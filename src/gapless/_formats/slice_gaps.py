@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ _CLOCK = rf"(?!00\d)[0-2]\d[-_.:h]?{_SIXTY}([-_.:m]?{_SIXTY}(\.?\d+)?)?"
 _DATE = rf"(19|20)\d\d([-/]{_MONTH}|[-_./]?{_MONTH}[-_./]?{_DAY}([t_ -]?{_CLOCK})?)"
 _EPOCH = r"1\d{9}(\d{3})*(\.\d+)?"
 _TIME = re.compile(rf"(?<!\d)({_DATE}|{_EPOCH}|[0-2]\d[-:.]{_SIXTY}[-:.]{_SIXTY})$")
+_TIME_OF_DAY = re.compile(rf"([01]\d|2[0-3])[-_.:h]?({_SIXTY})(?:[-_.:m]?({_SIXTY}))?(?!\d)")
 
 
 class Column(NamedTuple):
@@ -68,6 +70,27 @@ def missing_date(dates: Sequence[datetime.date]) -> int | None:
         return None
     holes = _holes(numbers)
     return None if len(holes) > 2 and is_even(holes) else min(holes, default=None)
+
+
+def starts_again(stems: Sequence[str]) -> bool:
+    """Tell whether the first number that varies may have passed 9999, or midnight."""
+    start = len(os.path.commonprefix(stems).rstrip("0123456789"))  # noqa: RUF071
+    clocks = [found for stem in stems if (found := _TIME_OF_DAY.match(stem, start))]
+    if len(clocks) == len(stems):
+        seconds = {3600 * int(one[1]) + 60 * int(one[2]) + int(one[3] or 0) for one in clocks}
+        return _lie_across_the_end(sorted(seconds), 24 * 3600)
+    counts = [re.split("[^0-9]", stem[start:], maxsplit=1)[0] for stem in stems]
+    width, *others = set(map(len, counts))
+    return (
+        width > 2 and not others and _lie_across_the_end(sorted(set(map(int, counts))), 10**width)
+    )
+
+
+def _lie_across_the_end(values: Sequence[int], period: int) -> bool:
+    if len(values) < 3:
+        return False
+    *_, usual, hole = sorted(map(int, _steps(values)))
+    return hole > 4 * usual and values[0] + period - values[-1] <= 2 * usual and 3 * hole > period
 
 
 def first_gap(columns: Sequence[Column]) -> int | None:

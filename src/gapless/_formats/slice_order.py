@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from gapless._formats.slice_gaps import Column, first_gap, is_even, missing_date
+from gapless._formats.slice_gaps import Column, first_gap, is_even, missing_date, starts_again
 from gapless._formats.slice_readings import Reading, date_readings, decimal_readings
 
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z]\w*$")
@@ -36,6 +36,8 @@ def in_order(names: Sequence[str]) -> list[str]:
             _ambiguous(names[a], names[b], "have the same number")
     names, columns = [names[row] for row in rows], [column.take(rows) for column in columns]
     _require_one_order(names, columns)
+    if starts_again(stems):
+        _ambiguous(names[-1], names[0], "may follow one another, if the count or day began again")
     gap = missing_date(sorted(dates)) if dates else first_gap(columns)
     # guard: gap-in-slices-is-refused
     if gap is not None:
