@@ -1,7 +1,9 @@
 """A run goes on only if it still computes what was saved, and saved work is not lost by a slip."""
 
 import errno
+import itertools
 import json
+import random
 from fractions import Fraction
 from pathlib import Path
 
@@ -121,6 +123,220 @@ def test_a_random_function_goes_on_but_excuses_no_other_change():
     assert_same(run(noisy, out=out)[1][:], X * 2)
 
 
+def with_column(array, value):
+    array = array.copy()
+    array[:, 0] = value
+    return array
+
+
+WIDE = np.random.default_rng(0).random((40, 64))
+DEAD = with_column((WIDE * 20).astype("u4"), 2**32 - 1)
+NO_DATA = np.where(WIDE < 0.7, -3.4e38, WIDE * 1000).astype("f4")
+CHANGES = {
+    "dead pixel": (DEAD, lambda x, k: x.astype("f4") - k),
+    "no data": (NO_DATA, lambda x, k: np.where(x < 0, x, x / k)),
+    "no data, uneven": (NO_DATA, lambda x, k: np.where(x < 0, x, x + np.sin(x.clip(0) * k))),
+    "masked": (NO_DATA, lambda x, k: np.sin(np.maximum(x, 0) * k)),
+    "times": (1.7e9 + WIDE, lambda x, k: x + 3600 * k),
+    "leap second": (1.7e9 + WIDE * 3e7, lambda x, k: x + k),
+    "jitter": (1.7e9 + WIDE, lambda x, k: x + np.sin(x * k)),
+    "refined constant": (WIDE, lambda x, k: x * (3.14159, np.pi)[k - 1]),
+    "small gain": (WIDE.astype("f4") * 1000, lambda x, k: x * (1e-7 + k * 1e-10)),
+    "from half": (WIDE.astype("f2"), lambda x, k: x.astype("f4") * (1 + k / 1000)),
+}
+
+
+@pytest.mark.parametrize(("x", "fn"), CHANGES.values(), ids=CHANGES)
+def test_large_values_hide_no_change(x, fn):
+    interrupt(lambda x: fn(x, 1), x)
+    with pytest.raises(ValueError, match="is not the one that was saved"):
+        run(lambda x: fn(x, 2), x)
+    assert_same(run(lambda x: fn(x, 1), x)[:], fn(x, 1))
+
+
+def test_a_large_value_hides_no_change_of_a_blend():
+    x, options = np.tile(DEAD, (4, 1)), {"blend": "mean", "halo": 1, "memory": 30_000, "depth": 1}
+    interrupt(lambda x: x.astype("f4") - 1, x, at=30, **options)
+    with pytest.raises(ValueError, match="is not the one that was saved"):
+        run(lambda x: x.astype("f4") - 100, x, **options)
+    y = run(lambda x: x.astype("f4") - 1, x, **options)
+    np.testing.assert_allclose(y[:], x - 1.0, rtol=1e-6)
+
+
+def by_matrix(x):
+    return x @ np.fft.fft(np.eye(x.shape[1])).astype("c8")
+
+
+def centred(x):
+    return x - x.mean(1, keepdims=True)
+
+
+def standard(x):
+    return (x - x.mean()) / x.std()
+
+
+def there_and_back(x):
+    return (by_matrix(x) @ np.fft.ifft(np.eye(x.shape[1])).astype("c8")).real
+
+
+WAVE = np.sin(np.arange(64) * np.pi / 8 + WIDE[:, :1]).astype("f4")
+MATRIX = np.random.default_rng(1).normal(size=(64, 64)).astype("f4")
+ROUNDINGS = {
+    "spectrum": (WIDE.astype("f4") + 100, lambda x: np.fft.fft(x).astype("c8"), by_matrix),
+    "one frequency": (WAVE, lambda x: np.fft.fft(x).astype("c8"), by_matrix),
+    "mean": (WIDE.astype("f4") + 1000, centred, lambda x: centred(x.astype("f8")).astype("f4")),
+    "standard": (
+        WIDE.astype("f4") / 20 + 1,
+        standard,
+        lambda x: standard(x.astype("f8")).astype("f4"),
+    ),
+    "exact zeros": (
+        (WIDE > 0.97).astype("f4"),
+        lambda x: there_and_back(x) * 1e4,
+        lambda x: x * 1e4,
+    ),
+    "product": (WIDE, lambda x: x @ MATRIX, lambda x: x[:, ::-1].copy() @ MATRIX[::-1].copy()),
+    "single inside": (
+        WIDE,
+        lambda x: (x.astype("f4") @ MATRIX) * np.float64(0.1),
+        lambda x: (x @ MATRIX).astype("f4") * np.float64(0.1),
+    ),
+}
+
+
+@pytest.mark.parametrize(("x", "fn", "other"), ROUNDINGS.values(), ids=ROUNDINGS)
+def test_another_way_to_round_goes_on(x, fn, other):
+    interrupt(fn, x)
+    run(noting(other, seen := []), x)
+    assert seen == [0, 5, 6, 7, 8, 9]
+
+
+def running_sum():
+    carry = 0
+
+    def fn(x):
+        nonlocal carry
+        y = np.cumsum(x, 0) + carry
+        carry = y[-1].copy()
+        return y
+
+    return fn
+
+
+def noisy_sum():
+    rng, fn = np.random.default_rng(), running_sum()
+    return lambda x: fn(x) + rng.random(x.shape, "f4")
+
+
+def numbered():
+    numbers = itertools.count()
+    return lambda x: x + next(numbers)
+
+
+def seeded():
+    rng = np.random.default_rng(1)
+    return lambda x: x + rng.random(x.shape, "f4")
+
+
+def stop_at_the_end(x):
+    if gl.current().start >= 32:
+        raise InterruptedError
+    return x
+
+
+def interrupt_stage(stage, callback):
+    """Return the options of a call that has `callback` as this stage."""
+    options = {"fn": np.positive, "depth": 1}
+    if stage == "finish":
+        options |= {"batch": 1, "memory": 4000}
+    other = "after" if stage == "before" else "before"
+    with pytest.raises(InterruptedError):
+        run(**options | {stage: callback, other: stop_at_the_end})
+    return options
+
+
+STAGES = pytest.mark.parametrize("stage", ["fn", "before", "after", "finish"])
+
+
+@STAGES
+@pytest.mark.parametrize("make", [running_sum, noisy_sum, numbered])
+@pytest.mark.parametrize("restarted", [True, False], ids=["restarted", "continued"])
+def test_state_that_shows_is_refused_and_the_work_is_kept(stage, make, restarted):
+    options = interrupt_stage(stage, callback := make())
+    before = saved_work()
+    with pytest.raises(ValueError, match=r"carries from call to call.*stand alone.*overwrite"):
+        run(**options | {stage: make() if restarted else callback})
+    assert saved_work() == before
+
+
+@STAGES
+def test_a_generator_that_starts_over_is_refused(stage):
+    options = interrupt_stage(stage, callback := seeded())
+    with pytest.raises(ValueError, match=r"has started over.*default_rng\(\[seed"):
+        run(**options | {stage: seeded()})
+    noise = run(**options | {stage: callback})[:] - X
+    assert len(np.unique(noise.round(3), axis=0)) == len(X)
+
+
+def test_a_global_seed_that_is_set_again_is_refused(device):
+    def noisy(x):
+        return x + random.random()
+
+    random.seed(0)
+    interrupt(noisy, device=device)
+    random.seed(0)
+    with pytest.raises(ValueError, match="has started over"):
+        run(noisy, device=device)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        np.random.default_rng().random,
+        lambda shape: np.random.default_rng().random(shape),
+        lambda shape: np.random.default_rng([1, gl.current().index]).random(shape),
+    ],
+    ids=["captured", "unseen", "for each chunk"],
+)
+def test_a_random_function_goes_on_whatever_it_logs(draw):
+    log, calls = [], itertools.count()
+
+    def noisy(x):
+        log.append(gl.current().index)
+        return x + draw(x.shape)
+
+    interrupt(noisy)
+    run(noisy)
+    assert log[-4:] == [6, 7, 8, 9]
+    interrupt(noisy, out="z.npy")
+    run(lambda x: (next(calls), noisy(x))[1], out="z.npy")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_function_with_two_outcomes_goes_on(seed):
+    rng = np.random.default_rng(seed)
+
+    def flip(x):
+        return x if rng.random() < 0.5 else -x
+
+    interrupt(flip)
+    assert_same(abs(run(flip)[:]), abs(X))
+
+
+@pytest.mark.parametrize("make", [running_sum, seeded])
+def test_a_run_that_starts_afresh_has_the_state_that_it_was_given(make):
+    interrupt(make())
+    assert_same(run(make(), overwrite=True)[:], gl.map(make(), X, chunk=4, device="cpu"))
+
+
+def test_state_that_cannot_be_put_back_starts_afresh_only_without_resume():
+    interrupt(numbered())
+    with pytest.raises(ValueError, match="overwrite=True without resume"):
+        run(numbered(), overwrite=True)
+    y = run(numbered(), overwrite=True, resume=False)
+    assert_same(y[:], X + np.arange(40, dtype="f4")[:, None] // 4)
+
+
 def test_a_function_whose_later_results_are_narrower_goes_on():
     x = np.arange(-4.0, 36)
     interrupt(np.emath.sqrt, x)
@@ -170,7 +386,7 @@ def test_saved_work_is_discarded_only_with_overwrite(options):
     ("fn", "options", "computed"),
     [
         (double, {}, [0, 5, 6, 7, 8, 9]),
-        (np.negative, {}, [0, 0, *range(10)]),
+        (np.negative, {}, [*range(10)]),
         (double, {"chunk": 20}, [0, 1]),
     ],
     ids=["same", "other function", "other cut"],

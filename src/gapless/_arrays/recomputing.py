@@ -3,24 +3,32 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gapless._arrays import targets
+from gapless._arrays import rounding, targets
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut import symptoms
 from gapless._arrays.geometry import index_along
 from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import Output, Placement, Region, spanning
 from gapless._arrays.runner import Runner
+from gapless._arrays.variation import TRIES, Variation, variation
 from gapless._core.dtypes import Array, Layout, Shape
+from gapless._core.spelling import option
 from gapless._devices.device import Device
 from gapless._formats.stored import StoredArray
 from gapless._frameworks import agreement
 from gapless._output.drafts import Draft
 
 Results = dict[Any, Array]
+
+
+class Obstacle(NamedTuple):
+    problem: str
+    cure: str | None = None
+    """For a call that carries state, which it would not help to repeat as it was."""
 
 
 class SavedWork:
@@ -35,10 +43,11 @@ class SavedWork:
     ) -> None:
         self._runner, self._drafts, self._arrays, self._done = runner, drafts, arrays, done
         self._call, self._axes = runner.call, runner.call.axes_of(arrays)
+        self._as_saved: dict[Any, tuple[int, Array]] = {}  # each output's first chunk that is
 
-    def change(self) -> str | None:
-        """Recompute up to two chunks. Say how one differs from what is saved, if it does."""
-        return next(filter(None, map(self._change_in, self._telling_chunks())), None)
+    def obstacle(self) -> Obstacle | None:
+        """Recompute up to two chunks. Say why the run cannot go on, if they show that."""
+        return next(filter(None, map(self._obstacle_in, self._telling_chunks())), None)
 
     def _telling_chunks(self) -> list[int]:
         """The first and the last that are not uniform: most functions agree on a blank chunk."""
@@ -56,26 +65,40 @@ class SavedWork:
                 return index
         return None
 
-    def _change_in(self, index: int) -> str | None:
-        results, inputs = self._computed(index), list(self._inputs(index))
-        repeated = functools.cache(lambda: self._computed(index))
+    def _obstacle_in(self, index: int) -> Obstacle | None:
+        results = self._computed(index)
         for key, saved in self._saved(index).items():
             result = results[key] if results else np.zeros_like(saved)  # it was skipped
-            problem = self._misfit(key, result, saved)
-            if problem is None:
-                # A result that was widened to be stored has only its own precision.
-                bounds = inputs if result.dtype == saved.dtype else [*inputs, result]
-                problem = agreement.difference(result.astype(saved.dtype), saved, bounds)
-                # Blended by itself, a group has other batches, and sums in another order.
-                if problem and self._call.options.blend and symptoms.are_flips(result, saved):
-                    continue
-                # guard: random-function-goes-on
-                if problem and results and agreement.difference(result, repeated()[key], inputs):
-                    continue
-            if problem:
-                what = targets.label("result", key)
-                return f"the {what} of chunk {index} is not the one that was saved ({problem})"
+            what = f"the {targets.label('result', key)} of chunk {index}"
+            if problem := self._misfit(key, result, saved):
+                return _changed(what, problem)
+            if not (problem := self._difference(index, result, saved)):
+                self._as_saved.setdefault(key, (index, result))
+                continue
+            step = functools.partial(_variation, index, list(self._arrays), key, result)
+            cause = self._runner.perform(step) if results else Variation.NONE
+            if cause is Variation.STATE:
+                return _carried(what)
+            # guard: random-function-goes-on
+            if cause is Variation.NONE:
+                return _changed(what, problem)
+            # guard: generator-that-starts-over-is-refused
+            if key in self._as_saved and not self._comes_again(key):
+                return _started_over(what)
         return None
+
+    def _difference(self, index: int, result: Array, saved: Array) -> str | None:
+        marks = rounding.unexplained(result, saved, _inputs(self._call, index))
+        # Blended by itself, a group has other batches, and sums in another order.
+        if not marks.any() or (self._call.options.blend and _are_flips(marks, saved)):
+            return None
+        return agreement.describe(result.astype(saved.dtype), saved, marks)
+
+    def _comes_again(self, key: Any) -> bool:
+        """Tell whether the chunk that came out as saved does so again, if only by chance."""
+        index, result = self._as_saved[key]
+        repeats = (self._computed(index).get(key, result) for _ in range(TRIES))
+        return not all(_differ(self._call, index, one, result) for one in repeats)
 
     def _misfit(self, key: Any, result: Array, saved: Array) -> str | None:
         if result.shape != saved.shape:
@@ -106,13 +129,60 @@ class SavedWork:
             for key, array in self._arrays.items()
         }
 
-    def _inputs(self, index: int) -> Iterator[Array]:
-        plan, device = self._call.plan, self._call.link.device
-        core = [slice(extent.start, extent.stop) for extent in plan.chunk(index).extents]
-        for operand in self._call.inputs:
-            if operand.dtype.kind in "biufc":
-                part = operand.read(index_along(len(operand.shape), plan.axes, core), device)
-                yield part if isinstance(part, np.ndarray) else device.stage(part)
+
+def _changed(what: str, problem: str) -> Obstacle:
+    return Obstacle(
+        f"{what} is not the one that was saved ({problem}), so fn, before, after or a value that "
+        "they use has changed, or they carry state from chunk to chunk"
+    )
+
+
+def _carried(what: str) -> Obstacle:
+    return Obstacle(
+        f"{what} depends on state that fn, before, after or finish carries from call to call, "
+        "and that was not saved",
+        f"Make each chunk stand alone, as with {option('halo')} or gapless.current().start",
+    )
+
+
+def _started_over(what: str) -> Obstacle:
+    return Obstacle(
+        f"{what} depends on a seeded generator or other state of fn, before, after or finish that "
+        "has started over, so later chunks would repeat the numbers of the saved ones",
+        "Seed one for each chunk, with numpy.random.default_rng([seed, gapless.current().index])",
+    )
+
+
+def _are_flips(marks: Array, saved: Array) -> bool:
+    """By the values' ranks, which are compared with no tolerance."""
+    ranks = np.unique(agreement.numbers(saved), return_inverse=True)[1].reshape(saved.shape)
+    return symptoms.are_flips(np.where(marks, -1, ranks), ranks)
+
+
+def _inputs(call: ChunkedCall, index: int) -> Iterator[Array]:
+    plan, device = call.plan, call.link.device
+    core = [slice(extent.start, extent.stop) for extent in plan.chunk(index).extents]
+    for operand in call.inputs:
+        if operand.dtype.kind in "biufc":
+            part = operand.read(index_along(len(operand.shape), plan.axes, core), device)
+            yield part if isinstance(part, np.ndarray) else device.stage(part)
+
+
+def _differ(call: ChunkedCall, index: int, first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return True
+    return bool(rounding.unexplained(first, second, _inputs(call, index)).any())
+
+
+def _variation(
+    index: int, keys: Sequence[Any], key: Any, result: Array, call: ChunkedCall
+) -> Variation:
+    """In one step, since on a cluster the next may run on another worker."""
+
+    def compute() -> Array:
+        return recompute(call, index=index, keys=keys).get(key, np.zeros_like(result))
+
+    return variation(call, compute, result, functools.partial(_differ, call, index))
 
 
 def recompute(call: ChunkedCall, *, index: int, keys: Sequence[Any]) -> Results:

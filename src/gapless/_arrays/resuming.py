@@ -19,6 +19,7 @@ from gapless._arrays.recomputing import SavedWork
 from gapless._arrays.runner import Runner
 from gapless._arrays.targets import drafts_of
 from gapless._arrays.tiles.groups import GroupPlan
+from gapless._arrays.variation import CallState
 from gapless._core.dtypes import Shape, native
 from gapless._core.sizes import MIB, format_size
 from gapless._core.spelling import option
@@ -62,7 +63,7 @@ def open_journal(runner: Runner, outputs: Mapping[Any, Output]) -> Journal:
         arrays = {key: _saved(journal, drafts[key], address) for key, address in addresses.items()}
         if arrays and call.options.resume != "unchecked":
             # guard: changed-function-is-not-resumed
-            _refuse_change(journal, SavedWork(runner, drafts, arrays, journal.done))
+            _refuse_change(journal, call, SavedWork(runner, drafts, arrays, journal.done))
     except CannotResume as refusal:
         if not call.options.overwrite:
             _explain_unpacking(journal, refusal.saved_call, [*call.inputs, *call.wholes])
@@ -119,12 +120,19 @@ def _saved(journal: Journal, draft: Draft, address: Address) -> StoredArray:
     return array
 
 
-def _refuse_change(journal: Journal, saved: SavedWork) -> None:
-    if (change := saved.change()) is not None:
-        raise journal.refusal(
-            f"{change}, so fn, before, after or a value that they use has changed",
-            f" If the difference is harmless, pass {option('resume', 'unchecked')}.",
-        )
+def _refuse_change(journal: Journal, call: ChunkedCall, saved: SavedWork) -> None:
+    start = CallState(call) if call.options.overwrite else None
+    if (obstacle := saved.obstacle()) is None:
+        return
+    # A run that starts afresh must not begin with the state that the comparison has left.
+    # guard: fresh-start-has-fresh-state
+    is_fresh = start is not None and start.put_back() and not start.unknown
+    harmless = f" If the difference is harmless, pass {option('resume', 'unchecked')}."
+    if obstacle.cure is None:
+        raise journal.refusal(obstacle.problem, harmless)
+    afresh = f"pass {option('overwrite', True)} without {option('resume')} to start afresh"
+    refusal = journal.refusal(obstacle.problem, harmless, f"{obstacle.cure}, or {afresh}.")
+    raise refusal if is_fresh else ValueError(*refusal.args)
 
 
 def _explain_unpacking(

@@ -90,11 +90,12 @@ class Journal:
                 self.discard()
         self.save()
 
-    def refusal(self, problem: str, other_way: str = "") -> CannotResume:
+    def refusal(self, problem: str, other_way: str = "", ways: str = "") -> CannotResume:
+        afresh = f"pass {option('overwrite', True)} to start afresh"
+        ways = ways or f"Repeat that call as it was, or {afresh}."
         return CannotResume(
             f"The interrupted run on {self._drafts[0].target} cannot be resumed: {problem}. "
-            f"Its work is kept. Repeat that call as it was, or pass {option('overwrite', True)} "
-            f"to start afresh.{other_way}"
+            f"Its work is kept. {ways}{other_way}"
         )
 
     def missing(self) -> list[range]:
