@@ -1,4 +1,4 @@
-"""An async callback would never run, so it is refused."""
+"""A callback whose body would never run is refused."""
 
 import functools
 
@@ -43,3 +43,30 @@ def test_an_async_callback_is_refused_by_name(verb, stage, callback):
 def test_a_callback_that_returns_a_coroutine_is_an_error(device, stage):
     with pytest.raises(TypeError, match="send is async"):
         stream(np.ones(4), device=device, **{stage: lambda x: send(x)})
+
+
+def halves(x):
+    yield from np.split(x, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fn": halves}, {"after": halves}, {"after": lambda x: halves(x), "batch": 2}],
+    ids=["fn", "after", "batch"],
+)
+def test_a_generator_that_run_would_drop_is_an_error(device, options):
+    with pytest.raises(TypeError, match=r"halves is a generator.*without yield"):
+        stream(np.ones(4), device=device, **options)
+
+
+def test_an_async_generator_that_run_would_drop_is_an_error():
+    with pytest.raises(TypeError, match="parts is async"):
+        stream(np.ones(4), after=lambda x: parts(x))
+
+
+def test_a_generator_that_is_consumed_is_a_result_like_any_other():
+    x, got = np.arange(4), []
+    (result,) = gl.stream(lambda x: x, [x], after=halves, device="cpu")
+    stream(x, halves, after=got.extend, device="cpu")
+    assert np.array_equal(list(result), [[0, 1], [2, 3]])
+    assert np.array_equal(got, [[0, 1], [2, 3]])

@@ -5,6 +5,7 @@ import queue
 import time
 from typing import Any
 
+from gapless._core import h5py_lock
 from gapless._core.markers import END, PENDING
 from gapless._devices import waiting
 from gapless._engine.line import Line
@@ -83,6 +84,7 @@ class _Waiter:
             self.threads[0].start()
         fired = asyncio.get_running_loop().create_future()
         self._asked.put(fired)
+        h5py_lock.lend_until(fired)
         return fired
 
     def stop(self) -> None:
@@ -113,6 +115,7 @@ async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
         WorkerThread("close", close).start()
     except RuntimeError:  # the system has no thread to give
         close()
+    h5py_lock.lend_until(closed)
     await closed
     if errors:
         raise errors.pop()

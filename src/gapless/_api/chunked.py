@@ -10,7 +10,7 @@ from gapless._arrays.options import MapOptions
 from gapless._arrays.run import run_map
 from gapless._arrays.runner import LocalRunner, Runner
 from gapless._arrays.wholes import Whole
-from gapless._core import checks
+from gapless._core import checks, h5py_lock
 from gapless._core.extras import require
 from gapless._engine.options import line_settings
 from gapless._engine.settings import Settings
@@ -54,7 +54,9 @@ def map_in_chunks(fn: Any, arrays: Sequence[Any], options: MapOptions, halved: b
         gc.collect()  # the error's frames hold what `fn` had allocated
     runner = runner_for(fn, arrays, options, _settings(options))
     runner.call.starts_halved = halved
-    return run_map(runner)
+    # The threads of a cluster or of a Dask array may need it, wherever this one waits for them.
+    # guard: map-lets-go-of-h5pys-lock
+    return h5py_lock.wait_without(run_map, runner)
 
 
 def _settings(options: MapOptions) -> Settings:

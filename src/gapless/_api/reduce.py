@@ -9,7 +9,7 @@ from gapless._api.reduce_items import are_items, reduce_items
 from gapless._arrays.fold import Combine, DefaultAdd
 from gapless._arrays.options import DEFAULTS, MapOptions
 from gapless._arrays.run import run_reduce
-from gapless._core import checks
+from gapless._core import checks, h5py_lock
 from gapless._engine.item import Item
 from gapless._engine.options import line_settings
 from gapless._engine.stage import RunState
@@ -83,7 +83,8 @@ def reduce(
         total = reduce_items(fn, arrays[0], options, settings, combine)
     else:
         runner = runner_for(fn, arrays, options, settings, combine)
-        value, call = run_reduce(runner), runner.call
+        # guard: reduce-lets-go-of-h5pys-lock
+        value, call = h5py_lock.wait_without(run_reduce, runner), runner.call
         total = Item(call.plan.count - 1, value, link=call.link)
     if after is not None:
         RunState(total.link, None).run(

@@ -1,11 +1,14 @@
 """`Stream`: the results of a line, as its user takes them."""
 
 import collections
+import inspect
 import operator
 from collections.abc import Awaitable, Callable, Sequence, Sized
 from dataclasses import dataclass
+from types import AsyncGeneratorType, GeneratorType
 from typing import TYPE_CHECKING, Any, Self
 
+from gapless._core import checks
 from gapless._core.markers import END, PENDING
 from gapless._engine.batch_line import BatchLine
 from gapless._engine.item import Source
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from gapless._api.awaiting import LoopDriver
 
 _NOTHING = object  # a callable without effect, and without Python code
+_LAZY = frozenset({GeneratorType, AsyncGeneratorType})
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,10 @@ class Stream:
     def run(self) -> Stats:
         """Take every result and drop it, for a stream whose work is done in `fn` or `after`."""
         with self:
-            while self._line.next() is not END:
-                pass
+            for result in self:
+                # guard: dropped-generator-is-refused
+                if type(result) in _LAZY:
+                    _refuse_unstarted(result)
         return self.stats
 
     def close(self) -> None:
@@ -138,11 +144,6 @@ class BatchStream(Stream):
             return result
         return super().__next__()
 
-    def run(self) -> Stats:
-        with self:
-            collections.deque(self, 0)
-        return self.stats
-
 
 class InnerStream(Source):
     """A stream as another's source. Its `fn` must run on the calling thread, so it is polled."""
@@ -163,3 +164,14 @@ class InnerStream(Source):
 
     def close(self) -> None:
         self._stream.close()
+
+
+def _refuse_unstarted(generator: Any) -> None:
+    name = generator.__qualname__
+    if type(generator) is AsyncGeneratorType:
+        raise TypeError(f"{name} {checks.IS_ASYNC}")
+    if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
+        raise TypeError(
+            f"{name} is a generator, and run() drops each result, so its body would never run. "
+            "Pass a function without yield, or loop over the stream and over each result."
+        )

@@ -5,11 +5,18 @@ then waited for another thread that uses h5py, neither would go on. So it lets g
 """
 
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
+
+# Seconds: for which an event loop lets go at a time, and between its looks at whether it must.
+_LOAN, _LOOK = 0.3e-3, 0.25
 
 
 def held() -> AbstractContextManager[Any]:
@@ -19,8 +26,8 @@ def held() -> AbstractContextManager[Any]:
 
 
 def wait_without(wait: Callable[..., T], *arguments: Any) -> T:
-    """Call `wait`, which must not use h5py, without the lock if this thread holds it."""
-    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
+    """Call `wait` without the lock, if this thread holds it."""
+    lock = _lock()
     # guard: waiting-thread-lets-go-of-h5pys-lock
     if lock is None or not lock._is_owned():
         return wait(*arguments)
@@ -29,3 +36,20 @@ def wait_without(wait: Callable[..., T], *arguments: Any) -> T:
         return wait_without(wait, *arguments)  # it may be held several times over
     finally:
         lock.acquire()
+
+
+def lend_until(future: "asyncio.Future[Any]") -> None:
+    """Have the future's event loop let go of the lock between its tasks' turns, until it is done.
+
+    Not across an `await`: the lock may be another task's, which could leave its loop meanwhile.
+    """
+    if (lock := _lock()) is None or future.done():
+        return
+    # guard: event-loop-lends-h5pys-lock
+    if is_held := lock._is_owned():
+        wait_without(time.sleep, _LOAN)
+    future.get_loop().call_later(0 if is_held else _LOOK, lend_until, future)
+
+
+def _lock() -> Any:
+    return getattr(sys.modules.get("h5py._objects"), "phil", None)

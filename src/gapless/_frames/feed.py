@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self
 
-from gapless._core import checks, nests
+from gapless._core import checks, h5py_lock, nests
 from gapless._core.errors import Error
 from gapless._core.markers import END, PENDING
 from gapless._devices import waiting
@@ -105,6 +105,7 @@ class Feed:
         admitted = asyncio.get_running_loop().create_future()
         try:
             if not self._offer(entry, admitted):
+                h5py_lock.lend_until(admitted)
                 await admitted
                 with self._lock:
                     self._let_in(admitted)
