@@ -149,7 +149,7 @@ def test_nor_is_what_a_transform_leaves_in_a_blank_background(dtype):
 def test_a_finish_that_looks_at_other_frames_is_refused():
     x, step = frames(np.random.default_rng(0))
     with pytest.raises(gl.CutError, match="finish depends on the part"):
-        gl.map(floats, x, chunk=step, finish=lambda y: y[::-1], device="cpu")
+        gl.map(floats, x, axis=(0, 1), chunk=(step, 12), finish=lambda y: y[::-1], device="cpu")
 
 
 def test_two_results_differ_beside_a_dead_pixel():

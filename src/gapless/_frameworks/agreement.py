@@ -17,7 +17,7 @@ REDUCED_PRECISION = 2.0**-7
 _SINGLE = 2.0**-23
 # Narrow floats are summed in single precision and rounded once, so few roundings are theirs.
 _NARROW_ROUNDINGS = 2
-_GAP, _SAMPLE = 1024, 65_536
+_GAP, _SAMPLE = 1024, 4096
 
 
 def epsilon(dtype: DType) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 from gapless._core.errors import DeviceError
 from gapless._devices.gpu import Gpu
 from gapless._frameworks.cupy import CupyAdapter
+from gapless._frameworks.foreign import jax_copy
 
 
 class JaxAdapter(CupyAdapter):
@@ -41,7 +42,7 @@ class JaxAdapter(CupyAdapter):
         # JAX lets go of foreign memory once its kernels are queued, and CuPy would reuse it before
         # they have run. So `fn` gets a copy in JAX's own memory, which it may also keep or donate.
         # guard: jax-gets-copy-of-block
-        array = jax.numpy.copy(jax.dlpack.from_dlpack(block))
+        array = jax_copy(jax)(jax.dlpack.from_dlpack(block))
         # This makes the current stream, and so the block's next life, wait for that copy.
         # guard: blocks-next-life-waits-for-jax
         cupy.from_dlpack(array)

@@ -43,6 +43,9 @@ class Jax(Framework):
             canonicalize_dtype=lambda dtype: dtype if self.x64 else np.dtype(f"{dtype.kind}4")
         )
 
+    def jit(self, function):
+        return function
+
     def current_stream(self, device=None):
         return self._stream
 

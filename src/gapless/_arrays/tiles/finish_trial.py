@@ -100,7 +100,7 @@ def _calls(
 
 
 def _disagreement(whole: Array, corner: Array) -> str | None:
-    if whole.ndim != corner.ndim or whole.dtype != corner.dtype:
+    if whole is corner or whole.ndim != corner.ndim or whole.dtype != corner.dtype:
         return None
     common = tuple(slice(min(pair)) for pair in zip(whole.shape, corner.shape, strict=True))
     first, second = np.asarray(whole[common]), np.asarray(corner[common])
@@ -108,7 +108,7 @@ def _disagreement(whole: Array, corner: Array) -> str | None:
     coarse = agreement.rounding([first.dtype, np.dtype("f2")])
     relative = coarse if agreement.epsilon(first.dtype) else 0
     marks = agreement.apart(first, second, relative)
-    small = agreement.tamed(first, second)
+    small = agreement.tamed(first, second) if relative else (first, second)
     # guard: dead-pixel-hides-no-fault-of-finish
     marks |= agreement.apart(small[0], small[1], relative)
     many = np.count_nonzero(marks) > _TOLERATED * marks.size
