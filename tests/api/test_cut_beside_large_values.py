@@ -7,6 +7,7 @@ from api.test_cut_at_borders import despiked
 from scipy import ndimage, signal
 
 import gapless as gl
+from gapless._arrays.cut import detail
 from gapless._frameworks import agreement
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -80,16 +81,15 @@ def test_so_on_each_device(device):
         on("dead pixel", lambda x: x + 0.5 * x[[0, *range(len(x) - 1)]], device=device)
 
 
-def test_so_where_no_data_values_are_scattered():
-    x, step = terrain(np.random.default_rng(0), lambda rng: rng.random((2000, 200)) < 0.02)
-    x[:, 0] = -3.4e38
-
-    def smoothed(x):
-        y = blurred(x)
-        return np.where(y < 0, x, y) * 1.0
-
+@pytest.mark.parametrize("fn", [lambda x: blurred(blurred(x)), WRONG["centred"]])
+def test_so_with_a_halo(fn):
     with pytest.raises(gl.CutError):
-        run(lambda x: np.minimum(x, smoothed(x)), x, step=step, device="cpu")
+        on("dead pixel", fn, halo=1)
+
+
+def test_scattered_no_data_values_do_not_count_as_a_columns_ups_and_downs():
+    x, _ = terrain(np.random.default_rng(0), lambda rng: rng.random((2000, 200)) < 0.02)
+    np.testing.assert_equal(detail.stands_out(x, x + 1, [x], 0), x > 0)
 
 
 def test_so_is_one_at_a_single_cut(device):

@@ -169,10 +169,10 @@ def test_a_padded_call_keeps_its_one_shape(device, monkeypatch):
 
 
 def test_and_to_its_memory():
-    x = noise(LENGTH)
+    x = noise(4 * LENGTH)
     before = Sim.census()["used"]
     Sim.set_memory(16 << 30)
-    run(lambda x: np.repeat(x[:, None], 4, 1), x, step=STEP, tail="pad", device="sim")
+    run(lambda x: x * 2, x, step=STEP, depth=50, tail="pad", device="sim")
     assert Sim.census()["peak"] - before <= memory_for(x, STEP)
 
 

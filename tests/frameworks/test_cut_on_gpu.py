@@ -195,3 +195,21 @@ def test_a_chunk_shrinks_when_cupy_has_no_room(cupy):
 
     assert np.array_equal(run(fn), X * 2)
     assert np.array_equal(gl.map(fn, X, device="cuda"), X * 2)
+
+
+@pytest.mark.parametrize("scene", ["dead pixel", "blank background"])
+def test_a_transforms_rounding_of_large_values_passes_and_a_lacking_halo_does_not(cupy, scene):
+    from cupyx.scipy import signal
+
+    x = np.random.default_rng(0).poisson(20, (400, 64, 64)).astype("f4")
+    if scene == "dead pixel":
+        x[:, 5, 7] = 2**32
+    else:
+        x[:, 40:] = 0
+    options = {"memory": 16 * 64 * x[0].nbytes, "device": "cuda", "using": "cupy"}
+    box = cupy.ones((3, 3, 3), "f4")
+    y = gl.map(lambda x: signal.fftconvolve(x, box, "same"), x, halo=1, **options)
+    whole = signal.fftconvolve(cupy.asarray(x), box, "same").get()
+    np.testing.assert_allclose(y, whole, 0, 1e-5 * whole.max())
+    with pytest.raises(gl.CutError):
+        gl.map(lambda x: x + cupy.roll(x, 1, 0), x, **options)

@@ -100,8 +100,7 @@ class BorderCheck(GapCheck):
     @property
     def nbytes(self) -> int:
         """For the open shelves, those that wait, as many that are judged, and their calls."""
-        shelves = self._shelves.nbytes * (self._borders.stride + 3 * self._most_full)
-        return shelves + self._filling * self.active
+        return self._shelves.nbytes * (self._borders.stride + 3 * self._most_full)
 
     @property
     def takes_one_call(self) -> bool:

@@ -225,9 +225,7 @@ class Folded(Comparison):
         widths = (span.width(min(place, span.length - place) // share) for share in (3, 6))
         windows = [totals, *(self._totals(self._around(place, w, ahead=3))[leaf] for w in widths)]
         signs = [symptoms.keeps_to_a_part, *([] if self._adds else [symptoms.lies_between])]
-        # guard: dead-pixel-hides-no-wrong-combine
-        views = windows, list(map(_tamed, windows))
-        return any(all(sign(*window) for window in view) for sign in signs for view in views)
+        return any(all(sign(*window) for window in windows) for sign in signs)
 
     def _grows_in_tiny_windows(self, leaf: int, inputs: list[Array], place: int) -> bool:
         def look(place: int, width: int) -> tuple[bool, bool]:
@@ -263,11 +261,6 @@ class Folded(Comparison):
     def _terms(self, rows: int) -> int:
         size = sum(math.prod(block.shape) for block in self._sample.inputs)
         return size * rows // self._span.length
-
-
-def _tamed(totals: Totals) -> Totals:
-    are_alike = len({array.shape for array in totals}) == 1
-    return Totals(*agreement.tamed(*totals)) if are_alike else totals
 
 
 def _rounding_marks(totals: Totals, inputs: list[Array], rows: int) -> Array:

@@ -10,7 +10,7 @@ from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.rereading import Offence
-from gapless._arrays.cut.trials import NoTrial, Result, Trials, nbytes_of
+from gapless._arrays.cut.trials import NoTrial, Result, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core import nests
@@ -18,8 +18,6 @@ from gapless._core.current import running
 from gapless._core.errors import DeviceError
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
-
-_SHARES = 3  # of `memory`, for a call in the usual shape
 
 
 class _NotNow(Exception):
@@ -79,11 +77,9 @@ class GapCheck(Lasting):
         self._trials, self._borders, self._examiner, combine, self._shape, self._memory = kit
         self._combine, self.number = combine, kit.borders.number
         self._axes: list[int] = []  # along which the leaves of a result of `map` are joined
-        self._filling = 0  # the bytes of a call in the usual shape, if few rows need one
         self._selects = combine is not None and combine.selects
         self._index = -1
         self._fresh: tuple[Chunk, Any] | None = None
-        self._chunk_bytes = 0
 
     def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
         current = running.item
@@ -98,7 +94,7 @@ class GapCheck(Lasting):
         result = self._trials.link.compute(compute, chunks)
         if current._asked:
             self.stop()
-        self._fresh, self._chunk_bytes = (chunk, result), self._chunk_bytes or nbytes_of(chunks)
+        self._fresh = chunk, result
         return result
 
     def take_result(self, state: Snapshot) -> None:
@@ -106,10 +102,7 @@ class GapCheck(Lasting):
         if fresh is not None and self.active:
             with self._or_stop():
                 self._shape.compiled = state.compiled
-                if self._shape.fills and not self._filling:
-                    self._filling = 2 * self._chunk_bytes + nbytes_of(fresh[1])
-                # guard: filled-calls-keep-to-the-memory
-                if self._filling * _SHARES > self._memory or not self._put_result(*fresh):
+                if not self._put_result(*fresh):
                     self.stop()
 
     def _wants(self, index: int) -> bool:

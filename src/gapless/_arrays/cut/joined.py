@@ -167,7 +167,7 @@ class Joined(JoinedGlances):
         given = whole, masked[leaf], self._inputs, axis, at
         marks = symptoms.reaches_across(*given, by_sign)
         if marks is None and agreement.epsilon(whole.dtype):
-            return symptoms.reaches_across_in_detail(*given, self._span.has_halo)
+            return symptoms.reaches_across_in_detail(*given)
         return marks
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:

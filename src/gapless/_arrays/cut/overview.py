@@ -55,7 +55,7 @@ class Overview(GapCheck):
     @property
     def nbytes(self) -> int:
         """For the pieces, the same in one, and the call on them."""
-        return 3 * self._kept + self._filling * (self.active and self._beside is None)
+        return 3 * self._kept
 
     @property
     def has_work(self) -> bool:

@@ -96,18 +96,13 @@ def reaches_across(
 
 
 def reaches_across_in_detail(
-    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int, has_halo: bool
+    whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int
 ) -> Array | None:
-    """Do as `reaches_across` does, for what is small beside other values.
-
-    With a halo, `fn` may be a transform, which may spread a large value's rounding smoothly.
-    """
+    """Do as `reaches_across` does, for what is small beside other values."""
     marks = detail.stands_out(whole, masked, inputs, axis)
-    # guard: detail-that-gathers-is-a-fault
-    if gathers(marks, axis, place):
-        return marks
-    # guard: smooth-rounding-of-a-transform-is-no-detail
-    return marks if not has_halo and _keeps_its_sign(whole, masked, marks, axis) else None
+    # guard: detail-must-lie-unlike-rounding
+    is_fault = gathers(marks, axis, place) or _keeps_its_sign(whole, masked, marks, axis)
+    return marks if is_fault else None
 
 
 def follows_position(
