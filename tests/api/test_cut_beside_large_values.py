@@ -81,7 +81,7 @@ def test_so_on_each_device(device):
         on("dead pixel", lambda x: x + 0.5 * x[[0, *range(len(x) - 1)]], device=device)
 
 
-@pytest.mark.parametrize("fn", [lambda x: blurred(blurred(x)), WRONG["centred"]])
+@pytest.mark.parametrize("fn", [lambda x: blurred(blurred(x)), np.maximum.accumulate])
 def test_so_with_a_halo(fn):
     with pytest.raises(gl.CutError):
         on("dead pixel", fn, halo=1)
