@@ -91,6 +91,16 @@ def test_an_opened_series_never_shows_a_later_run(tmp_path, options):
             read(first)
 
 
+def test_a_file_that_was_updated_in_place_is_read_as_it_is_now(tmp_path):
+    paths = [save(tmp_path, "c.npy", X, prefix) for prefix in "ab"]
+    joined = gl.open(paths)
+    np.load(paths[1], mmap_mode="r+")[:] = -X
+    for path in paths:
+        os.utime(path, (0, 0))
+    for read in (np.asarray, mapped):
+        assert_equal(read(joined), np.stack([X, -X]))
+
+
 @pytest.mark.parametrize("kind", ["plain.h5", "gzip.h5"])
 def test_a_file_that_was_written_since_is_read_as_it_is_now_or_refused(tmp_path, kind):
     joined = gl.open([save(tmp_path, kind, X, prefix) for prefix in "ab"])

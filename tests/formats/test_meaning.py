@@ -220,7 +220,9 @@ def test_an_eiger_run_that_lacks_frames_is_read_only_by_its_files(tmp_path, run)
 
 
 @pytest.mark.parametrize(
-    "run", [((3, 3), 6), ((3, 3), 2, 3), ((3, 3), 6, 6), ((3, 3, 1), 900, 1, (3, 6, 7))], ids=str
+    "run",
+    [((2,), 1, 1000), ((3, 3), 6), ((3, 3), 2, 3), ((3, 3), 6, 6), ((3, 3, 1), 900, 1, (3, 6, 7))],
+    ids=str,
 )
 def test_an_eiger_run_that_is_whole_or_was_stopped_is_read(tmp_path, run):
     assert gl.open(counted_run(tmp_path, *run))[:, 0, 0].tolist() == list(range(sum(run[0])))

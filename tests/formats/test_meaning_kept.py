@@ -58,7 +58,6 @@ def test_files_on_a_turned_grid_are_refused(tmp_path):
     ("edit", "fault"),
     [
         (lambda x: x.assign_coords(lon=x.lon - 3), "other coordinates along 'lon'"),
-        (lambda x: x.roll(lon=3, roll_coords=True), "other coordinates along 'lon'"),
         (lambda x: x.assign_attrs(units="degC"), "the units 'degC'"),
         (lambda x: x.rename("rain"), "the variable 'rain'"),
     ],
@@ -66,9 +65,46 @@ def test_files_on_a_turned_grid_are_refused(tmp_path):
 def test_files_that_do_not_line_up_are_refused(tmp_path, edit, fault, join):
     with pytest.raises(ValueError, match=f"part1.*{fault}, unlike part0"):
         joined(tmp_path, climate().assign_attrs(units="K"), edit(climate("2001-01-01")), join=join)
+    both = gl.open(sorted(tmp_path.iterdir()), join=join)
+    assert np.array_equal(np.reshape(both, (2, *X.shape)), [X, X])
+    assert ("lon" in both.spacing) == ("lon" not in fault)
+    assert "units" not in both.attrs
+
+
+@pytest.mark.parametrize("join", ["stack", "concat"])
+@pytest.mark.parametrize(
+    ("edit", "fault"),
+    [
+        (lambda x: x.roll(lon=3, roll_coords=True), "'lon' in another order"),
+        (lambda x: x.assign_coords(lon=x.lon - 180), "'lon' in another order"),
+        (lambda x: x[:, ::-1], "'lat' running the other way"),
+        (lambda x: x.transpose("time", "lon", "lat"), "the axes"),
+    ],
+)
+def test_even_a_list_may_not_hold_one_grid_in_two_orders(tmp_path, edit, fault, join):
+    world = climate().assign_coords(lon=np.arange(0, 360, 60))
+    paths = [tmp_path / "a.nc", tmp_path / "b.nc"]
+    world.to_netcdf(paths[0]), edit(world).to_netcdf(paths[1])
+    with pytest.raises(ValueError, match=rf"{fault}.*dask\.array\.stack"):
+        gl.open(paths, join=join)
     da = pytest.importorskip("dask.array")
-    both = da.stack([da.from_array(gl.open(file)) for file in sorted(tmp_path.iterdir())])
-    assert np.array_equal(gl.map(same, both, device="cpu"), [X, edit(climate())])
+    both = da.stack([da.from_array(gl.open(path)) for path in paths])
+    assert np.array_equal(gl.map(same, both, device="cpu"), [X, edit(world)])
+
+
+@pytest.mark.parametrize("join", ["stack", "concat"])
+@pytest.mark.parametrize("step", [0, 4], ids=["starts again", "counts on"])
+def test_a_first_coordinate_may_start_again_or_count_on(tmp_path, step, join):
+    one = climate().rename(time="frame")
+    parts = [one.assign_coords(frame=np.arange(4) + step * n) for n in range(3)]
+    assert np.array_equal(np.reshape(joined(tmp_path, *parts, join=join), (3, *X.shape)), [X] * 3)
+
+
+def test_results_with_a_spacing_can_be_joined(tmp_path):
+    for number in range(3):
+        out = gl.output(tmp_path / f"{number}.nc", axes="tyx", spacing={"t": (2.0, "s")})
+        gl.map(same, X, out=out, device="cpu")
+    assert np.array_equal(gl.open(tmp_path, join="concat"), np.concatenate([X] * 3))
 
 
 def test_files_may_differ_in_rounding_spelling_and_their_one_level(tmp_path):

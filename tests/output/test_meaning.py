@@ -243,6 +243,17 @@ def test_a_series_deletes_no_file_that_only_looks_like_a_slice(tmp_path, name):
     assert (tmp_path / "img_2024.tif").read_text() == "mine"
 
 
+def test_overwrite_replaces_what_is_left_of_a_series(tmp_path):
+    out, x = tmp_path / "z_%04d.tif", np.ones((10, 5, 6), "u2")
+    gl.map(lambda x: x, x, out=out, device="cpu")
+    for number in range(7):
+        (tmp_path / f"z_{number:04}.tif").unlink()
+    with pytest.raises(ValueError, match=r"z_0007\.tif is no part.*overwrite=True"):
+        gl.map(lambda x: x, x, out=out, device="cpu")
+    gl.map(lambda x: x, x[:2], out=out, overwrite=True, device="cpu")
+    assert sorted(os.listdir(tmp_path)) == ["z_0000.tif", "z_0001.tif"]
+
+
 @pytest.mark.parametrize(("suffix", "read"), [(".npy", np.load), (".mrc", mrcfile.read)])
 def test_a_series_may_be_of_other_formats(tmp_path, suffix, read):
     assert np.array_equal(write(tmp_path / f"%d{suffix}"), X)

@@ -213,8 +213,7 @@ def _joined(
     from gapless._formats.joined import join
 
     openers = [functools.partial(_read, one, reading, member=True) for one in members]
-    named = [one.name is not None for one in members]
-    return join(location, openers, reading.join, isinstance(location.path, Url), named, is_sorted)
+    return join(location, openers, reading.join, isinstance(location.path, Url), is_sorted)
 
 
 def _not_a_file(path: Path) -> Exception:

@@ -84,6 +84,10 @@ class FileFormat(abc.ABC):
         """Return the names of the files that this one says it makes a set with, its own too."""
         return set()
 
+    def has_sources(self, location: Location) -> bool:
+        """Tell whether this array's values lie in other arrays or files."""
+        return False
+
     def wrap(self, array: Any, written: bool) -> Wrapped | None:
         """Return None unless `array` is an object of this format's own library."""
         return None
@@ -146,6 +150,10 @@ class FileFormat(abc.ABC):
     def is_foreign(self) -> bool:
         """Tell whether the target is an array that gapless did not write, beside other things."""
         return False
+
+    def strays(self) -> list[Path]:
+        """Return those of the files to be replaced that no earlier result seems to have left."""
+        return []
 
     def is_busy(self) -> bool:
         """Tell whether another program keeps a result from joining the file just now."""

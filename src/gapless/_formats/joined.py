@@ -34,7 +34,7 @@ _KEPT_OPEN = 8
 class Member:
     """What is known of one of the arrays, with none of its files open."""
 
-    def __init__(self, opener: Opener, is_named: bool = False) -> None:
+    def __init__(self, opener: Opener) -> None:
         array = opener()
         stored = _stored(array)
         self.opener, self.location, self.dtype = opener, array.location, native(array.dtype)
@@ -43,12 +43,12 @@ class Member:
         self.regions = stored.own_regions()
         self.paths, self.behind, self.live_files = stored.paths, stored.behind, stored.live_files
         self.is_plain, self.is_remote = is_plain(stored), stored.is_remote
-        self.grid = joined_grids.Grid.of(stored, is_named) if stored.follows_cf else None
+        self.grid = joined_grids.Grid.of(stored) if stored.follows_cf else None
         self.kept = None if stored.holds_files else stored
         # A later run may give its name to another slice. But a file of named arrays may gain
         # others, and a store is watched by its own array.
         is_lone = self.location.name is None and not self.is_remote
-        self.pinned = Pinned(filter(Path.is_file, self.paths if is_lone else ()))
+        self.pinned = Pinned(filter(Path.is_file, self.paths if is_lone else ()), inode)
         self._plain: tuple[Hashable, tuple[Any, ...]] | None = None
         if isinstance(stored, FileArray):
             span = stored.span
@@ -88,19 +88,17 @@ def _form(array: StoredArray) -> tuple[Layout, Any]:
 
 
 def join(
-    location: Location, openers: Sequence[Opener], how: Join, remote: bool,
-    named: Sequence[bool] = (), is_sorted: bool = False,
-) -> StoredArray:  # fmt: skip
-    """`named` tells whose arrays the user named. `is_sorted`: the order is that of the paths."""
-    pairs = list(itertools.zip_longest(openers, named))
-    members = list((at_once if remote else map)(lambda pair: Member(*pair), pairs))
+    location: Location, openers: Sequence[Opener], how: Join, remote: bool, is_sorted: bool = False
+) -> StoredArray:
+    """`is_sorted`: a folder or a pattern chose the files and their order, and the user did not."""
+    members = at_once(Member, openers) if remote else list(map(Member, openers))
     first = max(members, key=lambda member: len(member.layout.shape))
     if how == "concat" and not first.layout.shape:
         raise ValueError(f"{first.location} has no axis to join along. Leave out join.")
     for member in members:
         _require_fit(member, first, how)
     grids = [member.grid for member in members if member.grid]
-    joined_grids.require_one_grid(grids, how == "stack")
+    joined_grids.require_one_grid(grids, how == "stack", is_listed=not is_sorted)
     if grids and is_sorted:
         joined_grids.require_order(grids, how == "stack")
     # Where all are packed alike, the device can unpack them.
@@ -211,7 +209,7 @@ class Joined(Composite):
         first = (array if self._unpacks else _stored(array)).metadata
         if first.axes is None:
             return first
-        if first.coordinates or first.spacing:
+        if first.coordinates or first.spacing or self._first.grid:
             every = (member.opener().metadata for member in self._members)
             first = joined_labels.common(first, every, self._stacked)
         return joined_labels.stacked(first) if self._stacked else first

@@ -22,19 +22,16 @@ class Grid(NamedTuple):
     """What one file says of its values and their places."""
 
     location: Location
-    is_named: bool  # by the user, who may well mean to join several variables
     units: str | None
     axes: tuple[str, ...]
     labels: Sequence[Coordinate | None]  # for each axis
 
     @classmethod
-    def of(cls, array: StoredArray, is_named: bool) -> "Grid":
+    def of(cls, array: StoredArray) -> "Grid":
         metadata = array.metadata
         axes, units = metadata.axes or (), metadata.attrs.get("units")
         labels = [one and _kept_once(one) for one in map(metadata.coordinates.get, axes)]
-        return cls(
-            array.location, is_named, units if isinstance(units, str) else None, axes, labels
-        )
+        return cls(array.location, units if isinstance(units, str) else None, axes, labels)
 
 
 def _kept_once(label: Coordinate) -> Coordinate:
@@ -43,45 +40,67 @@ def _kept_once(label: Coordinate) -> Coordinate:
     return label._replace(values=_shared.setdefault((values.dtype, values.tobytes()), values))
 
 
-def require_one_grid(grids: Sequence[Grid], is_stacked: bool) -> None:
+def require_one_grid(grids: Sequence[Grid], is_stacked: bool, is_listed: bool) -> None:
+    """Whoever lists the files may mean them to differ, but not to be one grid in two orders."""
     for grid in grids[1:]:
-        fault = next(_faults(grid, grids[0], is_stacked), None)
+        fault = next(_disorders(grid, grids[0], is_stacked), None)
+        way_on = (
+            "Write it anew in the same order. To join them as they are, pass dask.array.stack or "
+            "concatenate of dask.array.from_array(gapless.open(file))."
+        )
+        if fault is None and not is_listed:
+            fault = next(_differences(grid, grids[0], is_stacked), None)
+            way_on = "Pass a narrower pattern, or a list of the paths to join them as they are."
         # guard: members-that-do-not-line-up-are-refused
         if fault is not None:
             raise ValueError(
                 f"{grid.location} has {fault}, unlike {grids[0].location.path.name}, so their "
-                "values would not line up. Pass only files that agree, naming each variable as in "
-                "'a.nc::u' if they are meant to differ. To join them as they are, pass "
-                "dask.array.stack or concatenate of dask.array.from_array(gapless.open(file))."
+                f"values may not line up. {way_on}"
             )
 
 
-def _faults(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
-    if own.location.name != first.location.name and not own.is_named:
-        yield f"the variable {own.location.name!r}"
-    spelled = {re.sub(r"[ *^.]", "", one.units.casefold()) for one in (own, first) if one.units}
-    if len(spelled) > 1 and own.location.name == first.location.name:
-        yield f"the units {own.units!r}"
+def _disorders(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
     if own.axes != first.axes and set(own.axes) == set(first.axes):
         yield f"the axes {own.axes}"
+    for axis, values, expected in _unlike(own, first, is_stacked):
+        name = own.axes[axis]
+        if _direction(values) * _direction(expected) < 0:
+            yield f"{name!r} running the other way"
+        if name.casefold().startswith("lon") and _are_numbers(values, expected):
+            values, expected = values % 360.0, expected % 360.0
+        if not _are_close(values, expected) and _are_close(np.sort(values), np.sort(expected)):
+            yield f"{name!r} in another order"
+
+
+def _differences(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
+    if own.location.name != first.location.name:
+        yield f"the variable {own.location.name!r}"
+    if len({re.sub(r"[ *^.]", "", one.units.casefold()) for one in (own, first) if one.units}) > 1:
+        yield f"the units {own.units!r}"
+    for axis, values, expected in _unlike(own, first, is_stacked):
+        # Files are stacked because each has its own times, its own frames or its own one level.
+        counts_on = axis == -len(first.axes) and _direction(np.append(expected, values)) != 0
+        if not (is_stacked and (counts_on or len(expected) == 1 or _is_time(first, axis))):
+            yield f"other coordinates along {own.axes[axis]!r}"
+
+
+def _unlike(own: Grid, first: Grid, is_stacked: bool) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each axis that is not joined and whose coordinates differ, with those of both."""
     # From the last axis, since a file of one step may lack the first.
     for axis in range(-min(len(own.axes), len(first.axes) - (not is_stacked)), 0):
-        label, wanted = own.labels[axis], first.labels[axis]
-        if label is None or wanted is None:
-            continue
-        # Files are stacked because each has its own times, or its own one level.
-        if is_stacked and (len(wanted.values) == 1 or _is_time(first, axis)):
-            continue
-        values, expected = (
-            unpacked_values(counted_as(wanted, label) or label),
-            unpacked_values(wanted),
-        )
-        if not _are_close(values, expected):
-            is_flipped = _are_close(values[::-1], expected)
-            name = repr(own.axes[axis])
-            yield (
-                f"{name} running the other way" if is_flipped else f"other coordinates along {name}"
-            )
+        if (label := own.labels[axis]) and (wanted := first.labels[axis]):
+            values, expected = map(unpacked_values, (counted_as(wanted, label) or label, wanted))
+            if not _are_close(values, expected):
+                yield axis, values, expected
+
+
+def _direction(values: Array) -> int:
+    a, b = values[:-1], values[1:]
+    return int(all(b > a)) - int(all(b < a)) if _are_numbers(values) else 0
+
+
+def _are_numbers(*arrays: Array) -> bool:
+    return all(array.dtype.kind in "iuf" for array in arrays)
 
 
 def _is_time(grid: Grid, axis: int) -> bool:
@@ -92,7 +111,7 @@ def _is_time(grid: Grid, axis: int) -> bool:
 
 def _are_close(values: Array, expected: Array) -> bool:
     """Programs round a grid differently, but by far less than its step."""
-    if values.shape != expected.shape or not {values.dtype.kind, expected.dtype.kind} <= set("iuf"):
+    if values.shape != expected.shape or not _are_numbers(values, expected):
         return bool(np.array_equal(values, expected))
     known = expected[np.isfinite(expected)].astype(float)
     step = np.abs(np.diff(known)).min() if len(known) > 1 else np.inf
@@ -109,16 +128,19 @@ def require_order(grids: Sequence[Grid], is_stacked: bool) -> None:
     if axis is None or not first.axes or (wanted := first.labels[axis]) is None:
         return
     points: list[tuple[Any, Location]] = []
+    starts = set()
     for grid in grids:
         label = grid.labels[axis] if len(grid.axes) == len(first.axes) else None
         if label is None or (label := counted_as(wanted, label)) is None:
             continue
         values = unpacked_values(label)
-        if values.dtype.kind not in "iuf" or _turn(values.tolist()) is not None:
+        if not _are_numbers(values) or _turn(values.tolist()) is not None:
             return  # they are names, such as the numbers of stations
+        starts.update(values[:1].tolist())
         # Stacked forecasts overlap.
         points += [(one, grid.location) for one in (*values[:1], *values[-1:][is_stacked:])]
-    turn = _turn([value for value, _ in points])
+    # A coordinate that starts again in each file says nothing of their order.
+    turn = _turn([value for value, _ in points]) if len(starts) > 1 else None
     # guard: members-out-of-order-are-refused
     if turn is not None:
         one, other = (location.path.name for _, location in points[max(0, turn - 1) : turn + 1])

@@ -12,6 +12,7 @@ from gapless._core.extras import installed
 from gapless._formats.labels import labelled
 from gapless._formats.metadata import Coordinate, Metadata, Spacing
 
+_QUANTITY = ("units", "standard_name", "long_name")
 _SAME_CALENDAR = {"None": "standard", "gregorian": "standard", "365_day": "noleap"}
 
 
@@ -28,8 +29,11 @@ def common(first: Metadata, every: Iterable[Metadata], is_stacked: bool) -> Meta
     """An axis keeps the coordinates or spacing that all files have. A joined one's are joined."""
     axes = first.axes or ()
     joined = None if is_stacked or axes[0] not in first.coordinates else axes[0]
-    lost, labels = set(), []
+    lost, labels, attrs = set(), [], dict(first.attrs)
     for one in every:
+        for key in _QUANTITY:
+            if str(one.attrs.get(key)) != str(attrs.get(key)):
+                attrs.pop(key, None)
         labels.append(one.coordinates.get(axes[0]))
         pairs = ((name, own, one.coordinates.get(name)) for name, own in first.coordinates.items())
         # guard: coordinates-that-differ-are-dropped
@@ -37,7 +41,7 @@ def common(first: Metadata, every: Iterable[Metadata], is_stacked: bool) -> Meta
         bare = first.spacing.keys() - first.coordinates.keys()
         lost |= {name for name in bare if not _alike(first.spacing[name], one.spacing.get(name))}
         lost.update(*(pair for pair, _ in first.angles.items() ^ one.angles.items()))
-    kept = first.unplaced(lost)
+    kept = dataclasses.replace(first.unplaced(lost), attrs=attrs)
     if joined is None or (label := _concatenated(labels)) is None:
         return kept
     own = labelled([joined], {}, {joined: label})

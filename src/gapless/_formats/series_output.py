@@ -64,7 +64,11 @@ class Series(FileFormat):
         """A slice's tiles are cut when all of it is there."""
 
     def replaced(self, target: Location) -> list[Path]:
-        return list(map(self._path, _of_one_series(self._numbers())))
+        return list(map(self._path, self._numbers()))
+
+    def strays(self) -> list[Path]:
+        numbers = self._numbers()
+        return list(map(self._path, numbers[len(_of_one_series(numbers)) :]))
 
     def _numbers(self) -> list[int]:
         """Return those of the files that the pattern could have named."""
@@ -82,12 +86,6 @@ class Series(FileFormat):
         numbers = self._numbers()
         for path in filter(Path.is_dir, map(self._path, numbers)):
             raise ValueError(f"{path} exists and is no regular file. Pass another path as out.")
-        # guard: stray-file-is-no-slice-to-delete
-        for number in numbers[len(_of_one_series(numbers)) :]:
-            raise ValueError(
-                f"{self._path(number)} is no part of a series from 0, but would be taken for a "
-                f"slice of {self.target.path.name}. Move or remove it, or pass another path as out."
-            )
         return bool(numbers)
 
     def stored_dtype(self, dtype: DType) -> DType:

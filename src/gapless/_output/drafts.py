@@ -241,6 +241,13 @@ class Draft:
                 f"the result, as in '{path}::result', or pass {option('overwrite', True)} to "
                 f"replace {name!r}."
             )
+        # guard: stray-file-is-no-slice-to-delete
+        if not self._overwrite and (strays := self.format.strays()):
+            raise ValueError(
+                f"{strays[0]} is no part of a series from 0, but would be taken for a slice of "
+                f"{path.name}. Move it, pass another path as out, or pass "
+                f"{option('overwrite', True)} to delete all such files."
+            )
 
     def _take_path(self, array: StoredArray) -> None:
         # Two runs that add to one file at once would each keep only their own result.

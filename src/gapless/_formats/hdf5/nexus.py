@@ -106,7 +106,7 @@ def _gaps(path: Path, master: Any, names: list[str]) -> Iterator[str]:
     # With a trigger for each frame, some sites put the total in both.
     planned = images if images == triggers == sum(counts) else images * (triggers or 1)
     # A run that was stopped ends in a file that is not full. Each frame is in its place.
-    was_stopped = len(set(counts[:-1])) == 1 and counts[-1] < counts[0]
+    was_stopped = len(counts) == 1 or (len(set(counts[:-1])) == 1 and counts[-1] < counts[0])
     if sum(counts) < planned and not was_stopped:
         yield f"describes {planned} frames and links to {sum(counts)}"
 
