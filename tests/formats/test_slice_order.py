@@ -39,22 +39,92 @@ def test_any_slice_missing_from_within_a_series_is_noticed(names, pick):
     assert f"{names[place - 1]!r} and {names[place + 1]!r}" in str(caught.value)
 
 
-@pytest.mark.parametrize("form", ["%Y%m%d", "%y%m%d", "%d%m%Y", "%d.%m.%y", "%m-%d-%y", "%m_%d_%Y"])
+def dated(form, count, start=(2023, 11, 20), hours=24, is_kept=lambda _: True):
+    times = (datetime.datetime(*start) + datetime.timedelta(hours=hours * n) for n in range(count))
+    return [f"sst_{time:{form}}.nc" for time in times if is_kept(time)]
+
+
+def monthly(form, count, year=2019):
+    return [f"sst_{datetime.date(year + n // 12, n % 12 + 1, 15):{form}}.nc" for n in range(count)]
+
+
+@pytest.mark.parametrize("form", ["%Y%m%d", "%y%m%d", "%Y-%m-%d", "%Y%j"])
 @pytest.mark.parametrize(
     "is_kept",
-    [lambda _: True, lambda day: day.weekday() < 5, lambda day: day.weekday() < 6],
-    ids=["daily", "weekdays", "but sundays"],
+    [
+        lambda _: True,
+        lambda day: day.weekday() < 5,
+        lambda day: day.weekday() < 6,
+        lambda day: 4 <= day.month <= 10,
+        lambda day: day.day < 31 and day.month > 2 and day.year == 2024,
+        lambda day: (day.month, day.day) != (2, 29),
+    ],
+    ids=["daily", "weekdays", "but sundays", "summers", "360 days", "365 days"],
 )
-def test_days_are_sorted_however_they_are_spelled(form, is_kept):
-    days = (datetime.date(2023, 11, 20) + datetime.timedelta(n) for n in range(200))
-    names = [f"sst_{day:{form}}.nc" for day in days if is_kept(day)]
+def test_days_that_begin_with_the_year_are_sorted(form, is_kept):
+    names = dated(form, 750, is_kept=is_kept)
     assert in_order(names[::-1]) == names
 
 
-@pytest.mark.parametrize("form", ["%Y%m", "%Y_%m", "%m%Y", "%m-%Y", "%Y-%m-%d", "%d%m%y", "%m-%y"])
-def test_months_are_sorted_however_they_are_spelled(form):
-    months = (datetime.date(2019 + n // 12, n % 12 + 1, 15) for n in range(40))
-    names = [f"sst_{month:{form}}.nc" for month in months]
+@pytest.mark.parametrize(
+    "form", ["%Y%m%d%H", "%Y%m%d%H%M", "%Y-%m-%d_%H:%M:%S", "%Y%m%d_%H", "%y%m%d_%H%M%S"]
+)
+@pytest.mark.parametrize("hours", [1, 6])
+def test_hours_may_begin_within_a_day_but_lack_none(form, hours):
+    names = dated(form, 100, (2019, 12, 30, 18), hours)
+    assert in_order(names[::-1]) == names
+    with pytest.raises(ValueError, match=f"missing between '{names[39]}' and '{names[41]}'"):
+        in_order(names[:40] + names[41:])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(dated(form, 60) for form in ("%Y%m%d", "%y%m%d", "%Y-%m-%d", "%Y%j", "%Y%m%d_v1")),
+        dated("%m-%d-%Y", 40),
+        *(
+            monthly(form, 40, year)
+            for form in ("%Y%m", "%Y_%m", "%Y-%m-%d")
+            for year in (1850, 2019)
+        ),
+    ],
+    ids=lambda names: names[0],
+)
+def test_a_long_series_may_lack_no_day_or_month(names):
+    assert in_order(names[::-1]) == names
+    with pytest.raises(ValueError, match=f"missing between '{names[19]}' and '{names[21]}'"):
+        in_order(names[:20] + names[21:])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(dated(form, 200) for form in ("%d%m%Y", "%d.%m.%y", "%m-%d-%y", "%m_%d_%Y")),
+        *(monthly(form, 40) for form in ("%m%Y", "%m-%Y", "%d%m%y", "%m-%y")),
+        *(monthly(form, 24) for form in ("%m%Y", "%m-%Y", "%d.%m.%Y", "%m-%y")),
+    ],
+    ids=lambda names: f"{names[0]}-{len(names)}",
+)
+def test_dates_that_end_with_the_year_need_a_list(names):
+    with pytest.raises(ValueError, match=r"ambiguous.*a list of the paths"):
+        in_order(names)
+
+
+@pytest.mark.parametrize(
+    ("form", "count", "seconds"),
+    [
+        ("member_{:02}_{}", 10, range(1990, 2021)),
+        ("scan_{}_{}", 8, range(2000, 2004)),
+        ("ens{}_{}", 5, range(2000, 2010)),
+        ("pos_{:02}_{:02}", 12, range(2, 6)),
+        ("pos_{:02}_{:02}", 12, range(1, 6)),
+        ("exp_01_{:02}_{:02}", 8, range(2, 6)),
+        ("s{}e{}", 8, range(5, 20, 5)),
+        ("f{}p{}", 3, range(5, 30, 10)),
+    ],
+)
+def test_a_grid_of_two_counts_is_read_from_left_to_right(form, count, seconds):
+    names = [form.format(n + 1, second) + ".tif" for n in range(count) for second in seconds]
     assert in_order(names[::-1]) == names
 
 
@@ -98,14 +168,6 @@ def test_any_names_are_kept_or_refused_with_the_way_on(names):
         "20240105_101500 20240105_101501 20240105_101503 20240105_101504",
         "1700000000 1700000001 1700000003 1700000004",
         "1230 1240 1250 1300 1310 1320",
-        "11-2023 12-2023 01-2024 02-2024",
-        "112023 122023 012024 022024",
-        "11-23 12-23 01-24 02-24",
-        "v20190101_11-2023 v20190101_12-2023 v20190101_01-2024",
-        "30012024 31012024 01022024 02022024",
-        "300120241800 310120240600 310120241800 010220240600",
-        "30-01-24 31-01-24 01-02-24 02-02-24",
-        "12-30-2023 12-31-2023 1-1-2024",
         "240120 240212 240305",
         "100512 100547 100903 101130",
         "01_01_01 01_01_02 01_02_01 01_02_02 02_01_01 02_01_02",
@@ -116,21 +178,22 @@ def test_any_names_are_kept_or_refused_with_the_way_on(names):
         "2023-12-21 2023-12-22 2023-12-26 2023-12-27 2023-12-28",
         "20240227 20240228 20240301 20240302 20240303",
         "2023-06 2023-07 2023-08 2024-06 2024-07 2024-08",
-        "0p25 0p5 0p75 1p0",
         "0p5 1p0 1p5 2p0 2p5 3p0 3p5",
-        "t_-0p75 t_-0p5 t_-0p25 t_0p0",
-        "0,25 0,5 0,75 1,0",
-        "20240105_0p25 20240105_0p5 20240105_0p75 20240106_0p25 20240106_0p5 20240106_0p75",
-        "z_0_25 z_0_5 z_0_75 z_1_0",
         "z_.25 z_.5 z_.75",
         "z_\N{MINUS SIGN}10 z_\N{MINUS SIGN}5",
-        "5e3 1e4 1.5e4",
         "s1p8 s1p9 s1p10 s2p8 s2p9 s2p10",
         "0,0 0,512 0,1024 512,0 512,512 512,1024",
         "1_5 1_25 1_125",
         "0000 0600 1200 1800",
         "001 010 100 500",
         "s01e01 s01e02 s02e01",
+        "s1e5 s1e10",
+        "2024-03-07 2024-03-08 2024-03-09 2024-03-11 2024-03-12",
+        "20200103 20200119 20200204 20200307 20200323 20200408",
+        "185006 185007 185008 185106 185107 185108",
+        "a_0000 a_0300 a_2100",
+        "100 200 850 925",
+        "000 010 020 999",
     ],
 )
 def test_names_in_their_order(stems):
@@ -150,10 +213,7 @@ def test_names_in_their_order(stems):
         "z1_t1 z1_t2 z2_t1 z3_t1 z3_t2",
         "z1_t1 z1_t2 z2_t1 z2_t2 z4_t1 z4_t2",
         "1_0.37 2_0.11 4_0.52 5_0.2",
-        "20200101 20200102 20200103 20200105 20200106 20200107",
-        "30-01-2024 31-01-2024 02-02-2024 03-02-2024",
         "2023-11 2023-12 2024-02 2024-03",
-        "0p25 0p5 1p0 1p25",
     ],
 )
 def test_names_with_a_gap(stems):
@@ -178,7 +238,6 @@ def test_names_with_a_gap(stems):
         "31-01-2024 01-02-2024",
         "0.37_1 0.11_2 0.52_3",
         "05-01-24 20-02-24 13-04-24",
-        "06-2023 07-2023 06-2024 07-2024",
         "0p25 0p5",
         "i_9998 i_9999 i_0001 i_0002",
         "t_235958 t_235959 t_000000",
@@ -186,6 +245,26 @@ def test_names_with_a_gap(stems):
         "05_01_24 20_02_24 14_03_24",
         "05-01-24_10-05-12 20-02-24_10-07-47 13-04-24_10-09-03",
         "1e3 5e3 1e4",
+        "11-2023 12-2023 01-2024 02-2024",
+        "112023 122023 012024 022024",
+        "11-23 12-23 01-24 02-24",
+        "v20190101_11-2023 v20190101_12-2023 v20190101_01-2024",
+        "30012024 31012024 01022024 02022024",
+        "300120241800 310120240600 310120241800 010220240600",
+        "30-01-24 31-01-24 01-02-24 02-02-24",
+        "12-30-2023 12-31-2023 1-1-2024",
+        "0p25 0p5 0p75 1p0",
+        "t_-0p75 t_-0p5 t_-0p25 t_0p0",
+        "0,25 0,5 0,75 1,0",
+        "20240105_0p25 20240105_0p5 20240105_0p75 20240106_0p25 20240106_0p5 20240106_0p75",
+        "z_0_25 z_0_5 z_0_75 z_1_0",
+        "5e3 1e4 1.5e4",
+        "30-01-2024 31-01-2024 02-02-2024 03-02-2024",
+        "0p25 0p5 1p0 1p25",
+        "t_-1p5 t_-1p0 t_-0p5",
+        "f1p1 f1p2 f1p3 f1p15",
+        "01-2023 07-2023 01-2024 07-2024",
+        "991230 991231 000101",
     ],
 )
 def test_names_whose_order_is_open_to_doubt(stems):

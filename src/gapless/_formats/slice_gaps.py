@@ -1,17 +1,18 @@
 """Telling a series of files that lacks one from a series whose numbers are simply uneven."""
 
-import datetime
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+YEAR = r"(?:1[89]\d\d|20\d\d|2100)"
 _MONTH, _DAY, _SIXTY = "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])", r"[0-5]\d"
 # After a date, 0001 is more likely a count than a minute past midnight.
 _CLOCK = rf"(?!00\d)[0-2]\d[-_.:h]?{_SIXTY}([-_.:m]?{_SIXTY}(\.?\d+)?)?"
-_DATE = rf"(19|20)\d\d([-/]{_MONTH}|[-_./]?{_MONTH}[-_./]?{_DAY}([t_ -]?{_CLOCK})?)"
+_DATE = rf"{YEAR}([-/]{_MONTH}|[-_./]?{_MONTH}[-_./]?{_DAY}([t_ -]?{_CLOCK})?)"
 _EPOCH = r"1\d{9}(\d{3})*(\.\d+)?"
 _TIME = re.compile(rf"(?<!\d)({_DATE}|{_EPOCH}|[0-2]\d[-:.]{_SIXTY}[-:.]{_SIXTY})$")
 _TIME_OF_DAY = re.compile(rf"([01]\d|2[0-3])[-_.:h]?({_SIXTY})(?:[-_.:m]?({_SIXTY}))?(?!\d)")
@@ -22,13 +23,14 @@ class Column(NamedTuple):
 
     values: list[Any]
     heads: list[str]  # each name, up to the end of that number
+    is_date: bool = False  # or a part of one
 
     def take(self, rows: Sequence[int]) -> "Column":
         return Column([self.values[row] for row in rows], [self.heads[row] for row in rows])
 
     @property
     def is_time(self) -> bool:
-        return all(map(_TIME.search, self.heads))
+        return self.is_date or all(map(_TIME.search, self.heads))
 
 
 def is_even(values: Sequence[Any]) -> bool:
@@ -36,40 +38,33 @@ def is_even(values: Sequence[Any]) -> bool:
     return len(steps) == 1 and 0 not in steps
 
 
-def is_nearly_even(values: Sequence[Any]) -> bool:
-    """Tell whether values that rise are at least half of an even series."""
-    steps = _steps(values)
-    least = min(steps)
-    return bool(sum(steps) < 2 * len(values) * least) and not any(step % least for step in steps)
-
-
-def date_numbers(dates: Sequence[datetime.date]) -> list[int]:
-    """Count dates that rise in their own unit: months, working days or days."""
-    ends = all((date + datetime.timedelta(1)).day == 1 for date in dates)
-    if ends or len({date.day for date in dates}) == 1:
-        return [12 * date.year + date.month for date in dates]
-    days = [date.toordinal() for date in dates]
-    if _skips_weekends(dates):
-        return [day - day // 7 * 2 for day in days]
-    if min(_steps(days)) == 1 and all((date.month, date.day) != (2, 29) for date in dates):
-        # Climate models have years of 365 days.
-        return [365 * date.year + date.replace(year=1).toordinal() for date in dates]
-    return days
-
-
-def _skips_weekends(dates: Sequence[datetime.date]) -> bool:
-    weekdays = [date.weekday() for date in dates]
-    return max(weekdays) < 5 and min(_steps(weekdays)) < 0
-
-
-def missing_date(dates: Sequence[datetime.date]) -> int | None:
-    """Do `first_gap` for dates. Holidays, seasons and a weekly day off are no gaps."""
-    numbers = date_numbers(dates)
-    is_daily = min(_steps(dates)).days < 7
-    if not is_nearly_even(numbers) or (is_daily and _skips_weekends(dates)):
+def missing_date(dates: Sequence[datetime]) -> int | None:
+    """Do `first_gap` for dates. Only a nearly complete series with short holes has any."""
+    known = sorted(set(dates))
+    ends = all((date + timedelta(1)).day == 1 for date in known)
+    numbers = [12 * date.year + date.month for date in known]
+    is_monthly = (ends or len({date.day for date in known}) == 1) and 0 not in _steps(numbers)
+    if not is_monthly:
+        numbers = [24 * date.toordinal() + date.hour for date in known]
+    steps = _steps(numbers)
+    step = min(steps)
+    holes = [place for place, one in enumerate(steps, 1) if one > step]
+    if not is_monthly:
+        # Scenes come when the sky is clear, and work rests on Sundays.
+        if step > 24 or (step == 24 and all(date.weekday() < 6 for date in known)):
+            return None
+        holes = [place for place in holes if not _is_left_out(known[place - 1], known)]
+    if any(one % step or one > 4 * step for one in steps) or (len(holes) > 2 and is_even(holes)):
         return None
-    holes = _holes(numbers)
-    return None if len(holes) > 2 and is_even(holes) else min(holes, default=None)
+    missing = sum(steps[place - 1] // step - 1 for place in holes)
+    is_complete = missing * (3 if is_monthly else 10) <= len(known)
+    return dates.index(known[holes[0]]) if holes and is_complete else None
+
+
+def _is_left_out(before: datetime, known: Sequence[datetime]) -> bool:
+    """Tell whether the next day is one that a climate model's year of 365 or 360 days lacks."""
+    day = before + timedelta(1)
+    return (day.month, day.day) == (2, 29) or (day.day == 31 and all(d.day < 31 for d in known))
 
 
 def starts_again(stems: Sequence[str]) -> bool:
@@ -89,13 +84,14 @@ def starts_again(stems: Sequence[str]) -> bool:
 def _lie_across_the_end(values: Sequence[int], period: int) -> bool:
     if len(values) < 3:
         return False
-    *_, usual, hole = sorted(map(int, _steps(values)))
-    return hole > 4 * usual and values[0] + period - values[-1] <= 2 * usual and 3 * hole > period
+    *steps, hole = sorted(map(int, _steps(values)))
+    goes_on = steps[0] / 2 <= values[0] + period - values[-1] <= 2 * steps[-1]
+    return goes_on and hole > 10 * steps[-1] and 3 * hole > period
 
 
 def first_gap(columns: Sequence[Column]) -> int | None:
     """Return the first row before which one is missing. The rows are sorted and distinct."""
-    if any(len(values) > 2 and set(_steps(sorted(values))) == {1} for values, _ in columns):
+    if any(len(values) > 2 and set(_steps(sorted(values))) == {1} for values, *_ in columns):
         return None  # one number counts all the files, whatever the others do
     return min(_gaps(columns), default=None)
 
@@ -123,11 +119,12 @@ def _gaps(columns: Sequence[Column]) -> Iterator[int]:
 
 
 def _short_runs(runs: list[list[int]], values: list[Any]) -> Iterator[int]:
-    """Find where a run lacks a number that most runs have. The last one may stop early."""
+    """Find where a run lacks a number that most have. The series may begin and end within one."""
     held = [tuple(values[row] for row in run) for run in runs]
     usual, count = Counter(held).most_common(1)[0]
     for run, own in zip(runs, held, strict=True):
-        if 2 * count > len(runs) and set(own) < set(usual):
+        begins_late = run[0] == 0 and own == usual[-len(own) :]
+        if 2 * count > len(runs) and set(own) < set(usual) and not begins_late:
             wrong = (row for row, value in zip(run, usual, strict=False) if values[row] != value)
             row = next(wrong, run[-1] + 1)
             if row < len(values):

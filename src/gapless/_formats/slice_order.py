@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, NoReturn
 
 from gapless._formats.slice_gaps import Column, first_gap, is_even, missing_date, starts_again
-from gapless._formats.slice_readings import Reading, date_readings, decimal_readings
+from gapless._formats.slice_readings import date_readings, decimal_readings
 
 _SUFFIX = re.compile(r"(\.ome)?\.[a-z]\w*$")
 # A hyphen is a sign only where it could not be joining the number to a word.
@@ -25,9 +25,7 @@ def in_order(names: Sequence[str]) -> list[str]:
     names = sorted(names)
     if len(names) < 2:
         return names
-    stems, _, dates = _best(names, date_readings(_number_the_first(list(map(_stem, names)))))
-    while (respelled := _best(names, decimal_readings(stems)).stems) != stems:
-        stems = respelled
+    stems = _number_the_first(list(map(_stem, names)))
     columns = _columns(names, stems)
     keys = [tuple(column.values[row] for column in columns) for row in range(len(names))]
     rows = sorted(range(len(names)), key=keys.__getitem__)
@@ -35,10 +33,18 @@ def in_order(names: Sequence[str]) -> list[str]:
         if keys[a] == keys[b]:
             _ambiguous(names[a], names[b], "have the same number")
     names, columns = [names[row] for row in rows], [column.take(rows) for column in columns]
+    stems = [stems[row] for row in rows]
+    dates = date_readings(stems)
+    for reading in (*dates, *decimal_readings(stems)):
+        # guard: names-with-two-readings-are-refused
+        for row in reading.falls:
+            _ambiguous(names[row - 1], names[row], "may hold dates or decimals in another order")
+    if dates:
+        columns = [one._replace(is_date=dates[0].covers(one.heads[0])) for one in columns]
     _require_one_order(names, columns)
     if starts_again(stems):
         _ambiguous(names[-1], names[0], "may follow one another, if the count or day began again")
-    gap = missing_date(sorted(dates)) if dates else first_gap(columns)
+    gap = (missing_date(dates[0].values) if dates else None) or first_gap(columns)
     # guard: gap-in-slices-is-refused
     if gap is not None:
         raise ValueError(
@@ -71,17 +77,6 @@ def _number_the_first(stems: list[str]) -> list[str]:
         first = int(number == "2" and opening.endswith((" ", "(")))
         numbered[bare] = f"{bare}{opening}{first}{closing}"
     return [numbered.get(stem, stem) for stem in stems]
-
-
-def _best(names: list[str], readings: list[Reading]) -> Reading:
-    best, *others = readings
-    for other in others:
-        # guard: names-with-two-readings-are-refused
-        if other.fit == best.fit and other.order != best.order:
-            rows = next(pair for pair in zip(best.order, other.order) if len(set(pair)) > 1)  # noqa: B905
-            cause = "have numbers that can be read in two ways, as dates or decimals can"
-            _ambiguous(names[rows[0]], names[rows[1]], cause)
-    return best
 
 
 def _columns(names: list[str], stems: list[str]) -> list[Column]:
