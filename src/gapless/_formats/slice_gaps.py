@@ -12,7 +12,8 @@ YEAR = r"(?:1[89]\d\d|20\d\d|2100)"
 _MONTH, _DAY, _SIXTY = "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])", r"[0-5]\d"
 # After a date, 0001 is more likely a count than a minute past midnight.
 _CLOCK = rf"(?!00\d)[0-2]\d[-_.:h]?{_SIXTY}([-_.:m]?{_SIXTY}(\.?\d+)?)?"
-_DATE = rf"{YEAR}([-/]{_MONTH}|[-_./]?{_MONTH}[-_./]?{_DAY}([t_ -]?{_CLOCK})?)"
+_HOUR = rf"[t_ -]?{_CLOCK}|[0-2]\d({_SIXTY}){{0,2}}"
+_DATE = rf"{YEAR}([-/]{_MONTH}|[-_./]?{_MONTH}[-_./]?{_DAY}({_HOUR})?)"
 _EPOCH = r"1\d{9}(\d{3})*(\.\d+)?"
 _TIME = re.compile(rf"(?<!\d)({_DATE}|{_EPOCH}|[0-2]\d[-:.]{_SIXTY}[-:.]{_SIXTY})$")
 _TIME_OF_DAY = re.compile(rf"([01]\d|2[0-3])[-_.:h]?({_SIXTY})(?:[-_.:m]?({_SIXTY}))?(?!\d)")
