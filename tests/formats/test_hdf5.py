@@ -314,3 +314,33 @@ def test_an_array_opened_without_a_name_is_read_after_its_file_has_gained_anothe
     with h5py.File(tmp_path / "x.h5", "a") as file:
         file["y"] = X + 1
     assert_same(array[...], X)
+
+
+@pytest.mark.parametrize("how", ["dataset", "dask", "path", "out"])
+def test_a_file_that_is_open_for_writing_may_be_visited(tmp_path, how):
+    # In a process of its own, since a spoiled handle cannot be closed.
+    if how == "dask":
+        pytest.importorskip("dask.array")
+    script = """
+import sys, h5py, numpy as np, gapless as gl
+path, how = sys.argv[1:]
+x = np.arange(240.0).reshape(40, 6)
+
+def visit(name, source):
+    if how == "dask":
+        import dask.array
+        source = dask.array.from_array(source, chunks=5)
+    given = f"{path}::raw/{name}" if how == "path" else source
+    out = f"{path}::results/{name}" if how == "out" else None
+    assert (gl.map(np.negative, given, chunk=10, out=out, device="cpu")[:] == -x).all()
+
+with h5py.File(path, "w") as file:
+    file["raw/plain"] = x
+    file.create_dataset("raw/packed", data=x, compression="gzip")
+    file["raw"].visititems(visit)
+with h5py.File(path) as file:
+    for name in ("plain", "packed"):
+        assert (file["raw"][name][:] == x).all()
+        assert how != "out" or (file["results"][name][:] == -x).all()
+"""
+    run_quietly(script, tmp_path / "x.h5", how)

@@ -20,6 +20,7 @@ from gapless._formats.hdf5.backing import Backing, resolve
 from gapless._formats.hdf5.files import (
     descriptor_path,
     file_inode,
+    flush,
     identity,
     library,
     live_files,
@@ -181,8 +182,8 @@ def plain(dataset: Any) -> FileArray | None:
     file, layout = dataset.file, Layout(dataset.shape, dtype_of(dataset))
     if file.driver != "sec2" or dataset.shape is None or not is_verbatim(dataset):
         return None
-    if file.mode != "r":
-        file.flush()
+    if file.mode != "r" and not flush(dataset):
+        return None
     if (offset := plain_offset(dataset)) is None:
         return None
     # The name may lead elsewhere by now, and a duplicate descriptor would keep HDF5's lock alive.

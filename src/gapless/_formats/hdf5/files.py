@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import sys
+import traceback
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,11 @@ def open_file(path: Path, swmr: bool = False) -> Any:
     try:
         if isinstance(path, Url):
             return h5py.File(path.open(), "r")
+        # guard: visited-file-is-not-opened-again
+        for file in _open_files() if _is_visiting() else ():
+            if file.mode != "r" and file_inode(file) == inode(path):
+                # To close a second handle would flush the file.
+                return type("Borrowed", (h5py.File,), {"close": lambda _: None})(file.id)
         try:
             return h5py.File(path, "r", swmr=swmr)
         except OSError as error:
@@ -61,6 +68,21 @@ def open_file(path: Path, swmr: bool = False) -> Any:
                 "so far. If the writer is gone, run h5clear -s on the file."
             ) from None
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
+
+
+def flush(dataset: Any) -> bool:
+    """Flush its file and return True, or else flush just the dataset."""
+    # guard: visited-file-is-not-flushed
+    is_whole = not _is_visiting()
+    (dataset.file if is_whole else dataset.id).flush()
+    return is_whole
+
+
+def _is_visiting() -> bool:
+    """Within `visititems` and its like, a flush of the file fails and spoils the handle."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    codes = (frame.f_code for stack in stacks for frame, _ in stack)
+    return any(code.co_name.startswith("visit") and "h5py" in code.co_filename for code in codes)
 
 
 def is_marked_open(path: Path, since: int = 0) -> bool:

@@ -19,7 +19,7 @@ from gapless._formats.hdf5 import in_place as hdf5_in_place
 from gapless._formats.hdf5 import labels as hdf5_labels
 from gapless._formats.hdf5.appender import Hdf5Appender, refuse_to_lose
 from gapless._formats.hdf5.chunks import CHUNK, Hdf5Chunks, changing, filters
-from gapless._formats.hdf5.files import identity, is_hdf5, library, open_file
+from gapless._formats.hdf5.files import flush, identity, is_hdf5, library, open_file
 from gapless._formats.hdf5.reading import ReadableHdf5
 from gapless._formats.hdf5.writers import require_no_writer
 from gapless._formats.locations import Location
@@ -236,7 +236,7 @@ class Hdf5(ReadableHdf5):
         self._add(result, file, partial)
         unlink(file, name)
         file.move(partial, name)
-        file.flush()
+        flush(file[name])
 
     def _add(self, result: StoredArray, file: Any, name: str) -> None:
         layout = Layout(result.shape, result.dtype)

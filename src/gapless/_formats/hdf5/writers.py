@@ -12,9 +12,9 @@ def require_no_writer(path: Path) -> None:
     # guard: writer-without-a-lock-is-seen
     if is_marked_open(path) and not _is_surely_closed(path):
         raise ValueError(
-            f"{path} is being written by another program, whose changes would be lost. Close it "
-            "there. If that program was killed, run h5clear -s on the file, or open it for "
-            "writing and close it."
+            f"{path} is being written by another program, or its writer was killed. Close it "
+            "there, or its changes would be lost. If the writer is gone, run h5clear -s on the "
+            "file, or open it for writing and close it."
         )
 
 
