@@ -114,3 +114,61 @@ def test_a_fill_value_of_ones_own_keeps_the_library_from_masking_the_default(tmp
     gl.map(lambda x: x, np.array([1, 65535], "u2"), out=out, device="cpu")
     with netcdf4.Dataset(tmp_path / "y.nc") as file:
         assert file["data"][:].tolist() == [1, 65535]
+
+
+PACKED = {"scale_factor": 0.01, "add_offset": 270.0}
+
+
+def variable_in(file, fill, attrs):
+    file.createDimension("t", 2)
+    variable = file.createVariable("v", "i2", "t", fill_value=fill)
+    variable[:] = [1, 2]
+    variable.setncatts(attrs)
+    return variable
+
+
+@pytest.mark.parametrize(
+    ("fill", "attrs", "value", "cause"),
+    [
+        (-32767, PACKED, 600, "600 does not fit its packing as int16"),
+        (-32767, PACKED, np.inf, "inf does not fit"),
+        (None, PACKED, np.nan, "nan does not fit"),
+        (100, PACKED, 271, "271 would be packed as its fill value"),
+        (None, {**PACKED, "_Unsigned": "true"}, 269, "269 does not fit its packing as uint16"),
+        (-1, {}, 40_000, "40000 does not fit its int16"),
+        (-1, {}, 2.5, "2.5 does not fit"),
+    ],
+)
+def test_a_value_that_an_open_variable_cannot_hold_is_refused(tmp_path, fill, attrs, value, cause):
+    with netcdf4.Dataset(tmp_path / "x.nc", "w") as file:
+        out = variable_in(file, fill, attrs)
+        before = out[:].tolist()
+        with pytest.raises(ValueError, match=cause):
+            gl.map(lambda x: x, np.array([300, value], "f4"), out=out, device="cpu")
+        assert out[:].tolist() == before
+
+
+@pytest.mark.parametrize(
+    ("fill", "attrs", "values"),
+    [
+        (-32767, PACKED, [597.67, np.nan]),
+        (None, PACKED, [-57.68, 300.004]),
+        (None, {**PACKED, "_Unsigned": "true"}, [270, 900]),
+        (-1, {}, [32767, np.nan]),
+    ],
+)
+def test_an_open_variable_takes_all_that_it_can_hold(tmp_path, fill, attrs, values):
+    with netcdf4.Dataset(tmp_path / "x.nc", "w") as file:
+        out = variable_in(file, fill, attrs)
+        gl.map(lambda x: x, np.array(values, "f4"), out=out, device="cpu")
+        np.testing.assert_allclose(out[:].astype("f8").filled(np.nan), values, atol=0.005)
+
+
+def test_a_packed_variable_of_h5netcdf_takes_only_stored_numbers(tmp_path):
+    with netcdf4.Dataset(tmp_path / "x.nc", "w") as file:
+        variable_in(file, -32767, PACKED)
+    with pytest.importorskip("h5netcdf").File(tmp_path / "x.nc", "r+") as file:
+        with pytest.raises(TypeError, match="cannot be cast"):
+            gl.map(lambda x: x, np.array([300.0, 600.0]), out=file["v"], device="cpu")
+        gl.map(np.negative, file["v"], out=file["v"], device="cpu")
+        assert file["v"][:].tolist() == [-1, -2]

@@ -19,7 +19,8 @@ from gapless._formats.stored import Wrapped
 LOCK = threading.RLock()
 """The netCDF library is not safe for threads, and the package lets go of the GIL in it."""
 
-_MASKING = {"_FillValue", "missing_value", "valid_min", "valid_max", "valid_range"}
+_MARKS = ("_FillValue", "missing_value")
+_MASKING = {*_MARKS, "valid_min", "valid_max", "valid_range"}
 
 
 def library() -> Any:
@@ -52,8 +53,10 @@ class WrappedVariable(Wrapped):
         return np.asarray(found.filled(np.nan) if self.dtype.kind in "fc" else found.data)
 
     def __setitem__(self, index: Box, values: Array) -> None:
-        with LOCK:
+        with LOCK, np.errstate(invalid="ignore"):  # the package casts what is masked too
             masks = self.array.mask and _MASKING & set(self.array.ncattrs())
+            # guard: value-must-fit-the-packing
+            _require_fit(self.array, values[~np.isnan(values)] if masks else values)
             self.array[index] = np.ma.array(values, mask=np.isnan(values)) if masks else values
 
     def stamps(self) -> list[os.stat_result] | None:
@@ -65,6 +68,34 @@ class WrappedVariable(Wrapped):
     def describe(self) -> Metadata:
         with LOCK:
             return describe(self.array)
+
+
+def _require_fit(variable: Any, values: Array) -> None:
+    """The package casts to the stored integers, whatever that makes of a value."""
+    attrs, stored = attributes(variable), native(variable.dtype)
+    is_packed = variable.scale and {"scale_factor", "add_offset"} & attrs.keys()
+    if stored.kind not in "iu" or (np.can_cast(values.dtype, stored) and not is_packed):
+        return
+    is_unsigned = variable.scale and attrs.get("_Unsigned") in ("true", "True")
+    dtype = np.dtype(f"u{stored.itemsize}") if is_unsigned else stored
+    with np.errstate(all="ignore"):
+        numbers = values
+        if is_packed:
+            numbers = np.rint((values - attrs.get("add_offset", 0)) / attrs.get("scale_factor", 1))
+        integers = numbers.astype(dtype)
+        wrong, cause = (
+            integers != numbers,
+            f"does not fit its {'packing as ' * bool(is_packed)}{dtype}",
+        )
+    if is_packed and variable.mask and not wrong.any():
+        marks = [mark for key in _MARKS for mark in np.ravel(attrs.get(key, ()))]
+        wrong, cause = np.isin(integers.view(stored), marks), "would be packed as its fill value"
+    if wrong.any():
+        raise ValueError(
+            f"out is the netCDF variable {variable.name!r}, and the result {values[wrong][0]:.8g} "
+            f"{cause}. That chunk was not written, but earlier ones were. Pass a variable of "
+            "floats or a path as out."
+        )
 
 
 def _root(group: Any) -> Any:
