@@ -1,5 +1,7 @@
 """A wrapper hides neither files nor memory from the guards. What it only holds stops nothing."""
 
+import argparse
+import functools
 import os
 import resource
 from pathlib import Path
@@ -9,7 +11,7 @@ import pytest
 from support import assert_same, random_array
 
 import gapless as gl
-from gapless._arrays import deferred
+from gapless._arrays import deferred, wrappers
 
 da = pytest.importorskip("dask.array")
 delayed = pytest.importorskip("dask").delayed
@@ -193,8 +195,13 @@ def test_what_an_object_holds_and_never_reads_may_be_written():
     assert_same(gl.map(np.negative, source, out=out, chunk=4), -X[::-1])
 
 
-def test_a_store_that_dask_has_sliced_away_may_be_written():
-    both = da.stack([da.from_zarr(zarr.create_array(f"{n}.zarr", data=X * n)) for n in (1, 2)])
+@pytest.mark.parametrize("long", [1, 1000])
+def test_a_store_that_dask_has_sliced_away_may_be_written(monkeypatch, long):
+    monkeypatch.setattr(wrappers, "_MANY_TASKS", long)
+    stores = [zarr.create_array(f"{n}.zarr", data=X * n, chunks=(4, 6)) for n in (1, 2)]
+    both = da.stack(map(da.from_zarr, stores))
+    with pytest.raises(ValueError, match="is the file that array 0"):
+        gl.map(np.negative, both[0], out="1.zarr")
     assert_same(gl.map(np.negative, both[0], out="2.zarr")[:], -X)
 
 
@@ -350,8 +357,139 @@ def test_a_data_array_in_memory_is_treated_as_its_data():
     assert_same(y, smooth(X))
 
 
-@pytest.mark.parametrize("kind", ["xarray", "xarray-zarr", "xarray-zarr-alone", "dask-zarr"])
-def test_an_out_that_would_not_reach_its_file_is_refused(kind):
-    out, _, _ = make(kind)
-    with pytest.raises(ValueError, match=r"out is a lazy \w+, which would keep"):
+def test_an_out_that_would_not_reach_its_file_is_refused():
+    out, _, _ = make("dask-zarr")
+    with pytest.raises(ValueError, match="out is a lazy Array, which would keep"):
         gl.map(np.negative, X, out=out)
+
+
+@pytest.mark.parametrize("kind", ["xarray", "xarray-dask", "xarray-zarr", "xarray-zarr-alone"])
+def test_a_copy_of_a_lazy_data_array_takes_the_results(kind):
+    source, target, _ = make(kind)
+    out = gl.map(np.negative, source, out=source.copy(), chunk=10)
+    assert_same(out.values, -X)
+    assert_same(gl.open(target)[:], X)
+
+
+def from_task(load, *arguments, **keywords):
+    return da.from_delayed(delayed(load)(*arguments, **keywords), X.shape, X.dtype)
+
+
+def from_block(load, *arguments, **keywords):
+    return da.map_blocks(load, *arguments, **keywords, chunks=((40,), (6,)), meta=X[:0])
+
+
+CONFIGURED = {
+    "namespace": lambda c: from_task(lambda c: np.load(c.input), argparse.Namespace(**c)),
+    "dict": lambda c: from_task(lambda c: np.load(c["input"]), c),
+    "keyword": lambda c: from_task(lambda c: np.load(c["input"]), c=c),
+    "key": lambda c: from_task(lambda c, key: np.load(c[key]), c, "input"),
+    "nested": lambda c: from_task(lambda c: np.load(c["paths"]["input"]), {"paths": c}),
+    "closure": lambda c: from_task(lambda: np.load(c["input"])),
+    "blocks": lambda c: from_block(lambda c: np.load(c["input"]), c=c),
+    "path-keyword": lambda c: from_task(np.load, file=c["input"]),
+    "path-blocks": lambda c: from_block(lambda path: np.load(path), path=c["input"]),
+    "path-partial": lambda c: from_task(functools.partial(np.load, file=c["input"])),
+}
+
+
+@pytest.mark.parametrize("long", [0, 1000], ids=["layers", "tasks"])
+@pytest.mark.parametrize("kind", CONFIGURED)
+def test_a_task_reads_only_the_paths_of_its_settings_that_it_names(monkeypatch, kind, long):
+    monkeypatch.setattr(wrappers, "_MANY_TASKS", long)
+    write("x.npy")
+    source = CONFIGURED[kind]({"input": "x.npy", "output": "y.npy"})
+    for _ in range(2):
+        assert_same(gl.map(np.negative, source, out="y.npy")[:], -X)
+    with pytest.raises(ValueError, match="is the file that array 0"):
+        gl.map(np.negative, source, out="x.npy")
+
+
+def test_settings_that_no_code_is_seen_to_read_show_their_arrays_but_not_their_paths():
+    write("x.npy"), write("y.npy")
+    settings = argparse.Namespace(first=gl.open("x.npy"), output="y.npy")
+    source = from_task(lambda c: next(iter(vars(c).values()))[:], settings)
+    assert_same(gl.map(np.negative, source, out="y.npy")[:], -X)
+    with pytest.raises(ValueError, match="is the file that array 0"):
+        gl.map(np.negative, source, out="x.npy")
+
+
+def read_dataset(path, name):
+    with h5py.File(path) as file:
+        return file[name][:]
+
+
+@pytest.mark.parametrize(
+    "task", [(read_dataset, "x.h5", "t"), (lambda path: read_dataset(path, "t"), "x.h5")]
+)
+def test_the_dataset_that_a_task_names_is_not_replaced(task):
+    write("x.h5")
+    with pytest.raises(ValueError, match="is the file that array 0"):
+        gl.map(np.negative, from_task(*task), out="x.h5::t")
+    assert_same(gl.map(np.negative, from_task(*task), out="x.h5::old")[:], -X)
+
+
+class Rows:
+    dtype = X.dtype
+
+    def __init__(self, rows):
+        self.rows, self.shape = rows, (len(rows), 6)
+
+    def __getitem__(self, index):
+        return np.stack([np.load(one) if type(one) is str else one for one in self.rows[index]])
+
+
+def test_a_long_list_shows_its_memory_and_each_of_its_files(monkeypatch):
+    monkeypatch.setattr(wrappers, "_LONG", 40)
+    monkeypatch.setattr(wrappers, "_SAMPLE", 4)
+    out = X.copy()
+    assert len(wrappers.behind(Rows(list(out)))) == 4
+    assert_same(gl.map(np.negative, Rows(list(out[::-1])), out=out, chunk=4, depth=1), -X[::-1])
+    paths = [f"{number}.npy" for number in range(len(X))]
+    list(map(np.save, paths, X))
+    with pytest.raises(ValueError, match="is the file that array 0"):
+        gl.map(np.negative, Rows(paths), out="7.npy")
+
+
+def test_a_reader_may_write_a_cache_of_its_own():
+    class Caching:
+        shape, dtype = X.shape, X.dtype
+
+        def __getitem__(self, index):
+            np.save("cache.npy", X[index])
+            return X[index]
+
+    write("cache.npy")
+    assert_same(gl.map(np.negative, Caching(), chunk=4), -X)
+
+
+def test_a_streams_memmap_may_grow_but_not_be_written_over():
+    X.tofile("x.raw")
+    source, results = np.memmap("x.raw", X.dtype, "r", shape=X.shape), []
+    for y in gl.stream(np.negative, source, depth=2):
+        results.append(y.copy())
+        with open("x.raw", "ab") as file:
+            file.write(bytes(8))
+    assert_same(np.stack(results), -X)
+    with gl.stream(np.negative, source, depth=2) as stream:
+        next(stream)
+        with open("x.raw", "r+b") as file:
+            file.write(bytes(4 * X.nbytes))
+        with pytest.raises(ValueError, match="changed while the source"):
+            list(stream)
+
+
+def test_a_loop_may_write_back_through_a_second_memmap():
+    write("x.npy")
+    source, out = (np.load("x.npy", mmap_mode=mode) for mode in ("r", "r+"))
+    for number, y in enumerate(gl.stream(np.negative, source, depth=2)):
+        out[number] = y
+    assert_same(np.load("x.npy"), -X)
+
+
+def test_a_streams_memmap_may_lose_its_name():
+    file = write("x.npy")
+    with gl.stream(np.negative, np.load(file, mmap_mode="r"), depth=2) as results:
+        next(results)
+        file.unlink()
+        assert_same(np.stack(list(results)), -X[1:])

@@ -18,6 +18,7 @@ from gapless._core.dtypes import Shape
 from gapless._formats.carrying import Carried
 from gapless._formats.held import HeldFile
 from gapless._formats.locations import inode
+from gapless._formats.stored import package_of
 from gapless._output.drafts import Draft
 
 
@@ -183,8 +184,9 @@ def _writable(out: Operand) -> Operand:
         writable = hasattr(out.array, "__setitem__") and not read_only and file_mode != "r"
     if not writable:
         raise ValueError(f"{out.name} is read-only. Pass an array that can be written, or a path.")
+    # A lazy DataArray may be a copy that was made for the results, and holds them as xarray does.
     # guard: lazy-out-is-refused
-    if host is None and hasattr(out.array, "__dask_graph__") and (files := out.files):
+    if host is None and package_of(out.array) == "dask" and (files := out.files):
         raise ValueError(
             f"{out.name} is a lazy {type(out.array).__name__}, which would keep the results in "
             f"memory and leave {files[0]} as it is. Pass a path, or an array that you opened for "

@@ -13,14 +13,13 @@ import os
 import posixpath
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gapless._formats import data_arrays, table
-from gapless._formats.hdf5.files import is_hdf5, open_file
 from gapless._formats.held import HeldFile
 from gapless._formats.locations import Location
 from gapless._formats.stored import StoredArray, package_of
@@ -29,6 +28,8 @@ from gapless._frameworks.code import names_in
 
 _MOST_OBJECTS = 200_000
 _OBJECTS_A_TASK = 100  # a Dask graph is walked whole, as each slice of it is
+_MANY_TASKS = 1000
+_LONG, _SAMPLE = 1000, 32  # members of a list
 _ATOMS = {int, float, complex, bool, bytes, slice, range, type(None)}
 _DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, np.dtype, np.generic)
 _CONTAINERS = {list, tuple, dict, set, frozenset, collections.deque, types.CellType}
@@ -36,6 +37,7 @@ _SUFFIXES = tuple(suffix for kind in table.FORMATS for suffix in kind.suffixes)
 _GROUP_PACKAGES = ("h5py", "h5netcdf", "netCDF4", "xarray", "zarr")
 _STORES_OF_KEYS = ("LocalStore", "MemoryStore", "FsspecStore")  # others may wrap a file
 _ENTRIES = frozenset({"__getitem__", "__getattr__", "__call__"})
+_SAVING = {"save", "savez", "savez_compressed", "tofile", "imwrite", "create_dataset", "to_netcdf"}
 
 
 class _Mentions(NamedTuple):
@@ -45,68 +47,126 @@ class _Mentions(NamedTuple):
     texts: frozenset[str] = frozenset()
 
 
+_UNNAMED = _Mentions(frozenset())  # in a task's argument, where no code is seen to look
+_Step = tuple[Any, _Mentions | None]
+
+
 def behind(wrapper: Any, *, all_held: bool = False) -> list[Any]:
     """Return what it may be read from: arrays that gapless knows, `Location`s and `HeldFile`s.
 
     With `all_held`, also those that it holds for no purpose that its code shows.
     """
-    walk = _Walk(all_held, culls=False)
-    found = list(walk.found(wrapper))
-    # Culling takes long, and a lone source is surely read.
-    if walk.met_graph and not all_held and sum(type(one) is not np.ndarray for one in found) > 1:
-        found = list(_Walk(all_held, culls=True).found(wrapper))
-    return [one for one in found if one is not wrapper]
+    return [one for one in _Walk(all_held).found((wrapper, None)) if one is not wrapper]
 
 
 class _Walk:
-    def __init__(self, all_held: bool, culls: bool) -> None:
-        self._all_held, self._culls, self._budget = all_held, culls, _MOST_OBJECTS
-        self.met_graph = False
+    def __init__(self, all_held: bool, is_probe: bool = False) -> None:
+        self._all_held, self._is_probe, self._budget = all_held, is_probe, _MOST_OBJECTS
         self._code: Any = functools.cache(_code_of)
+        self._sorts_settings = False
+        self._tasks = _Mentions()  # of all the functions in a graph
+        self._arguments: set[str] = set()  # the texts that those are given
+        self._settings: list[Any] = []  # their other arguments, which wait until all code is read
 
-    def found(self, start: Any) -> Iterator[Any]:
+    def found(self, *starts: _Step) -> Iterator[Any]:
         # An object's id is its own only while it is kept. With None, no code is known to lead here.
-        seen = {id(start): start}
-        waiting: collections.deque[tuple[Any, _Mentions | None]]
-        waiting = collections.deque([(start, None)])
-        while waiting and self._budget:
-            value, mentions = waiting.popleft()
+        seen = {id(value): value for value, _ in starts}
+        waiting, paths = collections.deque(starts), []
+        while (waiting or self._settings) and self._budget:
             self._budget -= 1
-            children: Iterable[Any] = ()
+            steps: list[_Step] = []
             # It may be closed, half made, or a proxy for something that is gone.
             with contextlib.suppress(Exception):
-                if type(value) in _CONTAINERS:
-                    children = gc.get_referents(value)
-                elif isinstance(value, str | PurePath):
-                    yield from _file_named(str(value), mentions)
+                if not waiting:
+                    steps = self._entries(self._settings.pop())
                 else:
-                    if _is_known(value):
+                    value, mentions = waiting.popleft()
+                    if isinstance(value, str | PurePath):
+                        paths.append((str(value), mentions))
+                        continue
+                    if type(value) not in _CONTAINERS and _is_known(value):
                         yield _without_fsspec(value)
                     children, mentions = self._step(value, mentions)
-            for child in children:
-                if type(child) not in _ATOMS and id(child) not in seen:
-                    seen[id(child)] = child
-                    waiting.append((child, mentions))
+                    steps = [(child, mentions) for child in children if type(child) not in _ATOMS]
+            for child, mentions in steps:
+                # guard: path-that-a-task-only-holds-is-not-read
+                is_idle = mentions is _UNNAMED and isinstance(child, str | PurePath)
+                if is_idle or id(child) in seen:
+                    continue
+                seen[id(child)] = child
+                waiting.append((child, mentions))
+                if mentions is None and isinstance(child, str):
+                    self._arguments.add(child)
+        # With no names, any array of the file may be read.
+        # guard: tasks-argument-may-name-a-dataset
+        given = frozenset() if self._all_held else self._tasks.texts | self._arguments
+        joined = functools.cache(given.union)
+        for path, mentions in paths:
+            if path.lower().endswith(_SUFFIXES) and os.path.isfile(path):
+                code = mentions or self._tasks
+                names = joined(mentions.texts) if mentions else given
+                yield HeldFile(path, names, is_watched=_SAVING.isdisjoint(code.names))
 
     def _step(self, value: Any, mentions: _Mentions | None) -> tuple[list[Any], _Mentions | None]:
+        if type(value) is dict and mentions is not _UNNAMED and not self._all_held:
+            if mentions is None and self._sorts_settings:
+                self._settings.append(value)
+                return [], None
+            if mentions and (picked := [value[key] for key in mentions.texts if key in value]):
+                return picked, mentions
+        if type(value) in _CONTAINERS:
+            return self._thinned(gc.get_referents(value), mentions), mentions
+        if mentions is None and type(value).__module__ == "dask._task_spec":  # by far the most
+            return _task_parts(value), None
         if isinstance(value, _DEAD_ENDS):
             return [], None
         if (inner := _within_library(value)) is not None:
             return inner, None
-        if package_of(value) == "dask" and hasattr(value, "__dask_keys__"):
-            self.met_graph = True
-            graph = _needed_tasks(value) if self._culls else value.__dask_graph__()
+        package = package_of(value)
+        if package == "dask" and hasattr(value, "__dask_keys__"):
+            graph, self._sorts_settings = _needed_tasks(value), not self._all_held
             self._budget += _OBJECTS_A_TASK * len(graph)
             return [graph], None
         if _is_known(value):
             return [], None
         if isinstance(value, types.FunctionType | types.MethodType):
             owner = getattr(value, "__self__", None)
-            mentions, used = _read_code([getattr(value, "__func__", value)], _Mentions(), None)
-            return [owner, *used], mentions
-        if mentions is None and not _is_array(value):
-            return gc.get_referents(value), None
-        return self._attributes(value, mentions or _Mentions())
+            code, used = _read_code([getattr(value, "__func__", value)], _Mentions(), None)
+            if mentions is None:
+                self._tasks = _Mentions(*map(frozenset.union, self._tasks, code))
+            return [owner, *used], code
+        if mentions is _UNNAMED or mentions is None:
+            if _is_array(value):
+                return self._attributes(value, _Mentions())
+            if mentions is _UNNAMED or not self._sorts_settings:
+                return gc.get_referents(value), mentions
+            if package != "dask" and not isinstance(value, functools.partial):
+                self._settings.append(value)
+                return [], None
+            return _task_parts(value), None
+        return self._attributes(value, mentions)
+
+    def _entries(self, settings: Any) -> list[_Step]:
+        """What the tasks' code names in an argument is as good as an argument."""
+        (names, texts), used = self._code(type(settings), self._tasks)
+        entries = settings if isinstance(settings, dict) else _state(settings)
+        asked = (texts, self._arguments, () if type(settings) is dict else names)
+        named = [
+            one
+            for key, one in entries.items()
+            if not isinstance(key, str) or any(key in some for some in asked)
+        ]
+        rest = [(one, _UNNAMED) for one in gc.get_referents(settings)]
+        return [*((one, None) for one in (*named, *used)), *rest]
+
+    def _thinned(self, members: list[Any], mentions: _Mentions | None) -> list[Any]:
+        """A sample stands for a long list of one kind, unless it leads to files."""
+        if len(members) < _LONG or mentions is None or len(set(map(type, members))) > 1:
+            return members
+        sample = members[:: len(members) // _SAMPLE]
+        probe = _Walk(self._all_held, is_probe=True).found(*((one, mentions) for one in sample))
+        # guard: long-list-of-files-is-not-sampled
+        return sample if self._is_probe or all(map(_is_in_memory, probe)) else members
 
     def _attributes(self, value: Any, mentions: _Mentions) -> tuple[list[Any], _Mentions]:
         (names, texts), used = self._code(type(value), mentions)
@@ -126,6 +186,12 @@ def _is_known(value: Any) -> bool:
         return True
     kinds = {"h5py": "Dataset", "zarr": "Array", "netCDF4": "Variable"}.items()
     return any(isinstance(value, getattr(sys.modules.get(at), kind, ())) for at, kind in kinds)
+
+
+def _is_in_memory(value: Any) -> bool:
+    while type(value) is np.ndarray and isinstance(value.base, np.ndarray):
+        value = value.base
+    return type(value) is np.ndarray or tensors.is_host_tensor(value)
 
 
 def _is_array(value: Any) -> bool:
@@ -168,8 +234,23 @@ def _within_library(value: Any) -> list[Any] | None:
 
 def _needed_tasks(array: Any) -> Any:
     """A slice's graph still has the tasks of all that was sliced away."""
-    keys = list(sys.modules["dask.core"].flatten(array.__dask_keys__()))
-    return sys.modules["dask.optimization"].cull(dict(array.__dask_graph__()), keys)[0]
+    graph, keys = array.__dask_graph__(), [*sys.modules["dask.core"].flatten(array.__dask_keys__())]
+    # By layers, no task is made only to be dropped. But each layer looks at every key.
+    if hasattr(graph, "layers") and len(graph) > max(
+        _MANY_TASKS, len(graph.layers) * len(keys) / 100
+    ):
+        # Dask keeps all further layers once no key is left, and a layer of one task if one is.
+        graph = graph.cull({*keys, ("", 0), ("", 1)})
+        if len(graph) > _MANY_TASKS:
+            return graph
+    return [*sys.modules["dask.optimization"].cull(dict(graph), keys)[0].values()]
+
+
+def _task_parts(value: Any) -> list[Any]:
+    """The dicts of Dask's own objects hold layers, tasks and keyword arguments, not settings."""
+    own = getattr(value, "__dict__", {})
+    parts = [*own.values(), *(one for one in gc.get_referents(value) if one is not own)]
+    return [one for part in parts for one in (part.values() if type(part) is dict else [part])]
 
 
 def _without_fsspec(value: Any) -> Any:
@@ -185,12 +266,10 @@ def _without_fsspec(value: Any) -> Any:
 def _variable(file: Any, name: str) -> list[Any]:
     """The netCDF libraries read virtual datasets too, with the fill value for a missing source."""
     found = _opened(file, name)
-    with contextlib.suppress(Exception):  # it is no HDF5 file, or its writer has locked it
-        path = found[0].path
-        if is_hdf5(path):
-            with open_file(path) as opened:
-                if opened[name].is_virtual or opened[name].external:
-                    found.append(Location(path, name.strip("/")))
+    with contextlib.suppress(Exception):  # it is netCDF 3, or its writer has locked it
+        location = Location(found[0].path, name.strip("/"))
+        if (kind := table.by_content(location.path)) and kind.has_sources(location):
+            found.append(location)
     return found
 
 
@@ -198,12 +277,6 @@ def _opened(file: Any, *names: str) -> list[Any]:
     if not isinstance(file, str | os.PathLike):
         return [file]
     return [HeldFile(file, frozenset(names))] if os.path.isfile(file) else []
-
-
-def _file_named(text: str, mentions: _Mentions | None) -> list[HeldFile]:
-    is_path = text.lower().endswith(_SUFFIXES)
-    names = frozenset() if mentions is None else mentions.texts
-    return [HeldFile(text, names)] if is_path and os.path.isfile(text) else []
 
 
 def _members(value: Any, texts: frozenset[str], names: frozenset[str]) -> list[Any]:

@@ -13,10 +13,15 @@ Inode = tuple[int, int] | None
 
 
 class HeldFile:
-    def __init__(self, path: str | os.PathLike[str], names: frozenset[str]) -> None:
-        """`names` are those of the arrays that may be read from it."""
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        names: frozenset[str] = frozenset(),
+        is_watched: bool = True,
+    ) -> None:
+        """`names` are those of the arrays that may be read from it. Its reader may write it too."""
         self.path, self.file, self.names = Path(path).absolute(), inode(path), names
-        self.files = [self.path]
+        self.files, self._is_watched = [self.path], is_watched
 
     def may_read(self, name: str | None) -> bool:
         return any(one.strip("/") == name for one in self.names)
@@ -25,7 +30,7 @@ class HeldFile:
         """`descriptors` are those that were open before the run."""
         still_open = [one for one in descriptors.get(self.file, ()) if inode(one) == self.file]
         # guard: held-file-open-for-writing-is-not-watched
-        if any(map(_writes, still_open)):
+        if any(map(_writes, still_open)) or not self._is_watched:
             return {}
         # A descriptor keeps the file as it was, whatever has its name by now.
         return {str(self.path): version(still_open[0] if still_open else self.path)}
@@ -36,7 +41,12 @@ def open_descriptors() -> dict[Inode, list[int]]:
     found: dict[Inode, list[int]] = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         found.setdefault(inode(descriptor), []).append(descriptor)
+    found.pop(None, None)  # those that have been closed since, as the listing's own has
     return found
+
+
+def is_open_for_writing(path: Path) -> bool:
+    return any(map(_writes, open_descriptors().get(inode(path), ())))
 
 
 def _writes(descriptor: int) -> bool:

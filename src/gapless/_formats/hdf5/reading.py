@@ -35,6 +35,10 @@ class ReadableHdf5(FileFormat):
     def open(self, location: Location) -> StoredArray:
         return read(location)
 
+    def has_sources(self, location: Location) -> bool:
+        with open_file(location.path) as file:
+            return bool(file[location.name].is_virtual or file[location.name].external)
+
     def wrap(self, array: Any, written: bool) -> Wrapped | None:
         is_dataset = package_of(array) == "h5py" and hasattr(array, "is_virtual")
         if not is_dataset or array.shape is None:
