@@ -422,3 +422,19 @@ def test_a_journal_takes_back_only_what_its_own_run_recorded(earlier):
     if earlier:
         record(range(2), trusted=True)
     assert record(range(2, 5), trusted=False) == earlier
+
+
+@pytest.mark.parametrize("noise", ["normal", "standard_cauchy"])
+def test_a_random_function_that_has_changed_beyond_chance_is_refused(noise):
+    draw, x = getattr(np.random.default_rng(0), noise), X + 100
+    interrupt(lambda x: x + draw(size=x.shape), x)
+    with pytest.raises(ValueError, match="differs far more than from one call to the next"):
+        run(lambda x: 50 * x + draw(size=x.shape), x)
+    run(lambda x: x + draw(size=x.shape), x)
+
+
+@pytest.mark.parametrize("at", [1, 6])
+def test_a_rare_draw_in_a_saved_chunk_is_no_change(at):
+    rng = np.random.default_rng(0)
+    interrupt(lambda x: x + rng.random(x.shape) + 1000 * (gl.current().index == 0), at=at)
+    assert run(lambda x: x + rng.random(x.shape))[0, 0] > 900

@@ -23,6 +23,7 @@ from gapless._frameworks import agreement
 from gapless._output.drafts import Draft
 
 Results = dict[Any, Array]
+_WITNESSES, _FAR = 4, 8  # chunks, and times the gap that chance makes
 
 
 class Obstacle(NamedTuple):
@@ -44,10 +45,12 @@ class SavedWork:
         self._runner, self._drafts, self._arrays, self._done = runner, drafts, arrays, done
         self._call, self._axes = runner.call, runner.call.axes_of(arrays)
         self._as_saved: dict[Any, tuple[int, Array]] = {}  # each output's first chunk that is
+        self._random: set[Any] = set()  # the outputs that differ by chance
 
     def obstacle(self) -> Obstacle | None:
         """Recompute up to two chunks. Say why the run cannot go on, if they show that."""
-        return next(filter(None, map(self._obstacle_in, self._telling_chunks())), None)
+        found = next(filter(None, map(self._obstacle_in, self._telling_chunks())), None)
+        return found or next(filter(None, map(self._beyond_chance, self._random)), None)
 
     def _telling_chunks(self) -> list[int]:
         """The first and the last that are not uniform: most functions agree on a blank chunk."""
@@ -85,7 +88,38 @@ class SavedWork:
             # guard: generator-that-starts-over-is-refused
             if key in self._as_saved and not self._comes_again(key):
                 return _started_over(what)
+            self._random.add(key)
         return None
+
+    def _beyond_chance(self, key: Any) -> Obstacle | None:
+        """One saved chunk may hold a rare draw, however far off it is. Several do not."""
+        done = list(itertools.chain(*self._done))
+        indexes = done[:: -(-len(done) // _WITNESSES)]
+        # guard: rare-draw-is-no-change
+        if len(indexes) < 2 or not all(self._is_far(index, key) for index in indexes):
+            return None
+        what = f"the {targets.label('result', key)} of chunk {indexes[0]}"
+        return _changed(what, "it is random, but differs far more than from one call to the next")
+
+    def _is_far(self, index: int, key: Any) -> bool:
+        saved = self._saved(index)[key]
+        results = (self._computed(index).get(key, saved) for _ in range(TRIES))
+        first, spread, gap = next(results), 0.0, np.inf
+        for result in results:
+            if not first.shape == result.shape == saved.shape:
+                return False
+            spread = max(spread, self._usual_gap(index, result, first))
+            gap = min(gap, self._usual_gap(index, result, saved))
+            # guard: changed-random-function-is-refused
+            if gap <= _FAR * spread:
+                return False
+        return True
+
+    def _usual_gap(self, index: int, first: Array, second: Array) -> float:
+        """The median, which heavy tails do not move."""
+        marks = rounding.unexplained(first, second, _inputs(self._call, index))
+        gaps = np.where(marks, agreement.distance(first, second), 0)
+        return float(np.median(np.where(np.isnan(gaps), np.inf, gaps))) if gaps.size else 0.0
 
     def _difference(self, index: int, result: Array, saved: Array) -> str | None:
         marks = rounding.unexplained(result, saved, _inputs(self._call, index))
