@@ -283,3 +283,14 @@ def test_a_cluster_that_cannot_be_had_is_explained(command, options, message):
     status, _, said = command(f"numpy:negative x.npy {options}")
     assert status != 0
     assert message in said
+
+
+def test_saved_work_beside_an_older_output_needs_both_flags(command, monkeypatch):
+    np.save("y.npy", [1])
+    line = "steps.py:double x.npy -o y.npy --chunk 2 --resume"
+    monkeypatch.setenv("FAIL_AT", "4")
+    assert command(f"{line} --force")[0] == 1
+    monkeypatch.delenv("FAIL_AT")
+    assert "Pass --resume --force to go on" in command(line)[2]
+    assert command(f"{line} --force")[0] == 0
+    assert_same(np.load("y.npy"), X + X)

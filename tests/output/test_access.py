@@ -3,6 +3,7 @@
 import os
 import stat
 import struct
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -142,3 +143,18 @@ def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(monkeypatch):
     monkeypatch.setattr(os, "chown", refuse)
     assert write("y.npy") == 0o700
     assert mode("y.npy") == 0o600
+
+
+@as_root
+def test_a_file_that_the_user_may_not_write_is_refused_before_any_work():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
+        Path(folder).chmod(0o777)
+        out = Path(folder, "y.npy")
+        gl.map(np.positive, X, out=out, device="cpu")
+        out.chmod(0o444)
+        os.seteuid(65534)
+        try:
+            with pytest.raises(PermissionError, match=r"out cannot be written.*y\.npy"):
+                gl.map(pytest.fail, X, out=out, device="cpu")
+        finally:
+            os.seteuid(0)

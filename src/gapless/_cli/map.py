@@ -214,7 +214,13 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             continue
         if draft.replaces or (not draft.named and draft.place.is_file()):
             taken = draft.target if draft.named else draft.place
-            raise ValueError(f"{taken} exists. Pass --force to overwrite it, or another output.")
+            # Alone, --force would drop the saved work too.
+            force = (
+                "--resume --force to go on with the saved work and"
+                if draft.journal.exists()
+                else "--force to"
+            )
+            raise ValueError(f"{taken} exists. Pass {force} overwrite it, or another output.")
     if trace is not None and trace.exists():
         raise ValueError(f"{trace} exists. Pass --force to overwrite it, or another --trace.")
 

@@ -19,7 +19,7 @@ def check(kind: FileFormat, named: bool) -> bool:
     if path.exists() and not path.is_file() and not (kind.is_folder and path.is_dir()):
         raise ValueError(f"{path} exists and is no regular file. Pass another path as out.")
     for needed in (path.parent, path):
-        if needed.exists() and not os.access(needed, os.W_OK):
+        if needed.exists() and not os.access(needed, os.W_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, "out cannot be written", str(needed))
     for file in filter(Path.is_file, containers(kind)) if named else ():
         # guard: unknown-file-is-not-replaced-by-named-array
