@@ -87,7 +87,67 @@ def test_so_with_a_halo(fn):
         on("dead pixel", fn, halo=1)
 
 
-def test_scattered_no_data_values_do_not_count_as_a_columns_ups_and_downs():
+FILTERS = {
+    "median": (lambda x: ndimage.median_filter(x, 3, axes=0), 0),
+    "gradient": (lambda x: np.gradient(x, axis=0), 0),
+    "flipped": (lambda x: x[::-1], 0),
+    "wide": (lambda x: ndimage.gaussian_filter1d(x, 1.5, axis=0), 2),
+}
+
+
+@pytest.mark.parametrize("step", [2, 4, 7, 16, 24])
+@pytest.mark.parametrize("name", FILTERS)
+def test_so_in_chunks_of_a_few_frames(name, step):
+    (fn, halo), x = FILTERS[name], floats(frames(np.random.default_rng(0))[0][: 5 * step + 20])
+    with pytest.raises(gl.CutError):
+        run(fn, x, step=step + 2 * halo, halo=halo, device="cpu")
+
+
+RESAMPLED = {
+    "every third": lambda x: x[::3],
+    "blurred and halved": lambda x: ndimage.gaussian_filter1d(x, 1, axis=0)[::2],
+    "pooled": lambda x: ndimage.maximum_filter1d(x, 3, axis=0)[::2],
+    "zoomed": lambda x: ndimage.zoom(x, (2, 1, 1), order=1),
+}
+
+
+@pytest.mark.parametrize("step", [16, 64, 256])
+@pytest.mark.parametrize("name", RESAMPLED)
+def test_so_is_resampling_of_frames_that_are_nearly_alike(name, step):
+    x = np.random.default_rng(0).normal(280, 1, (5 * step, 16, 16)).astype("f4")
+    with pytest.raises(gl.CutError):
+        run(RESAMPLED[name], x, step=step, device="cpu")
+    np.testing.assert_equal(run(lambda x: x[::4], x, step=step, device="cpu"), x[::4])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: signal.oaconvolve(x, np.ones((9, 9), "f4") / 81, "same"),
+        lambda x: ndimage.uniform_filter(x.astype("f8"), 9),
+        lambda x: ndimage.shift(x, 0.5),
+    ],
+    ids=["blocks of a transform", "running sums", "spline"],
+)
+@pytest.mark.parametrize("axis", [0, (0, 1)], ids=["rows", "tiles"])
+def test_what_a_filter_leaves_around_masked_objects_is_no_fault(fn, axis):
+    rng = np.random.default_rng(0)
+    x = ndimage.gaussian_filter(rng.normal(size=(700, 700)), 12)
+    x = ((x > 0.03) * rng.poisson(900, x.shape)).astype("f4")
+    y = run(fn, x, step=200, axis=axis, halo=20, device="cpu")
+    np.testing.assert_allclose(y, fn(x), atol=0.01)
+
+
+def test_a_few_flips_by_a_statistic_that_cancels_are_no_fault():
+    def fn(x):
+        powers = np.exp(x - x.max())
+        return np.rint(powers / powers.sum(-1, keepdims=True) * 65_535)
+
+    x = np.random.default_rng(0).normal(10, 1, (40, 1024, 8)).astype("f4")
+    np.testing.assert_allclose(run(fn, x, step=8, device="cpu"), fn(x), atol=1)
+
+
+def test_scattered_no_data_values_are_no_part_of_how_the_input_varies():
     x, _ = terrain(np.random.default_rng(0), lambda rng: rng.random((2000, 200)) < 0.02)
     np.testing.assert_equal(detail.stands_out(x, x + 1, [x], 0), x > 0)
 

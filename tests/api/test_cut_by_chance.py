@@ -322,7 +322,7 @@ def test_a_signal_may_fade_until_it_underflows(where):
     np.testing.assert_allclose(y, by_fft(x), atol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024), (6, 1 << 19)])
+@pytest.mark.parametrize("shape", [(3 << 20,), (3 << 10, 1024), (12, 1 << 19)])
 def test_noise_needs_no_glance_at_the_end(where, shape, monkeypatch):
     glance, items = Examiner.glance, []
     monkeypatch.setattr(Examiner, "glance", lambda *it: items.append(it[1].item) or glance(*it))

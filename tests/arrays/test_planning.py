@@ -33,8 +33,8 @@ def test_a_chunk_fits_its_share_of_memory_unless_none_can(shape, axis, memory, h
     array = Described(shape)
     cuts = plan_for(array, axis, memory, halo=halo).cuts
     steps = [cut.step for cut in cuts]
-    # Two elements, which the check of the cut needs, may take a larger share.
-    share = 4 if max(steps) == 2 else 16
+    # Four elements, which the check of the cut needs, may take a larger share.
+    share = 4 if max(steps) <= 4 else 16
     assert set(steps) == {1} or chunk_bytes([array], cuts, steps) <= memory / share
 
 

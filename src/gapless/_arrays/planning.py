@@ -24,6 +24,7 @@ _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved
 # A decoder that wants a GiB at once is slow enough for few chunks, of which few are in flight.
 _HUGE_SHARES, _HUGE_COUNT = 8, 5
 # Storage chunks that would leave fewer chunks than this, and larger ones, are cut across.
+_FEWEST_ROWS = 4
 _FEWEST_ALIGNED, _LARGE_ALIGNED = 4, 512 * MIB
 
 
@@ -284,11 +285,12 @@ def _choose_steps(
         even = [_without_stub(steps[0], units[0], whole[0])]
         steps = even if size(even) <= most else steps
     for i in free:
-        # A chunk of one unit cannot be cut again, so its cut could not be checked.
-        doubled = [*steps[:i], 2 * steps[i], *steps[i + 1 :]]
-        # guard: auto-takes-two-units
-        if steps[i] == cuts[i].unit < whole[i] and size(doubled) <= memory // 4:
-            steps = doubled
+        # One unit cannot be cut again to check the cut, and two rows show a filter no neighbours.
+        for least in (2 * cuts[i].unit, _FEWEST_ROWS):
+            longer = [*steps[:i], round_up(least, units[i]), *steps[i + 1 :]]
+            # guard: auto-takes-two-units
+            if steps[i] < min(least, whole[i]) and size(longer) <= memory // 4:
+                steps = longer
     return [a or b for a, b in zip(given, steps, strict=True)]
 
 

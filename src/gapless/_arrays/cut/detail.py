@@ -4,6 +4,7 @@ Rounding may go by the largest value, so all these could be a transform's. They 
 they lie as rounding does not.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,45 +12,54 @@ import numpy as np
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
-_OF_A_STEP = 2.0**-7  # of the largest between two rows. More would show as a kink.
-_OF_THE_RANGE = 2.0**-14
-_FEWEST_ROWS, _NEIGHBOURS = 4, 4096
+_GAIN = 64  # that `fn` may have, by which the rounding of its inputs grows
+# In a table: of the largest step between two rows, where more would be a kink, and of a column.
+_OF_A_STEP, _OF_THE_RANGE = 2.0**-7, 2.0**-14
+_FEWEST_ROWS, _WIDEST_TABLE = 16, 32
 
 
 def stands_out(
     whole: Array, parts: Array, inputs: Sequence[Array], axis: int | None, terms: int = 1
 ) -> Array:
-    """Mark what differs by much for its own size, and for how its column varies along `axis`.
+    """Mark what differs by much for its own size, and for how the inputs vary.
 
-    Without an axis, or with too few rows, neighbouring values tell that.
+    In a table that is joined along `axis`, it may also be much for how its own column varies.
     """
     marks = agreement.unequal(whole, parts)
     if not (agreement.epsilon(whole.dtype) and marks.any()):
         return marks
-    dtypes = [array.dtype for array in (whole, *inputs)]
-    relative = agreement.own_rounding(dtypes, agreement.ROUNDINGS + terms**0.5)
+    dtypes, roundings = [a.dtype for a in (whole, *inputs)], agreement.ROUNDINGS + math.sqrt(terms)
     with np.errstate(all="ignore"):
-        excess = agreement.distance(whole, parts) - relative * abs(agreement.numbers(whole))
-    marks &= excess > agreement.underflow(whole.dtype)
-    if not marks.any():
-        return marks
-    if axis is None or whole.shape[axis] < _FEWEST_ROWS:
-        (values,) = agreement.tamed(whole.reshape(-1)[:: whole.size // _NEIGHBOURS | 1])
-        return np.asarray(marks & (excess > _unnoticed(values)))
-    rows, marked, excess = (np.moveaxis(array, axis, 0) for array in (whole, marks, excess))
-    columns = np.s_[:, marked.any(0)]
-    marked[columns] &= excess[columns] > _unnoticed(rows[columns])
-    return marks
+        own = agreement.own_rounding(dtypes, roundings) * abs(agreement.numbers(whole))
+        excess = agreement.distance(whole, parts) - own - agreement.underflow(whole.dtype)
+    if not (excess > 0).any():
+        return np.asarray(excess > 0)
+    # The results cannot tell that: where they should be 0, they vary by rounding alone.
+    # guard: residue-in-a-blank-background-is-no-detail
+    size = min(agreement.magnitude(whole), _GAIN * max(map(_spread, inputs), default=0) or math.inf)
+    allowed = np.float64(agreement.rounding(dtypes, roundings) * size)
+    if axis is not None and _is_table(whole, axis):
+        return np.asarray(excess > np.minimum(allowed, _unnoticed(whole, axis)))
+    return np.asarray(excess > allowed)
 
 
-def _unnoticed(rows: Array) -> Array:
+def _spread(array: Array) -> float:
+    # guard: no-data-value-is-no-part-of-the-spread
+    values = agreement.numbers(array)[~agreement.outlandish(array)]
+    return agreement.magnitude(agreement.distance(values, values[:1]))
+
+
+def _is_table(array: Array, axis: int) -> bool:
+    rows = array.shape[axis]
+    return array.ndim <= 2 and rows >= _FEWEST_ROWS and array.size <= _WIDEST_TABLE * rows
+
+
+def _unnoticed(table: Array, axis: int) -> Array:
     """Return, for each column, a difference that is slight beside its own ups and downs."""
-    step, span = _largest(rows[1:], rows[:-1]), _largest(rows, rows[len(rows) // 2, None])
-    return np.asarray(np.minimum(_OF_A_STEP * step, _OF_THE_RANGE * span))
-
-
-def _largest(first: Array, second: Array) -> Array:
-    distances = agreement.distance(first, second)
-    # guard: step-to-a-no-data-value-does-not-count
-    distances[agreement.outlandish(distances)] = 0
-    return np.asarray(distances.max(0, initial=0))
+    rows = np.moveaxis(table, axis, 0)
+    step, span = (
+        np.fmax.reduce(agreement.distance(*pair), 0, keepdims=True)
+        for pair in ((rows[1:], rows[:-1]), (rows, rows[len(rows) // 2, None]))
+    )
+    slight = np.minimum(_OF_A_STEP * step, _OF_THE_RANGE * span)
+    return np.moveaxis(np.where(slight > 0, slight, np.inf), 0, axis)

@@ -28,6 +28,7 @@ from gapless._frameworks import agreement
 
 _NEAR = 4096  # rows on each side of a cut that is tried on other rows
 _FEWEST_MOVED = 8
+_FEWEST_ALIKE, _MOSTLY = 10, 0.6  # of the values that differ, which must do so in a whole chunk too
 _NO_ROUNDING = 16  # so many floats do not differ by just the same again in another shape
 
 
@@ -107,7 +108,8 @@ class Joined(JoinedGlances):
 
     def compare(self, place: int) -> Finding:
         span, inputs = self._span, self._inputs
-        parts = self._parts(place, span.shifted if self._one_shape else span.window)
+        sides = self._sides(place, span.shifted if self._one_shape else span.window)
+        parts = self._joined(*sides)
         masked, proven, rounded = None, set(), False
         for leaf, (whole, axis) in enumerate(zip(self._whole, self._axes, strict=True)):
             joined = parts[leaf]
@@ -127,7 +129,10 @@ class Joined(JoinedGlances):
                 if marks is None and not all(self._aligned):
                     marks = self._if_tiny_windows_differ(whole, joined, inputs, place)
                 selects = marks is None and not all(self._aligned) and self._is_no_chance(place)
-                if marks is not None or selects or self._drifts(leaf, place, inputs):
+                seam = sides[0][leaf].shape[axis]
+                is_fault = marks is not None or selects or self._drifts(leaf, place, inputs)
+                # guard: rounding-does-not-stay-in-the-usual-shape
+                if is_fault or self._stays_in_the_usual_shape(leaf, place, seam, joined, shown):
                     return Finding(fault=(leaf, agreement.describe(whole, joined, shown)))
                 rounded = True
             if self._varies_near(whole, axis, place / span.length):
@@ -169,6 +174,35 @@ class Joined(JoinedGlances):
         if marks is None and agreement.epsilon(whole.dtype):
             return symptoms.reaches_across_in_detail(*given)
         return marks
+
+    def _stays_in_the_usual_shape(
+        self, leaf: int, place: int, seam: int, parts: Array, shown: Array
+    ) -> bool:
+        """Tell whether the parts differ as `shown` with their cut at the end of a whole chunk, too.
+
+        That has the chunk's own kernels. But with a halo, `fn` may be a transform or a running sum.
+        So the first part, which has moved, must then differ by the same amounts.
+        """
+        span, axis, whole, inputs = self._span, self._axes[leaf], self._whole[leaf], self._inputs
+
+        def again(window: Window, rows: slice) -> Array:
+            result = self._on(window)
+            leaves = self._cropped(result, window) if all(self._aligned) else result.leaves
+            return np.asarray(self._trials.download(take(leaves[leaf], axis, rows)))
+
+        # guard: flips-are-not-tried-in-the-usual-shape
+        if self._has_repeats or not (seam and symptoms.crowds(whole, parts, shown, axis, seam)):
+            return False
+        first = again(span.at_the_end(place), slice(-seam, None))
+        if span.has_halo and first.shape[axis] == seam:
+            real, short = (take(array, axis, slice(seam)) for array in (whole, parts))
+            alike = symptoms.differ_alike((real, short), (real, first), inputs, axis, 0.25)
+            return alike >= _FEWEST_ALIKE
+        second = again(span.shifted(place, span.length), slice(whole.shape[axis] - seam))
+        both = np.concatenate([first, second], axis)
+        if both.shape != whole.shape:
+            return False
+        return bool(symptoms.suspect(whole, both, inputs, axis)[shown].mean() > _MOSTLY)
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
@@ -264,10 +298,11 @@ class Joined(JoinedGlances):
         return symptoms.beyond_rounding(whole, joined, inputs) if gross else None
 
     def _parts(self, place: int, window: Callable[[int, int], Window]) -> list[Any]:
+        return self._joined(*self._sides(place, window))
+
+    def _sides(self, place: int, window: Callable[[int, int], Window]) -> list[list[Array]]:
         windows = window(0, place), window(place, self._span.length)
-        return self._joined(
-            *(self._trials.download(self._cropped(self._on(w), w)) for w in windows)
-        )
+        return [self._trials.download(self._cropped(self._on(w), w)) for w in windows]
 
     @staticmethod
     def _varies_near(whole: Array, axis: int, fraction: float) -> bool:

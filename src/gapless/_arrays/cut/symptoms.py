@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gapless._arrays.cut import detail
-from gapless._arrays.cut.trials import thinned
+from gapless._arrays.cut.trials import take, thinned
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 from gapless._frameworks.agreement import REDUCED_PRECISION
@@ -20,7 +20,7 @@ _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
 _FLIPS_IN_ONE_SHAPE = 1e-4  # of a count, with no halo
 _GROSS, _DRIFT = 2.0**-4, 2.0**-10
 _FITTED, _FEWEST_FITTED = 65_536, 32  # elements
-_ROUGH_ROWS = 1024
+_ROUGH_ROWS, _FEW_ROWS = 1024, 128
 _FEWEST_LEANING = 10  # so many roundings all go one way once in 500 times
 
 Pair = tuple[Array, Array]
@@ -38,10 +38,10 @@ def beyond_rounding(whole: Array, parts: Array, inputs: Sequence[Array], terms: 
 def suspect(
     whole: Array, parts: Array, inputs: Sequence[Array], axis: int | None, terms: int = 1
 ) -> Array:
-    """Mark what is beyond rounding, or else what stands out in its place."""
+    """Mark what is beyond rounding, and what stands out among smaller values."""
     marks = beyond_rounding(whole, parts, inputs, terms)
     # guard: large-value-hides-no-suspect
-    return marks if marks.any() else detail.stands_out(whole, parts, inputs, axis, terms)
+    return np.asarray(marks | detail.stands_out(whole, parts, inputs, axis, terms))
 
 
 def beyond_doubt(
@@ -102,6 +102,15 @@ def reaches_across_in_detail(
     marks = detail.stands_out(whole, masked, inputs, axis)
     # guard: detail-must-lie-unlike-rounding
     is_fault = gathers(marks, axis, place) or _keeps_its_sign(whole, masked, marks, axis)
+    # Over a few rows no fault has room to go on for long, and no running sum builds up rounding.
+    # guard: few-rows-need-no-long-run
+    if not is_fault and whole.shape[axis] <= _FEW_ROWS:
+        sides = zip(*(np.split(x, [place], axis) for x in (whole, masked, marks)), strict=True)
+        going_on, pairs = np.sum([_signs_kept(*side, axis) for side in sides], 0)
+        # A transform would reach every row.
+        spares_a_row = not np.moveaxis(marks, axis, 0).reshape(whole.shape[axis], -1).any(1).all()
+        is_local = spares_a_row and crowds(whole, masked, marks, axis, place)
+        is_fault = is_local or going_on >= max(_FEWEST_FITTED, 0.9 * pairs)
     return marks if is_fault else None
 
 
@@ -172,6 +181,15 @@ def differ_alike(
         )
     count = int(np.count_nonzero(alike & agreement.unequal(*second)[marks]))
     return count if count > 0.9 * alike.size else 0
+
+
+def crowds(whole: Array, parts: Array, marks: Array, axis: int, place: int) -> bool:
+    """Tell whether the rows at a place have some marks, and differ more often than by flips."""
+    a, b, near = (take(x, axis, slice(max(0, place - 2), place + 2)) for x in (whole, parts, marks))
+    is_common = np.count_nonzero(agreement.unequal(a, b)) > _FLIPS * near.size
+    if not is_common:  # no rounding makes a NaN
+        near = near & (np.isnan(agreement.numbers(a)) != np.isnan(agreement.numbers(b)))
+    return bool(np.count_nonzero(near) >= _FEWEST_LEANING)
 
 
 def lies_near(marks: Array, axis: int, place: int, reach: int) -> bool:
@@ -264,10 +282,16 @@ def _bulk(array: Array) -> Array:
 
 def _keeps_its_sign(whole: Array, parts: Array, marks: Array, axis: int) -> bool:
     """Tell whether a marked difference nearly always goes on in the next row, the same way."""
+    going_on, _ = _signs_kept(whole, parts, marks, axis)
+    return bool(going_on >= max(_FEWEST_FITTED, 0.9 * np.count_nonzero(marks)))
+
+
+def _signs_kept(whole: Array, parts: Array, marks: Array, axis: int) -> tuple[int, int]:
+    """Count the marks that go on in the next row: the same way, and either way."""
     above = np.moveaxis(agreement.numbers(whole).real > agreement.numbers(parts).real, axis, 0)
     rows = np.moveaxis(marks, axis, 0)
-    going_on = np.count_nonzero(rows[1:] & rows[:-1] & (above[1:] == above[:-1]))
-    return bool(going_on >= max(_FEWEST_FITTED, 0.9 * np.count_nonzero(marks)))
+    pairs = rows[1:] & rows[:-1]
+    return int(np.count_nonzero(pairs & (above[1:] == above[:-1]))), int(np.count_nonzero(pairs))
 
 
 def _leans(whole: Array, parts: Array, axis: int, place: int, marks: Array) -> bool:

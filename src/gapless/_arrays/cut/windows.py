@@ -70,8 +70,9 @@ class Span:
         return self.filled(self.window(start, stop))
 
     def at_the_end(self, stop: int) -> Window:
-        """Return the first rows at the back of a chunk of the usual shape, which has no halo."""
-        return self.window(0, stop)._replace(front=self.length - stop)
+        """Return the first rows at the back of a chunk of the usual shape."""
+        window = self.window(0, stop)
+        return self._moved_back(window, self.extent.length - window.rows.stop + window.rows.start)
 
     def filled(self, window: Window) -> Window:
         rows, pieces = window.rows, window.pieces
@@ -136,10 +137,14 @@ class Span:
     def masked(self, start: int, stop: int) -> Window:
         """Return the window where it lies in the chunk, with all other rows replaced."""
         window = self.window(start, stop)
-        front, back = window.rows.start, self.extent.length - window.rows.stop
+        return self._moved_back(window, window.rows.start)._replace(
+            back=self.extent.length - window.rows.stop
+        )
+
+    def _moved_back(self, window: Window, front: int) -> Window:
         shift = self.cut.scaled(front)
         kept = slice(window.kept.start + shift, window.kept.stop + shift)
-        return window._replace(kept=kept, front=front, back=back)
+        return window._replace(kept=kept, front=front)
 
     def places(self, telling: Array | None = None) -> list[int]:
         """Return places to cut, the likeliest to be harmless first.
