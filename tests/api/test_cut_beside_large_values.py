@@ -32,7 +32,7 @@ def times(rng):
 DATA = {
     "dead pixel": frames,
     "no data at an edge": lambda rng: terrain(rng, lambda _: np.s_[:, :30]),
-    "mostly no data": lambda rng: terrain(rng, lambda _: np.s_[:, :130]),
+    "mostly no data": lambda rng: terrain(rng, lambda _: np.s_[:, :190]),
     "times and values": lambda rng: (np.stack([times(rng), rng.normal(size=40_000)], 1), 6000),
     "pedestal": lambda rng: (1e8 + rng.normal(size=(40_000, 1)), 6000),
     "unlike columns": lambda rng: (
@@ -101,6 +101,13 @@ def test_so_in_chunks_of_a_few_frames(name, step):
     (fn, halo), x = FILTERS[name], floats(frames(np.random.default_rng(0))[0][: 5 * step + 20])
     with pytest.raises(gl.CutError):
         run(fn, x, step=step + 2 * halo, halo=halo, device="cpu")
+
+
+@pytest.mark.parametrize("options", [{"finish": abs}, {"blend": "mean"}], ids=str)
+def test_tiles_that_shrink_for_their_results_keep_enough_rows_to_show_it(options):
+    x = np.random.default_rng(0).random((40, 64, 64), "f4")
+    with pytest.raises(gl.CutError):
+        run(FILTERS["median"][0], x, step=16, device="cpu", **options)
 
 
 RESAMPLED = {

@@ -24,7 +24,7 @@ _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved
 # A decoder that wants a GiB at once is slow enough for few chunks, of which few are in flight.
 _HUGE_SHARES, _HUGE_COUNT = 8, 5
 # Storage chunks that would leave fewer chunks than this, and larger ones, are cut across.
-_FEWEST_ROWS = 4
+FEWEST_ROWS = 4
 _FEWEST_ALIGNED, _LARGE_ALIGNED = 4, 512 * MIB
 
 
@@ -286,7 +286,7 @@ def _choose_steps(
         steps = even if size(even) <= most else steps
     for i in free:
         # One unit cannot be cut again to check the cut, and two rows show a filter no neighbours.
-        for least in (2 * cuts[i].unit, _FEWEST_ROWS):
+        for least in (2 * cuts[i].unit, FEWEST_ROWS):
             longer = [*steps[:i], round_up(least, units[i]), *steps[i + 1 :]]
             # guard: auto-takes-two-units
             if steps[i] < min(least, whole[i]) and size(longer) <= memory // 4:

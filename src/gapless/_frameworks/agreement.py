@@ -69,11 +69,11 @@ def magnitude(array: Array) -> float:
 
 
 def outlandish(array: Array) -> Array:
-    """Mark what is not finite, or lies beyond a wide gap above a fair share of the other sizes."""
+    """Mark what is not finite, or lies beyond a wide gap above some of the other sizes."""
     sizes = np.abs(numbers(array))
     sample = sizes.reshape(-1)[:: sizes.size // _SAMPLE | 1]
     sample = np.sort(sample[np.isfinite(sample) & (sample > 0)]).astype("f8")
-    rest = np.append(sample[len(sample) // 8 :], np.inf)
+    rest = np.append(sample[len(sample) // 64 :], np.inf)
     below_gaps = rest[:-1][rest[1:] / _GAP > rest[:-1]]
     return np.asarray(~(sizes <= np.float64(below_gaps[0] * _GAP if len(sample) else 0)))
 

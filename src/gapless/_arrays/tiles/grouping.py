@@ -199,9 +199,9 @@ def _with_room(sizing: Sizing, result: int) -> Sizing:
     weight = sizing.weight._replace(result=result, sums=result * bool(sizing.blend))
     while replace(sizing, weight=weight).least > sizing.memory:
         tiles = planning.halved(sizing.tiles)
-        # A tile of one unit could not be checked, and one within its halos would save little.
+        # A shorter tile could not be checked, and one within its halos would save little.
         if tiles is None or any(
-            new != old and new.step < max(2 * new.unit, new.low + new.high)
+            new != old and new.step < max(2 * new.unit, planning.FEWEST_ROWS, new.low + new.high)
             for new, old in zip(tiles.cuts, sizing.tiles.cuts, strict=True)
         ):
             break
