@@ -235,7 +235,7 @@ def numbered():
 
 def seeded():
     rng = np.random.default_rng(1)
-    return lambda x: x + rng.random(x.shape, "f4")
+    return lambda x: x + rng.standard_normal(x.shape, "f4")
 
 
 def stop_at_the_end(x):

@@ -160,6 +160,10 @@ def test_another_variable_of_its_file_may_be_written(kind, name):
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_rewrite_behind_a_wrapper_gives_no_result(kind):
     source, _, file = make(kind)
+    try:
+        source[:1]
+    except NotImplementedError:
+        pytest.skip("this tifffile's store is older than this zarr")
     with pytest.raises(ValueError, match="changed while array 0"):
         gl.map(doing(lambda: rewrite(file)), source, chunk=4)
 

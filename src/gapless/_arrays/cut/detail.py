@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gapless._arrays.cut.trials import thinned
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -16,6 +17,7 @@ _GAIN = 64  # that `fn` may have, by which the rounding of its inputs grows
 # In a table: of the largest step between two rows, where more would be a kink, and of a column.
 _OF_A_STEP, _OF_THE_RANGE = 2.0**-7, 2.0**-14
 _FEWEST_ROWS, _WIDEST_TABLE = 16, 32
+_SAMPLE = 65_536
 
 
 def stands_out(
@@ -24,26 +26,29 @@ def stands_out(
     """Mark what differs by much for its own size, and for how the inputs vary.
 
     In a table that is joined along `axis`, it may also be much for how its own column varies.
+    Where nothing is hidden, nothing is marked.
     """
-    marks = agreement.unequal(whole, parts)
-    if not (agreement.epsilon(whole.dtype) and marks.any()):
-        return marks
+    nothing = np.zeros(whole.shape, bool)
+    if not (agreement.epsilon(whole.dtype) and agreement.unequal(whole, parts).any()):
+        return nothing
+    largest = max(map(agreement.magnitude, (whole, parts)))
+    # The results cannot tell that: where they should be 0, they vary by rounding alone.
+    # guard: residue-in-a-blank-background-is-no-detail
+    size = min(largest, _GAIN * max(map(_spread, inputs), default=0) or math.inf)
     dtypes, roundings = [a.dtype for a in (whole, *inputs)], agreement.ROUNDINGS + math.sqrt(terms)
+    allowed = np.asarray(agreement.rounding(dtypes, roundings) * size)
+    if axis is not None and _is_table(whole, axis):
+        allowed = np.minimum(allowed, _unnoticed(whole, axis))
+    elif size == largest:
+        return nothing
     with np.errstate(all="ignore"):
         own = agreement.own_rounding(dtypes, roundings) * abs(agreement.numbers(whole))
         excess = agreement.distance(whole, parts) - own - agreement.underflow(whole.dtype)
-    if not (excess > 0).any():
-        return np.asarray(excess > 0)
-    # The results cannot tell that: where they should be 0, they vary by rounding alone.
-    # guard: residue-in-a-blank-background-is-no-detail
-    size = min(agreement.magnitude(whole), _GAIN * max(map(_spread, inputs), default=0) or math.inf)
-    allowed = np.float64(agreement.rounding(dtypes, roundings) * size)
-    if axis is not None and _is_table(whole, axis):
-        return np.asarray(excess > np.minimum(allowed, _unnoticed(whole, axis)))
     return np.asarray(excess > allowed)
 
 
 def _spread(array: Array) -> float:
+    array = thinned(array, _SAMPLE)
     # guard: no-data-value-is-no-part-of-the-spread
     values = agreement.numbers(array)[~agreement.outlandish(array)]
     return agreement.magnitude(agreement.distance(values, values[:1]))

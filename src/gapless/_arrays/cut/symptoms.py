@@ -99,7 +99,7 @@ def reaches_across_in_detail(
     whole: Array, masked: Array, inputs: Sequence[Array], axis: int, place: int
 ) -> Array | None:
     """Do as `reaches_across` does, for what is small beside other values."""
-    marks = detail.stands_out(whole, masked, inputs, axis)
+    marks = suspect(whole, masked, inputs, axis)
     # guard: detail-must-lie-unlike-rounding
     is_fault = gathers(marks, axis, place) or _keeps_its_sign(whole, masked, marks, axis)
     # Over a few rows no fault has room to go on for long, and no running sum builds up rounding.
