@@ -64,6 +64,13 @@ def card(request):
     return request.param
 
 
+@pytest.fixture(params=["reviewed", "not reviewed"])
+def _review(request, monkeypatch):
+    """Many calls cannot have their rows read again, so the other checks must do without that."""
+    if request.param == "not reviewed":
+        monkeypatch.setattr("gapless._arrays.supervision.Supervisor._review", lambda *_: None)
+
+
 @pytest.fixture
 def alone(monkeypatch):
     """Hides the threads that earlier tests have left behind from the check of the cut."""

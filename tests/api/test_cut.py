@@ -163,6 +163,7 @@ def test_a_refused_run_cannot_be_resumed_to_its_end(tmp_path):
             gl.map(ANYWHERE["centred"], tmp_path / "x.npy", **options)
 
 
+@pytest.mark.usefixtures("_review")
 @pytest.mark.parametrize("blank", [0, 1300])
 def test_in_place_it_is_refused_before_the_first_write(device, blank):
     x = blank_until(blank)

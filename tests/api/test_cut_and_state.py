@@ -456,6 +456,7 @@ def test_what_only_the_calls_with_the_callbacks_change_is_put_back():
     assert not short
 
 
+@pytest.mark.usefixtures("_review")
 @pytest.mark.parametrize("borders", [True, False])
 def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(
     calls, borders, monkeypatch

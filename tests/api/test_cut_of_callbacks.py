@@ -55,6 +55,7 @@ def test_a_callback_that_depends_on_the_cut_is_refused(device, options):
     run(fn, device=device, chunk=STEP, **options)
 
 
+@pytest.mark.usefixtures("_review")
 def test_a_halo_must_cover_before_and_fn_together():
     with pytest.raises(gl.CutError):
         run(blur, before=blur, halo=5)

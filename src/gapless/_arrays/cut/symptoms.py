@@ -82,8 +82,7 @@ def reaches_across(
     leans = functools.partial(_leans, whole, masked, axis, place)
     if agreement.epsilon(whole.dtype):
         # Rounding goes either way, unlike a running maximum's fault.
-        # guard: pedestal-hides-no-one-sided-difference
-        if _keeps_its_sign(whole, masked, marks, axis) or leans(marks):
+        if leans(marks):
             noise = _noise(_bulk(whole), inputs)
         else:
             # A running sum is as many times as large as its rows, and so is its rounding.
@@ -105,8 +104,8 @@ def reaches_across_in_detail(
     # Over a few rows no fault has room to go on for long, and no running sum builds up rounding.
     # guard: few-rows-need-no-long-run
     if not is_fault and whole.shape[axis] <= _FEW_ROWS:
-        sides = zip(*(np.split(x, [place], axis) for x in (whole, masked, marks)), strict=True)
-        going_on, pairs = np.sum([_signs_kept(*side, axis) for side in sides], 0)
+        sides = (np.split(array, [place], axis) for array in (whole, masked, marks))
+        going_on, pairs = np.sum(list(map(_signs_kept, *sides, (axis, axis))), 0)
         # A transform would reach every row.
         spares_a_row = not np.moveaxis(marks, axis, 0).reshape(whole.shape[axis], -1).any(1).all()
         is_local = spares_a_row and crowds(whole, masked, marks, axis, place)
