@@ -145,6 +145,26 @@ def test_what_a_filter_leaves_around_masked_objects_is_no_fault(fn, axis):
     np.testing.assert_allclose(y, fn(x), atol=0.01)
 
 
+@pytest.mark.parametrize("step", [12, 22, 24, 50])
+def test_nor_is_a_peaks_rounding_in_the_quiet_rows_behind_it(step):
+    def slope(x):
+        return signal.fftconvolve(x, np.float32([[1], [0], [-1]]), "same", axes=0)
+
+    heights = 1 + 6 * np.random.default_rng(0).random(6)
+    x = (np.exp(-(np.arange(900)[:, None] % 150) / 10) * heights).astype("f4")
+    np.testing.assert_allclose(run(slope, x, step=step, halo=1, device="cpu"), slope(x), atol=1e-5)
+
+
+def test_nor_that_of_a_running_sum_over_a_few_frames_on_a_pedestal():
+    def rough(x):
+        sums = np.pad(x, [(3, 2), (0, 0), (0, 0)]).cumsum(0)
+        return x - (sums[5:] - sums[:-5]) / 5
+
+    x = np.random.default_rng(0).normal(1000, 1, (400, 8, 10)).astype("f4")
+    y = run(rough, x, step=12, halo=2, device="cpu")
+    np.testing.assert_allclose(y, rough(x.astype("f8")), atol=1e-3)
+
+
 def test_a_few_flips_by_a_statistic_that_cancels_are_no_fault():
     def fn(x):
         powers = np.exp(x - x.max())

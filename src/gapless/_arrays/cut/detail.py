@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gapless._arrays.cut.trials import thinned
+from gapless._arrays.geometry import resized
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -18,6 +19,7 @@ _GAIN = 64  # that `fn` may have, by which the rounding of its inputs grows
 _OF_A_STEP, _OF_THE_RANGE = 2.0**-7, 2.0**-14
 _FEWEST_ROWS, _WIDEST_TABLE = 16, 32
 _SAMPLE = 65_536
+_ROUNDINGS, _NO_DATA = 8, 1e30
 
 
 def stands_out(
@@ -44,7 +46,25 @@ def stands_out(
     with np.errstate(all="ignore"):
         own = agreement.own_rounding(dtypes, roundings) * abs(agreement.numbers(whole))
         excess = agreement.distance(whole, parts) - own - agreement.underflow(whole.dtype)
-    return np.asarray(excess > allowed)
+    marks = np.asarray(excess > allowed)
+    return marks if axis is None else beyond_its_column(marks, whole, parts, inputs, axis)
+
+
+def beyond_its_column(
+    marks: Array, whole: Array, parts: Array, inputs: Sequence[Array], axis: int
+) -> Array:
+    """Drop the marks that a few roundings of the largest value in the same column could explain."""
+    if not (agreement.epsilon(whole.dtype) and marks.any()):
+        return marks
+    largest, column = np.zeros(()), resized(whole.shape, [axis], [1])
+    for array in (whole, *inputs):
+        if array.ndim == whole.ndim and resized(array.shape, [axis], [1]) == column:
+            sizes = np.abs(agreement.numbers(array) * np.ones(1))
+            found = sizes.max(axis, keepdims=True, initial=0, where=sizes < _NO_DATA)
+            largest = np.maximum(largest, found)
+    # guard: peak-rounds-its-whole-column
+    allowed = agreement.own_rounding([a.dtype for a in (whole, *inputs)], _ROUNDINGS) * largest
+    return np.asarray(marks & ~(agreement.distance(whole, parts) <= allowed))
 
 
 def _spread(array: Array) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._arrays.cut import symptoms
+from gapless._arrays.cut import detail, symptoms
 from gapless._arrays.cut.comparisons import (
     EDGE,
     GLANCE,
@@ -190,6 +190,8 @@ class Joined(JoinedGlances):
             leaves = self._cropped(result, window) if all(self._aligned) else result.leaves
             return np.asarray(self._trials.download(take(leaves[leaf], axis, rows)))
 
+        if span.has_halo:
+            shown = detail.beyond_its_column(shown, whole, parts, inputs, axis)
         # guard: flips-are-not-tried-in-the-usual-shape
         if self._has_repeats or not (seam and symptoms.crowds(whole, parts, shown, axis, seam)):
             return False

@@ -101,13 +101,14 @@ def reaches_across_in_detail(
     marks = suspect(whole, masked, inputs, axis)
     # guard: detail-must-lie-unlike-rounding
     is_fault = gathers(marks, axis, place) or _keeps_its_sign(whole, masked, marks, axis)
-    # Over a few rows no fault has room to go on for long, and no running sum builds up rounding.
+    # Over a few rows no fault has room to go on for long.
     # guard: few-rows-need-no-long-run
     if not is_fault and whole.shape[axis] <= _FEW_ROWS:
-        sides = (np.split(array, [place], axis) for array in (whole, masked, marks))
-        going_on, pairs = np.sum(list(map(_signs_kept, *sides, (axis, axis))), 0)
         # A transform would reach every row.
         spares_a_row = not np.moveaxis(marks, axis, 0).reshape(whole.shape[axis], -1).any(1).all()
+        marks = detail.beyond_its_column(marks, whole, masked, inputs, axis)
+        sides = (np.split(array, [place], axis) for array in (whole, masked, marks))
+        going_on, pairs = np.sum(list(map(_signs_kept, *sides, (axis, axis))), 0)
         is_local = spares_a_row and crowds(whole, masked, marks, axis, place)
         is_fault = is_local or going_on >= max(_FEWEST_FITTED, 0.9 * pairs)
     return marks if is_fault else None
