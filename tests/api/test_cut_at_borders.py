@@ -183,6 +183,7 @@ def test_in_place_in_a_class_of_ones_own_the_run_ends_first_and_the_error_says_s
 
 @pytest.mark.parametrize("cut", [*CUTS, CHUNKS])
 @pytest.mark.parametrize("before", [None, abs])
+@pytest.mark.usefixtures("_review")
 def test_to_resume_again_and_again_does_not_get_past_it(tmp_path, cut, before):
     np.save(tmp_path / "x.npy", x := with_spike(cut * STEP, (LENGTH + 300,)))
     options = {"out": tmp_path / "y.npy", "resume": True, "memory": memory_for(x, STEP)}
