@@ -24,8 +24,8 @@ _HALOS_PER_CHUNK = 8  # so that at most an eighth more is moved
 # A decoder that wants a GiB at once is slow enough for few chunks, of which few are in flight.
 _HUGE_SHARES, _HUGE_COUNT = 8, 5
 # Storage chunks that would leave fewer chunks than this, and larger ones, are cut across.
-FEWEST_ROWS = 4
 _FEWEST_ALIGNED, _LARGE_ALIGNED = 4, 512 * MIB
+FEWEST_ROWS = 4  # in an automatic chunk, if they fit
 
 
 class Appetite(NamedTuple):

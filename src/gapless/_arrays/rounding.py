@@ -12,10 +12,7 @@ import numpy as np
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
-_ROUNDINGS = 32  # between two runs of one algorithm, as with two plans for an FFT
-_NARROW_ROUNDINGS = 2  # narrow floats are summed in single precision, and rounded once
-_SINGLE = 2.0**-23
-_SINGLE_ERROR = _ROUNDINGS * _SINGLE
+_SINGLE_ERROR = agreement.own_rounding([np.dtype("f4")])
 _FEW_TERMS = 64  # a longer sum's error grows with the root of its length
 _OUTLYING = 16  # times the median
 _MOST_CANCELLED = 2.0**-7  # of the result: one that was scaled down must not hide behind its inputs
@@ -66,12 +63,12 @@ def _is_from_larger_terms(
 
 def _error(array: Array) -> float:
     """Return the relative error to expect of its values, which may have been widened."""
-    spacing = agreement.epsilon(array.dtype)
-    if 0 < spacing < _SINGLE:
+    error = agreement.own_rounding([array.dtype])
+    if 0 < error < _SINGLE_ERROR:
         with np.errstate(all="ignore"):
             single = array.astype("c8" if array.dtype.kind == "c" else "f4")
-        spacing = spacing if agreement.unequal(array, single).any() else _SINGLE
-    return spacing * (_NARROW_ROUNDINGS if spacing > _SINGLE else _ROUNDINGS)
+        return error if agreement.unequal(array, single).any() else _SINGLE_ERROR
+    return error
 
 
 def _usual(array: Array) -> float:

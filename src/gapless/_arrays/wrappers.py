@@ -25,6 +25,7 @@ from gapless._formats.locations import Location
 from gapless._formats.stored import StoredArray, package_of
 from gapless._frameworks import tensors
 from gapless._frameworks.code import names_in
+from gapless._frameworks.holders import slots_of
 
 _MOST_OBJECTS = 200_000
 _OBJECTS_A_TASK = 100  # a Dask graph is walked whole, as each slice of it is
@@ -295,17 +296,10 @@ def _members(value: Any, texts: frozenset[str], names: frozenset[str]) -> list[A
 def _state(value: Any) -> dict[str, Any]:
     """Return its attributes, without running any code of its class."""
     found = {}
-    for name in ("__dict__", *_slots(type(value))):
+    for name in ("__dict__", *slots_of(type(value))):
         with contextlib.suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return {**found.pop("__dict__", {}), **found}
-
-
-def _slots(kind: type) -> Iterator[str]:
-    for base in kind.__mro__:
-        if "__slots__" in vars(base):
-            members = vars(base).items()
-            yield from (name for name, one in members if type(one) is types.MemberDescriptorType)
 
 
 def _code_of(kind: type, mentions: _Mentions) -> tuple[_Mentions, list[Any]]:

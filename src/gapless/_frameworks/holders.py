@@ -5,7 +5,7 @@ import collections
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType
+from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +67,12 @@ def array_contents(value: Any) -> Contents | None:
         cost = value.nbytes * _DOWNLOAD_COST
         return _contents(value, cost, lambda a: a.copy_to_host(), lambda a, b: a.copy_to_device(b))
     return None
+
+
+def slots_of(kind: type) -> list[str]:
+    owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = (item for base in owners for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
 def put(holder: Any, key: Any, value: Any) -> None:

@@ -377,7 +377,7 @@ class Survey:
             if module == "contextlib." and "func" in entries:
                 entries.pop("gen", None)
             self._note_attributes(attributes, entries, kind)
-        slots = [] if opened else _slots(kind)
+        slots = [] if opened else holders.slots_of(kind)
         if slots:
             self._note(value, [(n, getattr(value, n)) for n in slots if hasattr(value, n)])
         if tensors.is_module(value) and module.startswith("torch.jit."):
@@ -444,9 +444,3 @@ def _is_for_library(name: str, bases: list[type]) -> bool:
 
 def _version(tensor: Any) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
-
-
-def _slots(kind: type) -> list[str]:
-    owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
-    members = (item for base in owners for item in vars(base).items())
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]

@@ -73,12 +73,11 @@ class BorderCheck(GapCheck):
         borders, rereading, self._total = self._borders, self._rereading, total
         assert rereading is not None
         waiting = [item for item in items if borders.position(item)]
-        offence = None
         if (self._selects and not total) or _borders_for_a_look(keeper.state) > _MOST_WAITING:
             return None
         with self._or_stop():
-            while waiting and self.active and not offence:
-                some, waiting = waiting[: borders.room], waiting[borders.room :]
+            for first in range(0, len(waiting), borders.room):
+                some = waiting[first : first + borders.room]
                 read = [self._uploaded(i, rereading.read(borders.across(i))) for i in some]
                 if not self._has_begun:
                     result = self._first_result(keeper, read[0])
@@ -86,8 +85,9 @@ class BorderCheck(GapCheck):
                         return None
                     self._imitates = self._has_a_row_for_each(read[0].chunk, result)
                 self._probe(keeper, read)
-                offence = self._judge(keeper, ended=True)
-        return offence
+                if (offence := self._judge(keeper, ended=True)) or not self.active:
+                    return offence
+        return None
 
     def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
         self._shelves.put_inputs(self._index, chunk.extents[self.number], chunks)

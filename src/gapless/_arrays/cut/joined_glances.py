@@ -136,7 +136,7 @@ class JoinedGlances(Comparison):
             axis = self._axes[leaf % len(self._axes)]
             if b is None or a.shape != b.shape or symptoms.suspect(a, b, inputs, axis).any():
                 return Finding(fault=(leaf, ""))
-        if not any(agreement.changes_along(array, self._axis).any() for array in inputs):
+        if not any(agreement.varies_along(array, self._axis) for array in inputs):
             return Finding()
         uniform = np.reshape(list(map(agreement.is_uniform, whole)), (-1, len(self._axes)))
         # A leaf must vary in most of the windows.

@@ -85,12 +85,13 @@ class Review(Lasting):
         trials = chain.trials(shape)
         kit = choice.kit_for(call, chain.subject(chain.plan), number, trials, shape, chain.combine)
         rereading = Rereading(call.read, True, trials, kit.borders, kit.examiner)
-        at_cuts, offence = None, None
+        at_cuts = None
         if choice.may_read_each_cut(call, kit.borders):
             at_cuts = BorderCheck(kit, rereading, None)
             total = functools.partial(chain.download, fold.total) if fold else None
-            offence = at_cuts.review(keeper, self._items, total)
+            if offence := at_cuts.review(keeper, self._items, total):
+                return offence
         picks, near = choice.picks_to_read(call, kit.borders, shape.fills)
-        if offence or not (picks and self._has_the_end):
-            return offence
+        if not (picks and self._has_the_end):
+            return None
         return Overview(kit, rereading, picks, near, at_cuts).review(keeper)

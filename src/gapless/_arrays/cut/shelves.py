@@ -6,7 +6,7 @@ This runs for every chunk, so it takes two assignments for each array, and littl
 from typing import Any
 
 from gapless._arrays.cut.borders import Border, Borders
-from gapless._arrays.cut.trials import Trials, take
+from gapless._arrays.cut.trials import Trials, nbytes_of, take
 from gapless._arrays.geometry import Extent, resized
 from gapless._core import nests
 
@@ -22,7 +22,7 @@ class _Boards:
         self._trials, self._axes = trials, axes
         pairs = list(zip(like, axes, strict=True))
         self._blocks = [trials.empty_like(x, resized(x.shape, [ax], [length])) for x, ax in pairs]
-        self.nbytes = sum(block.nbytes for block in self._blocks)
+        self.nbytes = nbytes_of(self._blocks)
         self._leading = [(slice(None),) * (axis % len(x.shape)) for x, axis in pairs]
 
     def put(self, at: int, blocks: list[Any], start: int, stop: int) -> None:
@@ -99,7 +99,7 @@ class Shelves:
             joined.results_length += rows + stop - kept.start
         if shelf is not joined:
             self._shelve(joined)
-            each = sum(block.nbytes for block in blocks) * borders.length // extent.length
+            each = nbytes_of(blocks) * borders.length // extent.length
             if each * max(_SHARES, 8 * borders.stride) > 2 * self._memory:
                 raise MemoryError
             # guard: large-results-get-short-shelves

@@ -108,8 +108,9 @@ def _disagreement(whole: Array, corner: Array) -> str | None:
     coarse = agreement.rounding([first.dtype, np.dtype("f2")])
     relative = coarse if agreement.epsilon(first.dtype) else 0
     marks = agreement.apart(first, second, relative)
-    small = agreement.tamed(first, second) if relative else (first, second)
-    # guard: dead-pixel-hides-no-fault-of-finish
-    marks |= agreement.apart(small[0], small[1], relative)
+    if relative:
+        small = agreement.tamed(first, second)
+        # guard: dead-pixel-hides-no-fault-of-finish
+        marks |= agreement.apart(small[0], small[1], relative)
     many = np.count_nonzero(marks) > _TOLERATED * marks.size
     return agreement.describe(first, second, marks) if many else None
