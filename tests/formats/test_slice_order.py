@@ -111,6 +111,33 @@ def test_dates_that_end_with_the_year_need_a_list(names):
 
 
 @pytest.mark.parametrize(
+    "names",
+    [
+        dated("%d-%m-%Y", 200, (2024, 1, 1), is_kept=lambda day: day.day <= 5),
+        dated("%d_%m_%Y", 60, (2024, 6, 1), is_kept=lambda day: day.day <= 10),
+        dated("%m-%d-%Y", 700, is_kept=lambda day: day.day == 1 and 6 <= day.month <= 8),
+        dated("%m-%Y", 700, is_kept=lambda day: day.day == 1 and 6 <= day.month <= 8),
+    ],
+    ids=lambda names: names[0],
+)
+def test_dates_that_form_a_full_grid_are_not_taken_for_counts(names):
+    with pytest.raises(ValueError, match=r"ambiguous.*a list of the paths"):
+        in_order(names)
+
+
+@pytest.mark.parametrize("form", ["%d-%m", "%d.%m", "%d%m", "%m-%d", "%m%d"])
+@pytest.mark.parametrize("start", [(2023, 1, 2), (2023, 5, 29), (2023, 12, 28)])
+@pytest.mark.parametrize(("count", "days"), [(6, 1), (12, 1), (45, 1), (12, 7), (340, 1)])
+def test_days_without_a_year_are_never_stacked_out_of_order(form, start, count, days):
+    names = dated(form, count, start, 24 * days)
+    if sorted(names) == names:
+        assert in_order(names[::-1]) == names
+    else:
+        with pytest.raises(ValueError, match="a list of the paths"):
+            in_order(names)
+
+
+@pytest.mark.parametrize(
     ("form", "count", "seconds"),
     [
         ("member_{:02}_{}", 10, range(1990, 2021)),
@@ -172,6 +199,7 @@ def test_any_names_are_kept_or_refused_with_the_way_on(names):
         "100512 100547 100903 101130",
         "01_01_01 01_01_02 01_02_01 01_02_02 02_01_01 02_01_02",
         "03_05 03_06 04_05 04_06",
+        "01_01 01_02 02_01 02_02 02_03 03_01",
         "05_05_05 05_05_06 05_06_05 05_06_06 06_05_05 06_05_06 06_06_05 06_06_06",
         "09-17-28 09-17-43 09-18-13",
         "01-27-53 01-28-23 01-28-53 01-29-23 01-29-53 01-30-23 01-30-53",
@@ -214,6 +242,8 @@ def test_names_in_their_order(stems):
         "z1_t1 z1_t2 z2_t1 z2_t2 z4_t1 z4_t2",
         "1_0.37 2_0.11 4_0.52 5_0.2",
         "2023-11 2023-12 2024-02 2024-03",
+        "0101 0102 0104",
+        "0526 0527 0528 0529 0530 0531 0601 0603 0604 0605 0606",
     ],
 )
 def test_names_with_a_gap(stems):

@@ -19,6 +19,9 @@ Field = Sequence[re.Match[str]]  # the same part of each name
 _STARTS = r"(?<![^/_ =,(\[-])"  # where a hyphen is a sign
 # Y is a year in full, and j a day of the year.
 _FORMS = (("Ymd", "dmY", "mdY"), ("Ym", "mY", "Yj"), ("ymd", "dmy", "mdy"), ("my",))
+_MARKS = "-", "_", r"\.", " ", ""
+_LEAP_YEAR = timedelta(366)
+_WEEK = timedelta(8)  # with a 29 February that the names' own year may lack
 
 
 class Reading(NamedTuple):
@@ -39,6 +42,10 @@ class Reading(NamedTuple):
 
 def date_readings(stems: list[str]) -> list[Reading]:
     """Return those that are plausible, with the shortest span of time first."""
+    return sorted(_with_years(stems) or _yearless(stems), key=_days)
+
+
+def _with_years(stems: list[str]) -> list[Reading]:
     has_year = False
     for forms in _FORMS:
         is_short = forms[0].islower()
@@ -46,12 +53,12 @@ def date_readings(stems: list[str]) -> list[Reading]:
         has_year |= bool(found) and not is_short
         if found := [(form, one) for form, one in found if len(set(one.values)) > 1]:
             usual = next((_days(one) for form, one in found if form == "ymd"), None)
-            return sorted((one for form, one in found if _is_date(form, one, usual)), key=_days)
+            return [one for form, one in found if _is_date(form, one, usual)]
     return []
 
 
 def _dated(stems: list[str], forms: Sequence[str]) -> Iterator[tuple[str, Reading]]:
-    for form, mark in itertools.product(forms, ("-", "_", r"\.", " ", "")):
+    for form, mark in itertools.product(forms, _MARKS):
         digits = r"\d\d?" if mark == "-" or (mark and "Y" in form) else r"\d\d"
         year = YEAR if form[0] == "Y" else r"(?:19|20)\d\d"
         parts = {"Y": year, "y": r"\d\d", "m": digits, "d": digits, "j": r"\d{3}"}
@@ -81,8 +88,7 @@ def _is_date(form: str, reading: Reading, usual: int | None) -> bool:
     years = sorted({int(match["y"]) for match in field})
     if form[0] == "Y" or not reading.falls:
         return form != "my" and years[0] > 9
-    # Hardly anything but months runs to just 12 in front of a year.
-    if _are_counts(field) and (len({date.month for date in dates}) < 12 or years[0] <= 12):
+    if _are_counts(field) and not _is_too_like_a_date(form, dates, years):
         return False
     most = 183 * len(dates) if usual is None else usual
     # A last part that begins at 0 or 1 is a count, unless the dates leave little room between them.
@@ -93,6 +99,28 @@ def _is_date(form: str, reading: Reading, usual: int | None) -> bool:
     months = sorted(12 * date.year + date.month for date in dates)
     is_monthly = len(months) > 2 and is_even(months) and months[1] == months[0] + 1
     return "Y" in form or is_monthly or _days(reading) <= most
+
+
+def _is_too_like_a_date(form: str, dates: list[datetime], years: list[int]) -> bool:
+    """Counts in front of a year begin at 1 and hardly ever end at 12. Nor are there two."""
+    months = {date.month for date in dates}
+    if "Y" in form and ("d" in form or min(months) > 1):
+        return True
+    return len(months) == 12 and years[0] > 12
+
+
+def _yearless(stems: list[str]) -> Iterator[Reading]:
+    """Yield days of several months that follow each other within a week, also into a new year."""
+    for form, mark in itertools.product(("dm", "md"), _MARKS):
+        for field in _fields(stems, mark.join(rf"(?P<{part}>\d\d)" for part in form)):
+            try:
+                days = [datetime(2000, int(match["m"]), int(match["d"])) for match in field]
+            except ValueError:
+                continue  # there is no such day, even in a leap year
+            pairs = itertools.pairwise([max(days) - _LEAP_YEAR, *sorted(set(days))])
+            first, *others = [day for last, day in pairs if day - last > _WEEK] or [min(days)]
+            if min(days).month < max(days).month and not (others or _are_counts(field)):
+                yield Reading(field, [first + (day - first) % _LEAP_YEAR for day in days])
 
 
 def _are_counts(field: Field) -> bool:
