@@ -11,8 +11,9 @@ from gapless._arrays import planning
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.callbacks import CallbackCheck
 from gapless._arrays.cut.chain import Callbacks, Chain
-from gapless._arrays.cut.check import Ahead, CutCheck
+from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.choice import gap_checks
+from gapless._arrays.cut.chunk_check import Ahead
 from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
 from gapless._arrays.cut.review import Review

@@ -1,22 +1,20 @@
 """Checks, as a call runs, that its result does not depend on where the input is cut.
 
-`fn` runs once for each chunk, and programs rely on that. So it is called again only after a real
-call has changed nothing that it can reach.
+`fn` runs once for each chunk, and programs rely on that. So it is only watched until a real call
+has changed nothing that it can reach. Then the check of the chunks and the lasting checks get their
+turns, which end as soon as an extra call could do harm.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from gapless._arrays.cut.comparisons import Glance
-from gapless._arrays.cut.examiner import Examiner
+from gapless._arrays.cut.chunk_check import Ahead, ChunkCheck
 from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import OVERWRITTEN, refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials, harmless
-from gapless._arrays.download import Download
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._core.current import running
@@ -24,38 +22,13 @@ from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot
 
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
-_FREE_EXAMINATIONS = 6  # after so many, the intervals between them double
-
-Ahead = Callable[[bool], tuple[int, Chunk, Any] | None]
-
-
-class Pending(NamedTuple):
-    """A chunk whose fate is on its way from the device."""
-
-    sample: Sample
-    glances: dict[int, Glance | None]
-    """By cut. None asks for an examination."""
-    changes: Download | None = None
-    """For each leaf, whether it is unlike the chunk's before."""
-    before: Sample | None = None
-
-    @property
-    def downloads(self) -> list[Download]:
-        glances = [glance.download for glance in self.glances.values() if glance]
-        return [*glances, self.changes] if self.changes else glances
-
-    @property
-    def arrived(self) -> bool:
-        return all(download.done for download in self.downloads)
 
 
 class CutCheck:
-    """`cuts` are the numbers of the plan's cuts to check.
+    """`cuts`, `later` and `ahead` are for the `ChunkCheck`. The `lasting` checks go on to the end.
 
-    In place, `ahead` reads a chunk that is not uniform: the next, or with True a far one. With
-    `prompt`, each chunk is judged before it is written, so that a journal never records one that is
-    refused. Once a chunk has passed, only those at the indexes `later` get a glance, since the data
-    may be of another kind there. The `lasting` checks go on to the end.
+    With `prompt`, each chunk is judged before it is written, so that a journal never records one
+    that is refused.
     """
 
     def __init__(
@@ -64,41 +37,16 @@ class CutCheck:
         maker: str = "fn", later: Sequence[int] = (), rivals: Rivals = NO_RIVALS,
         lasting: Sequence[Lasting] = (),
     ) -> None:  # fmt: skip
-        self.subject, self._cuts, self._combine = subject, cuts, combine
-        self._examiner = Examiner(trials, subject, combine)
-        self._in_place, self._ahead = in_place, ahead
-        self._lag = 0 if prompt else 1
-        self._trials, self.active = trials, True
-        self._later, self._final, self._rivals = list(later), max(later, default=None), rivals
-        self._kept: Keeper | None = None
-        self._unproven: dict[int, set[int]] = {}  # the leaves, by cut, once a call has been clean
-        self._pending: list[Pending] = []
-        self._fresh: Sample | None = None
-        self._last: Sample | None = None
-        self._calls = self._changes = self._examinations = self._due = 0
-        self._examined = self._index = -1
-        self._passed = False
-        self._lasting = lasting
-        self._belated: str | None = None
+        self.subject, self._trials, self._combine = subject, trials, combine
+        self._in_place, self._ahead, self._prompt = in_place, ahead, prompt
+        self._cuts, self._later, self._rivals, self._lasting = cuts, later, rivals, lasting
         self._refusal = functools.partial(refusal, subject, combine, maker)
-
-    def has_seen_no_state(self) -> bool:
-        """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
-        if not self._unproven:
-            return False
-        with harmless(self.stop):
-            # guard: state-that-began-late-gets-no-last-calls
-            if self._kept is not None and self._kept.look():
-                raise NoTrial
-        clean = self._kept is not None
-        if not self.active:
-            self.stop()
-        return clean
-
-    @property
-    def _keeper(self) -> Keeper:
-        assert self._kept is not None
-        return self._kept
+        self.active = True
+        self._kept: Keeper | None = None  # from the first real call on
+        self._chunks: ChunkCheck | None = None  # from the first that has changed nothing
+        self._fresh: Sample | None = None
+        self._calls, self._index = 0, -1
+        self._belated: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -107,10 +55,7 @@ class CutCheck:
 
     def is_due_within(self, count: int) -> bool:
         """Tell whether it will keep a copy of any of so many chunks after the last."""
-        rests = self._passed and self._last is None
-        # guard: later-chunks-get-a-glance
-        soon = any(index <= self._index + count for index in self._later[:1])
-        return self.active and (soon or not rests)
+        return self.active and (not self._chunks or self._chunks.is_due_by(self._index + count))
 
     def wants(self, index: int) -> bool:
         """Tell whether to `observe` the chunk of this index, which is the next."""
@@ -136,7 +81,7 @@ class CutCheck:
                 raise NoTrial
             kept = self._trials.keep_result(result)
             self._fresh = Sample(current._index, self.subject.chunk(current._place), inputs, kept)
-            if self._in_place or not self._lag:
+            if self._in_place or self._prompt:
                 # The extra calls may refill an array that `fn` returns each time.
                 # guard: result-is-safe-from-extra-calls
                 result = self._trials.present(kept)
@@ -149,29 +94,56 @@ class CutCheck:
         with harmless(self.stop):
             for check in self._lasting if self._kept else ():
                 check.take_result(self._keeper.state)
-        if sample is not None:
-            with harmless(self.stop):
+            if sample is not None and self.active:
                 self._take(sample)
         for check in self._lasting:
             if check.has_work:
                 self._give_turn(check, ended=False)
 
-    def _give_turn(self, check: Lasting, ended: bool) -> None:
-        if not (check.active and self._unproven):
-            return
+    def catch_up(self) -> None:
+        """Reach a verdict on all that has been seen, if that takes no wait."""
         with harmless(self.stop):
-            # Its look at the state would hide a change from the verdicts that are pending.
-            settle = functools.partial(self._settle, 0)
-            may_call = ended or not self._waits_for_combine
-            if may_call and (found := check.proceed(self._keeper, settle, ended)):
-                self._refuse(self._refusal(found.sample, found.number, *found.fault, found.rows))
+            if self._chunks and self._may_call and self._chunks.has_arrived:
+                self._settle()
 
-    def _refuse(self, message: str) -> None:
-        # guard: in-place-run-is-refused-only-at-its-end
-        if not self._in_place:
-            raise CutError(message)
-        self._belated = f"{message} {OVERWRITTEN}"
-        self.stop()
+    def finish(self) -> None:
+        """Reach a verdict on all that has been seen."""
+        with harmless(self.stop):
+            self._settle()
+        for check in self._lasting:
+            self._give_turn(check, ended=True)
+        if self._belated is not None:
+            raise CutError(self._belated)
+
+    def has_seen_no_state(self) -> bool:
+        """Tell, after a run, whether a real call has changed nothing, and nor has any since."""
+        if self.active and not self._chunks:
+            return False
+        with harmless(self.stop):
+            # guard: state-that-began-late-gets-no-last-calls
+            if self._kept is not None and self._kept.look():
+                raise NoTrial
+        clean = self._kept is not None
+        if not self.active:
+            self.stop()
+        return clean
+
+    def stop(self) -> None:
+        if self._chunks:
+            self._chunks.let_go()
+        self.active, self._kept, self._chunks = False, None, None
+        for check in self._lasting:
+            check.stop()
+
+    @property
+    def _keeper(self) -> Keeper:
+        assert self._kept is not None
+        return self._kept
+
+    @property
+    def _may_call(self) -> bool:
+        """`combine` too must be seen to change nothing, and it first runs after two chunks."""
+        return self._combine is None or self._calls > 2 or self._combine.inert
 
     def _keep(self, chunks: Any) -> list[Any] | None:
         with harmless(self.stop):
@@ -182,79 +154,31 @@ class CutCheck:
                 return self._trials.keep(chunks).leaves
         return None
 
-    def catch_up(self) -> None:
-        """Reach a verdict on all that has been seen, if that takes no wait."""
-        with harmless(self.stop):
-            if not self._waits_for_combine and all(pending.arrived for pending in self._pending):
-                self._settle(0)
-
-    def finish(self) -> None:
-        """Reach a verdict on all that has been seen."""
-        with harmless(self.stop):
-            self._settle(0)
-        for check in self._lasting:
-            self._give_turn(check, ended=True)
-        if self._belated is not None:
-            raise CutError(self._belated)
-
-    def stop(self) -> None:
-        self._let_go()
-        self.active, self._kept = False, None
-        for check in self._lasting:
-            check.stop()
-
-    def _leave_to_callbacks(self) -> None:
-        """Stop, but go on watching the state for the check of the callbacks, if there are any."""
-        keeper = self._kept if self._rivals.code else None
-        self.stop()
-        self._kept = keeper
-
-    def _rest(self, sample: Sample) -> None:
-        self._later = [index for index in self._later if index > sample.item]
-        self._passed = True
-        if self._later or any(check.active for check in self._lasting):
-            self._let_go()
-        else:
-            self._leave_to_callbacks()
-
-    def _let_go(self) -> None:
-        for pending in self._pending:
-            for download in pending.downloads:
-                download.cancel()
-        self._pending, self._last = [], None
-        self._examiner.forget()
-
     def _take(self, sample: Sample) -> None:
-        before, self._last = self._last, sample
-        if before is not None and self._unproven:
-            pairs = zip(before.result.leaves, sample.result.leaves, strict=True)
-            changes = self._trials.start_download([self._trials.differs(*pair) for pair in pairs])
-            self._pending.append(Pending(sample, {}, changes, before))
-        # guard: later-glance-needs-an-fn-without-state
-        elif self._passed and self._keeper.look():
-            self.stop()
-        elif self._passed or self._is_clean(sample):
-            self._begin(sample)
+        if not self._chunks and self._is_clean(sample):
+            self._begin()
+        if not self._chunks:
+            return
+        self._chunks.take(sample, self._may_call)
         # guard: in-place-is-checked-before-the-first-write
         if self._in_place and self._calls == 1:
-            self._settle(0)
-            self._look_ahead(sample)
-        elif not self._waits_for_combine:
+            self._settle()
+            if self._chunks:
+                self._chunks.look_ahead(sample, self._ahead)
+                self._settle()
+        elif self._may_call:
             # The device has the next chunk's work meanwhile, so this wait does not leave it idle.
-            self._settle(self._lag)
+            self._settle(left=0 if self._prompt else 1)
 
-    def _begin(self, sample: Sample) -> None:
-        self._unproven = {cut: set(range(len(sample.result.leaves))) for cut in self._cuts}
+    def _begin(self) -> None:
         # guard: contested-state-gets-no-extra-calls
-        if not self._passed and self._keeper.is_contested:
+        if self._keeper.is_contested:
             self._leave_to_callbacks()
         else:
-            self._pending.append(Pending(sample, self._glances(sample)))
-
-    @property
-    def _waits_for_combine(self) -> bool:
-        """`combine` too must be seen to change nothing, and it first runs after two chunks."""
-        return self._combine is not None and self._calls < 3 and not self._combine.inert
+            self._chunks = ChunkCheck(
+                self._trials, self.subject, self._keeper, self._cuts,
+                combine=self._combine, later=self._later, refusal=self._refusal,
+            )  # fmt: skip
 
     def _is_clean(self, sample: Sample) -> bool:
         change = self._keeper.look(first=True)
@@ -263,119 +187,34 @@ class CutCheck:
             with undone(self._keeper.state), self._keeper.quiet():
                 self._trials.call(sample.inputs)
             return True
-        self._changes += 1
-        if change and self._changes == _CHANGES_OF_STATE:
+        if change and self._calls >= _CHANGES_OF_STATE:
             raise NoTrial
         # guard: fn-with-state-is-not-called-again
         return not change
 
-    def _extra_calls(self, sample: Sample) -> contextlib.AbstractContextManager[Snapshot]:
-        last = self._last
-        assert last is not None
-        # Such as a filter whose last rows were blank so far. The replay gives them back.
-        replay = functools.partial(self._trials.call, last.inputs)
-        return self._keeper.extra_calls(self._trials.at(sample.item, sample.chunk), replay)
+    def _settle(self, left: int = 0) -> None:
+        if self._chunks:
+            self._chunks.settle(left)
+            if self._chunks.is_over and not any(check.active for check in self._lasting):
+                self._leave_to_callbacks()
 
-    def _glances(self, sample: Sample) -> dict[int, Glance | None]:
-        if self._waits_for_combine:
-            return dict.fromkeys(self._cuts)
-        with self._extra_calls(sample) as state:
-            return {cut: self._examiner.glance(sample, cut, state) for cut in self._cuts}
-
-    def _settle(self, left: int) -> None:
-        while self.active and len(self._pending) > left:
-            sample, glances, changes, before = self._pending[0]
-            doubted = [
-                cut for cut, glance in glances.items() if not self._clears(sample, cut, glance)
-            ]
-            if doubted:
-                self._examine(sample, doubted)
-            elif changes is not None and sample.item >= self._due:
-                changed = {leaf for leaf, flag in enumerate(changes.wait()) if flag}
-                cuts = [cut for cut, leaves in self._unproven.items() if leaves & changed]
-                for one in (before, sample) if cuts else ():
-                    assert one is not None
-                    self._examine(one, cuts)
-            elif changes is not None:
-                changes.wait()
-            del self._pending[0]
-            if self._passed or not any(self._unproven.values()):
-                self._rest(sample)
-
-    def _clears(self, sample: Sample, cut: int, glance: Glance | None) -> bool:
-        finding = None if glance is None else glance.finding()
-        if finding is not None and finding.second_look is not None:
-            differed = finding.fault is not None
-            # guard: second-look-needs-an-fn-without-state
-            self._require_no_new_state(sample)
-            with self._extra_calls(sample), contextlib.suppress(Exception):
-                finding = finding.second_look()
-            if differed and not finding.fault:
-                self._later = []  # each would take a whole call to find another kernel's rounding
-        if finding is None or finding.fault:
-            return False
-        self._unproven[cut] -= finding.proven
-        # A glance at the end shows in the call's time, as those on the way do not.
-        if finding.rough and finding.proven and self._later[-1:] == [self._final]:
-            self._later.pop()
-        return True
-
-    def _look_ahead(self, sample: Sample) -> None:
-        """In place, a later chunk has its turn now, and none once this one has passed."""
-        self._later = []
-        if not (self.active and self._unproven):
+    def _give_turn(self, check: Lasting, ended: bool) -> None:
+        if not (check.active and self._chunks and (ended or self._may_call)):
             return
-        self._examine(sample, self._cuts)
-        self._last, passed = sample, not any(self._unproven.values())
-        # A second opinion is not worth the risk of undoing another thread's change.
-        wanted = not passed or not self._keeper.others_times()
-        if wanted and self._ahead and (found := self._ahead(passed)):
-            self._require_no_new_state(sample)
-            # guard: look-ahead-is-undone
-            with undone(self._keeper.state):
-                self._try_early(sample, *found)
-        self._due = 0
-        if passed or not any(self._unproven.values()):
-            self._rest(sample)
+        with harmless(self.stop):
+            # Its look at the state would hide a change from the verdicts that are pending.
+            if found := check.proceed(self._keeper, self._settle, ended):
+                self._refuse(self._refusal(found.sample, found.number, *found.fault, found.rows))
 
-    def _try_early(self, first: Sample, index: int, chunk: Chunk, arrays: Any) -> None:
-        inputs = self._trials.put(self.subject.arguments(arrays))
-        sample = first._replace(item=index, chunk=self.subject.chunk(chunk), inputs=inputs)
-        with self._trials.at(sample.item, sample.chunk) as current, self._keeper.quiet():
-            sample = sample._replace(result=self._trials.call(inputs))
-        if current._asked:
-            raise NoTrial
-        if any(self._unproven.values()):
-            self._examine(sample, self._cuts)
-        else:
-            self._require_no_new_state(sample)
-            self._begin(sample)
-            self._settle(0)
+    def _refuse(self, message: str) -> None:
+        # guard: in-place-run-is-refused-only-at-its-end
+        if not self._in_place:
+            raise CutError(message)
+        self._belated = f"{message} {OVERWRITTEN}"
+        self.stop()
 
-    def _examine(self, sample: Sample, cuts: Sequence[int]) -> None:
-        cuts = [cut for cut in cuts if self._unproven[cut]]
-        if sample.item == self._examined or not cuts:
-            return
-        self._require_no_new_state(sample)
-        self._examined, self._examinations = sample.item, self._examinations + 1
-        self._due = sample.item + 2 ** max(0, self._examinations - _FREE_EXAMINATIONS)
-        examine = self._examiner.examine
-        with self._extra_calls(sample) as state:
-            findings = {cut: examine(sample, cut, self._unproven[cut], state) for cut in cuts}
-        for cut, finding in findings.items():
-            if finding.fault:
-                raise CutError(self._refusal(sample, cut, *finding.fault))
-            # guard: rounding-is-judged-once
-            self._later = [] if finding.rounded else self._later
-            self._unproven[cut] -= finding.proven
-
-    def _require_no_new_state(self, sample: Sample) -> None:
-        # guard: state-that-changes-late-ends-the-check
-        if self._keeper.look() > (Change.GROWN if self._may_have_cached(sample) else Change.NONE):
-            raise NoTrial
-
-    def _may_have_cached(self, sample: Sample) -> bool:
-        """Tell whether `fn` has since met a new shape, and `combine` cannot be what has grown."""
-        assert self._last is not None
-        new_shape = self._last.inputs[0].shape != sample.inputs[0].shape
-        return new_shape and (self._combine is None or self._combine.inert)
+    def _leave_to_callbacks(self) -> None:
+        """Stop, but go on watching the state for the check of the callbacks, if there are any."""
+        keeper = self._kept if self._rivals.code else None
+        self.stop()
+        self._kept = keeper
