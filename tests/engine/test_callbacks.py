@@ -1,5 +1,6 @@
 """A callback whose body would never run is refused."""
 
+import collections.abc
 import functools
 
 import numpy as np
@@ -18,6 +19,20 @@ async def parts(x):
     yield x
 
 
+class Sender:
+    async def __call__(self, x):
+        return x
+
+
+class Request(collections.abc.Coroutine):
+    """As aiohttp's `session.post` returns one."""
+
+    __await__ = send = throw = None
+
+    def close(self):
+        pass
+
+
 def stream(x, fn=lambda x: x, **options):
     return gl.stream(fn, [x], **options).run()
 
@@ -33,16 +48,19 @@ VERBS = pytest.mark.parametrize(
 
 @STAGES
 @VERBS
-@pytest.mark.parametrize("callback", [send, parts, functools.partial(send)])
+@pytest.mark.parametrize(
+    "callback", [send, parts, functools.partial(send), Sender(), functools.partial(Sender())]
+)
 def test_an_async_callback_is_refused_by_name(verb, stage, callback):
     with pytest.raises(TypeError, match=f"{stage}=.* is async.*run_coroutine_threadsafe"):
         verb(np.ones(4), **{stage: callback})
 
 
 @STAGES
-def test_a_callback_that_returns_a_coroutine_is_an_error(device, stage):
-    with pytest.raises(TypeError, match="send is async"):
-        stream(np.ones(4), device=device, **{stage: lambda x: send(x)})
+@pytest.mark.parametrize(("name", "start"), [("send", send), ("Request", lambda x: Request())])
+def test_a_callback_that_returns_a_coroutine_is_an_error(device, stage, name, start):
+    with pytest.raises(TypeError, match=f"{name} is async"):
+        stream(np.ones(4), device=device, **{stage: lambda x: start(x)})
 
 
 def halves(x):

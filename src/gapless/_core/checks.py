@@ -1,5 +1,6 @@
 """Checks of single arguments. Each error names the argument, its value and the fix."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection
@@ -51,5 +52,12 @@ def dtype(name: str, value: Any, suits: Callable[[DType], bool], fault: str) -> 
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{option(name, value)} cannot be called. Pass a function.")
-    if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value):
+    if _is_async(value):
         raise TypeError(f"{option(name, value)} {IS_ASYNC}")
+
+
+def _is_async(callback: Any) -> bool:
+    while isinstance(callback, functools.partial):
+        callback = callback.func
+    body = callback if inspect.isroutine(callback) else type(callback).__call__
+    return inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body)

@@ -181,9 +181,9 @@ class BatchLine(Line):
         # guard: member-waits-for-after
         if not members or not self.intake.wakeup.watch_all(members[0].needs):
             return None
+        if members[0].error is not None:
+            raise members[0].error
         member = members.popleft()
-        if member.error is not None:
-            raise member.error
         if self._sink.lends and member.value is not SKIP:
             self._open(member)
         return member
@@ -202,11 +202,15 @@ class BatchLine(Line):
         self._passing.passed = max(self._passing.passed, passed)
         self.intake.counts.delivered -= len(self.ready)
         self.ready.clear()
-        self._members.clear()
         for batch in list(self._launched):
             if isinstance(batch, Batch):
+                self._members.extend(batch.members)
                 batch.members = []
-        super()._discard(interrupted)
+        try:
+            super()._discard(interrupted)
+        finally:
+            while self._members:
+                self._members.pop().forget()
 
 
 def _following(item: Item) -> int:

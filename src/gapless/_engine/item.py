@@ -47,6 +47,13 @@ class Item:
         self.stream = 0  # the compute stream on which its blocks were allocated
         self.targets: Sequence[Host | None] | None = None  # where the sink wants its arrays
 
+    def forget(self) -> None:
+        """Let go of all that it holds, once its line has closed."""
+        self.value, self.transfers, self.needs, self.targets = None, [], [], None
+        # Its frames lead back here. That cycle would keep what `fn` had allocated from a retry.
+        # guard: caught-error-holds-no-memory
+        self.error = None
+
     def describe(self) -> str:
         """Name it in an error's note."""
         if hasattr(self.place, "describe"):  # it holds many of the user's items

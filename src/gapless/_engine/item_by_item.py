@@ -57,11 +57,9 @@ class ItemByItem(BatchIntake):
         self._alarm.stop()
         super().stop()
 
-    def discard(self) -> None:
-        self._entered.clear()
-        super().discard()
-
     def dismiss(self) -> None:
+        while self._entered:
+            self._entered.pop().forget()
         self._alarm.threads = []
         super().dismiss()
 

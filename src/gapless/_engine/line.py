@@ -394,7 +394,7 @@ class Line:
             for queue in (*queues, self._undecoded):
                 queue.clear()
             for item in items:
-                item.value, item.transfers, item.needs, item.targets = None, [], [], None
+                item.forget()
             # Left as cycles, these would hold the user's arrays until the next collection.
             for stage in self._stages:
                 stage.dismiss()

@@ -9,8 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from gapless._core import checks, spans
@@ -39,9 +38,16 @@ def explain(error: BaseException, stage: str, item: Item) -> BaseException:
     return error
 
 
-def _never_run(coroutine: "CoroutineType[Any, Any, Any]") -> TypeError:
+@functools.lru_cache(maxsize=256)
+def _is_coroutine(kind: type) -> bool:
+    """Those of Cython and aiohttp have types of their own. A future is none: it runs by itself."""
+    return issubclass(kind, Coroutine)
+
+
+def _never_run(coroutine: Coroutine[Any, Any, Any]) -> TypeError:
     coroutine.close()
-    return TypeError(f"{coroutine.__qualname__} {checks.IS_ASYNC}")
+    name = getattr(coroutine, "__qualname__", type(coroutine).__qualname__)
+    return TypeError(f"{name} {checks.IS_ASYNC}")
 
 
 class RunState:
@@ -84,7 +90,7 @@ class RunState:
                 finally:
                     observer.leave(entered)
             # guard: coroutine-is-no-result
-            if type(item.value) is CoroutineType:
+            if _is_coroutine(type(item.value)):  # type: ignore[arg-type]
                 raise _never_run(item.value)
         except BaseException as error:
             self.catch(item, stage, error)

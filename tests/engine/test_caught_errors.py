@@ -1,0 +1,42 @@
+"""Once an error has been handled, a retry has all the memory, as after the plain loop."""
+
+import contextlib
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import gapless as gl
+
+X = np.ones((8, 4))
+
+
+def stream(fn=np.negative, **options):
+    gl.stream(fn, X, **options).run()
+
+
+def chunked(fn=np.negative, **options):
+    gl.map(fn, X, chunk=2, **options)
+
+
+@pytest.fixture(autouse=True)
+def _no_collections():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("stage", ["fn", "before", "after"])
+@pytest.mark.parametrize("verb", [stream, chunked])
+@pytest.mark.parametrize("options", [{}, {"depth": 1}, {"batch": 2}, {"workers": 3}], ids=str)
+def test_what_a_failed_callback_had_allocated_is_freed(device, verb, stage, options):
+    def fail(x):
+        scratch = np.empty(4)
+        allocated.append(weakref.ref(scratch))
+        raise MemoryError
+
+    allocated = []
+    with contextlib.suppress(MemoryError):
+        verb(device=device, **{stage: fail}, **options)
+    assert {reference() is None for reference in allocated} == {True}
