@@ -215,6 +215,7 @@ def test_any_request_to_dask_may_fail(client, call, left, monkeypatch, verb):
         monkeypatch.setattr(client, request, fault.guard(getattr(client, request)))
         return fail_each(lambda _: call(verb), fault, held=left)
 
+    monkeypatch.setattr(session, "_RECOUNT", -1)
     # How many of these a call makes depends on the order in which its tasks end.
     for request in ["nthreads", "run", "submit", "_gather"] + ["nbytes"] * (verb == "reduce"):
         assert set(raises(request)) == {True}, request
@@ -243,6 +244,7 @@ def test_a_cancellation_that_fails_costs_neither_the_result_nor_the_workers_memo
     monkeypatch.setattr(client, "cancel", mock.Mock(side_effect=OSError))
     call()
     assert client.cancel.called
+    client.cancel.reset_mock()  # its record of the call holds the futures
     assert left() == []
 
 
@@ -308,14 +310,3 @@ def test_a_wait_on_a_loop_that_has_stopped_ends():
     closed = mock.Mock(status="closed")
     with pytest.raises(gl.Error, match="client was closed"):
         session.Bridge(closed, "job").take(session.Replies(), patience=0)
-
-
-def test_a_cluster_without_workers_is_named(client, call, monkeypatch):
-    async def nthreads():
-        return {}
-
-    monkeypatch.setattr(session, "_ARRIVAL", 0.15)
-    monkeypatch.setattr(client, "nthreads", nthreads)
-    with pytest.raises(gl.Timeout, match=r"no worker for 0\.15 s.*wait_for_workers"):
-        call()
-    assert os.listdir() == ["x.npy"]

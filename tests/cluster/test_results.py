@@ -169,7 +169,7 @@ def test_only_a_few_tasks_for_each_worker_are_known_at_a_time(client, monkeypatc
     np.save("x.npy", X)
     y = gl.map(np.negative, "x.npy", out="y.npy", chunk=1, cluster=client, device="cpu")
     assert_same(y[...], -X)
-    assert len(known) == len(X)
+    assert len(known) == 1 + len(X)  # the first only holds a worker
     assert max(known) <= 10
 
 

@@ -100,7 +100,7 @@ def test_workers_that_are_paused_from_the_start_are_named(local, verb):
 
 
 @VERBS
-@pytest.mark.parametrize("cause", ["is paused", "no worker left"])
+@pytest.mark.parametrize("cause", ["is paused", "has no worker"])
 def test_workers_that_pause_or_leave_during_the_call_end_it(local, gate, verb, cause):
     with beside(local) as pool:
         outcome = pool.submit(call, local, verb, gate.fn)
@@ -112,6 +112,37 @@ def test_workers_that_pause_or_leave_during_the_call_end_it(local, gate, verb, c
         gate.set()
         with pytest.raises(gl.Timeout, match=cause):
             outcome.result(PATIENCE)
+
+
+def remove_workers(client):
+    client.cluster.scale(0)
+    wait_until(lambda: not client.cluster.scheduler.workers and not client.cluster.workers, 0.01)
+
+
+def test_a_cluster_without_workers_is_named(local):
+    remove_workers(local)
+    with pytest.raises(gl.Timeout, match="has no worker"):
+        call(local)
+    assert os.listdir() == ["x.npy"]
+
+
+@VERBS
+def test_an_adaptive_cluster_starts_a_worker_for_the_call(local, monkeypatch, verb):
+    monkeypatch.setattr(standstill, "_PATIENCE", PATIENCE)
+    remove_workers(local)
+    local.cluster.adapt(minimum=0, maximum=1, interval="20ms", wait_count=1)
+    call(local, verb)
+
+
+@pytest.mark.parametrize("has_seceded", [False, True])
+def test_a_task_that_holds_the_only_thread_can_make_a_call(local, monkeypatch, has_seceded):
+    def task():
+        if has_seceded:
+            distributed.secede()
+        return gl.reduce(np.sum, "x.npy", chunk=2, cluster=gl.test_client, device="cpu")
+
+    monkeypatch.setattr(gl, "test_client", local, raising=False)
+    assert local.submit(task).result(PATIENCE) == X.sum()
 
 
 def test_a_paused_worker_that_holds_the_last_task_is_named_though_others_are_idle(local, gate):

@@ -12,7 +12,7 @@ from gapless._arrays.options import MapOptions
 from gapless._arrays.outputs import NewOutput
 from gapless._arrays.sink import JoiningSink, all_skipped
 from gapless._cluster import inputs, runs, writing
-from gapless._cluster.session import Session, require_client
+from gapless._cluster.session import Session, own_thread_given_up, require_client
 from gapless._cluster.share import Share, sendable
 from gapless._core import checks
 from gapless._engine.settings import Settings
@@ -45,6 +45,7 @@ class ClusterRunner:
         """Have every worker open the inputs and its device. One plan must suit all their cards."""
         settings = self.call.settings
         self._session = Session(self.call.options.cluster, settings.verb, self._recipe)
+        closing.enter_context(own_thread_given_up())
         closing.callback(self._session.close)
         self._session.open()
         settings.memory = min(self._session.ask(Share.memory))

@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import distributed
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
+from distributed.utils import thread_state
 
 from gapless._cluster import distribution, standstill, worker
 from gapless._cluster.bridge import Bridge, Replies
@@ -19,9 +20,8 @@ from gapless._cluster.failures import Failure
 from gapless._core.checks import show
 from gapless._core.errors import Error, Timeout
 
-# Seconds: for a first worker, for workers to hear of the end, and between two counts of them.
-_ARRIVAL, _CLOSING, _RECOUNT = 10.0, 2.0, 1.0
-_RETRY = 0.1  # seconds between two looks for a first worker
+# Seconds: for workers to hear of the end, and between two counts of them.
+_CLOSING, _RECOUNT = 2.0, 1.0
 
 Key = tuple[str, int]
 
@@ -35,6 +35,17 @@ def require_client(cluster: Any) -> None:
     if cluster.asynchronous or cluster.status != "running":
         state = "asynchronous" if cluster.asynchronous else cluster.status
         raise ValueError(f"cluster is a client that is {state}. Pass an open, blocking one.")
+
+
+@contextlib.contextmanager
+def own_thread_given_up() -> Iterator[None]:
+    """A call from inside a task would wait for the very thread that it holds."""
+    with contextlib.ExitStack() as closing:
+        if getattr(thread_state, "key", None) is not None:
+            with contextlib.suppress(KeyError, AttributeError):  # it is in no pool, or has left it
+                distributed.secede()
+                closing.callback(distributed.rejoin)
+        yield
 
 
 class Session:
@@ -52,14 +63,7 @@ class Session:
 
     def open(self) -> None:
         """Give the job to every worker. Whatever comes of it, `close` must follow."""
-        deadline = time.monotonic() + _ARRIVAL
-        while not self._bridge.call(self._client.nthreads):
-            if time.monotonic() > deadline:
-                raise Timeout(
-                    f"The cluster has had no worker for {_ARRIVAL:g} s. Start one, or if they are "
-                    "on their way, call client.wait_for_workers(1) first."
-                )
-            time.sleep(_RETRY)
+        self._hold_a_worker()
         processes = self._everywhere(worker.report_process)
         self._workers, self._counted = len(processes), time.monotonic()
         distributor = distribution.JobDistributor(
@@ -149,6 +153,13 @@ class Session:
         # A worker that does not answer must neither hide the call's outcome nor hold it up.
         with contextlib.suppress(Exception):
             self._bridge.take(left, _CLOSING)
+
+    def _hold_a_worker(self) -> None:
+        """An adaptive cluster starts a worker only for a task, and keeps one only for a result."""
+        key = (f"first-{self._name}", 0)
+        _, failed = self._bridge.call(self._follow, key, int, (), True)
+        if failed:
+            self.result(key, range(0))
 
     def _everywhere(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         run = functools.partial(self._client.run, on_error="return")

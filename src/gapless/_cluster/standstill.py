@@ -64,7 +64,7 @@ def cause(job: str, dask_scheduler: Any) -> str | None:
 
     workers, running = list(dask_scheduler.workers.values()), dask_scheduler.running
     if not workers:
-        return "the cluster has no worker left. Their logs tell why. Start one, and call again."
+        return "the cluster has no worker. Start one; if it had some, their logs tell why."
     # A worker that is paused still finishes the task that it has begun.
     # guard: slow-task-is-no-standstill
     if any(among(w.executing) for w in workers) or any(among(w.processing) for w in running):
