@@ -131,6 +131,35 @@ def test_owner_group_and_mode_are_kept_throughout(suffix):
         assert mode(path) == (0o750 if path.is_dir() else 0o640)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_series_and_its_draft_are_as_private_as_the_slices_that_they_replace(axis):
+    def fn(x):
+        drafts.update(map(mode, Path().glob("*.gapless-partial")))
+        return x
+
+    drafts, stack = set(), np.ones((3, 2, 2))
+    gl.map(np.positive, stack[:2], out="y%d.npy", device="cpu")
+    for path in Path().iterdir():
+        path.chmod(0o640)
+    gl.map(fn, stack, axis=axis, chunk=1, out="y%d.npy", device="cpu")
+    assert drafts == {0o750}
+    assert [mode(path) for path in Path().iterdir()] == [0o640] * 3
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".h5", ".zarr"])
+def test_a_recording_keeps_the_rights_and_attributes_of_what_it_replaces(suffix):
+    def rights():
+        status = out.stat()
+        return status.st_mode, status.st_gid, acl_of(out), os.getxattr(out, "user.sample")
+
+    set_attribute(out := save(Path(f"y{suffix}"), X), ACL, acl_with(1234, 7))
+    set_attribute(out, "user.sample", b"7")
+    os.chown(out, -1, 4321 if os.geteuid() == 0 else -1)
+    before = rights()
+    gl.stream(np.negative, X, out=out, overwrite=True, device="cpu").run()
+    assert rights() == before
+
+
 def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(monkeypatch):
     def refuse(*_):
         raise PermissionError

@@ -8,6 +8,7 @@ import contextlib
 import os
 import stat
 import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
@@ -22,6 +23,29 @@ def inherit(old: Path, new: Path) -> None:
     if new.is_dir():
         _inherit_within(old, new)
     _apply(new, old.stat(), _attributes(old))
+
+
+def inherit_each(old: Path, files: Iterable[Path]) -> None:
+    """Open many files to just those who could reach one. Its other attributes are its own."""
+    status, acls = old.stat(), _acls(old)
+    for path in files:
+        _apply(path, status, acls)
+
+
+@contextlib.contextmanager
+def kept(place: Path) -> Iterator[None]:
+    """As `inherit`, for an empty file or store that takes the place of another in this block."""
+    if not place.exists():
+        yield
+        return
+    status, attributes = place.stat(), _attributes(place)
+    yield
+    if place.is_dir() == stat.S_ISDIR(status.st_mode):
+        _apply(place, status, attributes)
+
+
+def strictest(paths: Iterable[Path]) -> Path | None:
+    return min(paths, key=lambda path: (path.stat().st_mode & 0o055).bit_count(), default=None)
 
 
 def restrict(folder: Path, model: Path) -> None:

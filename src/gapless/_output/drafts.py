@@ -97,8 +97,8 @@ class Draft:
         if self._claimed:
             return
         self.lasting = self.folder.exists()
-        models = target.containers(self.format)
-        self.folder.mkdir(0o700 if models else 0o777, exist_ok=True)
+        model = access.strictest(target.containers(self.format) or self._earlier_slices())
+        self.folder.mkdir(0o700 if model else 0o777, exist_ok=True)
         self._lock = locks.open_for_lock(self.folder / "lock", "a+")
         descriptor, at_once = self._lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB
         if not (locked := lock(descriptor, at_once)):
@@ -110,9 +110,8 @@ class Draft:
                 f"Another run is writing {self.target}. Wait for it to end, or pass another out."
             )
         self._claimed = True
-        if models:
-            strictest = min(models, key=lambda path: (path.stat().st_mode & 0o055).bit_count())
-            access.restrict(self.folder, strictest)
+        if model:
+            access.restrict(self.folder, model)
 
     def room(self) -> float:
         """Return how many bytes of numbers a new array could take."""
@@ -231,6 +230,11 @@ class Draft:
             self.start_afresh()
         return self.folder / f"{len(self.addresses)}.partial"
 
+    def _earlier_slices(self) -> list[Path]:
+        """Return the files that a series replaces. Its own `place` is only their pattern."""
+        replaced = self.format.replaced(self.target)
+        return [path for path in replaced if path != self.place and path.exists()]
+
     def _refuse_foreign(self) -> None:
         """A name that is the format's default may be one that the user has never seen."""
         path, name = self.target
@@ -256,6 +260,8 @@ class Draft:
             self._refuse_foreign()
             if self.format.is_folder:
                 access.inherit(self.place, array.location.path)
+            elif model := access.strictest(self._earlier_slices()):
+                access.inherit_each(model, self.folder.glob("*/*"))
             self.format.publish(array, self._replace)
             self._is_published = True
         sync_path(self.place.parent)

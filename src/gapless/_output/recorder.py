@@ -19,6 +19,7 @@ from gapless._engine.item import Source
 from gapless._engine.stage import WorkerThread
 from gapless._formats.appender import Appender
 from gapless._native import Transfer, Wakeup
+from gapless._output import access
 from gapless._output.recording import Recording
 
 # A kill loses what waits in memory. So an item waits this long for others to share its write, and
@@ -162,7 +163,8 @@ class Recorder:
     def _begin(self, row: Row) -> None:
         self._recording.check_paths()
         for appender, numbers in self._recording.files:
-            appender.begin([row[number] for number in numbers])
+            with access.kept(appender.place):
+                appender.begin([row[number] for number in numbers])
 
     def _write(self, rows: list[Row]) -> None:
         if not self._written:
