@@ -174,16 +174,27 @@ def test_a_group_that_cannot_be_kept_passes_no_rights_to_another(monkeypatch):
     assert mode("y.npy") == 0o600
 
 
+@pytest.mark.parametrize("suffix", [".npy", ".h5", ".zarr"])
+def test_a_recording_goes_where_a_link_leads(suffix):
+    link = Path(f"link{suffix}")
+    link.symlink_to(save(Path(f"y{suffix}"), X))
+    gl.stream(np.negative, X, out=link, overwrite=True, device="cpu").run()
+    assert link.is_symlink()
+    assert np.array_equal(gl.open(f"y{suffix}")[...], -X)
+
+
 @as_root
-def test_a_file_that_the_user_may_not_write_is_refused_before_any_work():
+@pytest.mark.parametrize(("name", "locked"), [("y.npy", "y.npy"), ("y%d.npy", "y1.npy")])
+def test_a_file_that_the_user_may_not_write_is_refused_before_any_work(name, locked):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
         Path(folder).chmod(0o777)
-        out = Path(folder, "y.npy")
-        gl.map(np.positive, X, out=out, device="cpu")
-        out.chmod(0o444)
+        out = Path(folder, name)
+        gl.map(np.positive, X[:, None], out=out, device="cpu")
+        for path in Path(folder).iterdir():
+            path.chmod(0o444 if path.name == locked else 0o666)
         os.seteuid(65534)
         try:
-            with pytest.raises(PermissionError, match=r"out cannot be written.*y\.npy"):
+            with pytest.raises(PermissionError, match=f"out cannot be written.*{locked}"):
                 gl.map(pytest.fail, X, out=out, device="cpu")
         finally:
             os.seteuid(0)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from sample_files import SUFFIXES, load
-from support import assert_same, random_array, run_quietly
+from support import assert_same, random_array, run_quietly, wait_until
 
 import gapless as gl
 from gapless._formats.hdf5 import in_place
@@ -177,6 +177,38 @@ def test_a_result_that_cannot_be_published_stays_until_another_is(monkeypatch, s
     finish_as_told(caught.value)
     assert_same(load(out, X), -X)
     assert os.listdir() == [out.name]
+
+
+def start_recording(path):
+    stream = gl.stream(np.positive, X, out=path)
+    next(stream)
+    wait_until(lambda: os.path.exists(path) and len(gl.open(path)), 0.01)
+    return stream
+
+
+@pytest.mark.parametrize("out", ["r.npy", "r.h5", "r.h5::dark", "r.zarr"])
+def test_a_path_is_refused_while_a_stream_records_in_it_and_no_longer(out):
+    stream = start_recording(path := out.partition("::")[0])
+    with pytest.raises(ValueError, match="A stream is recording in"):
+        write(out, pytest.fail)
+    stream.run()
+    assert_same(gl.open(path)[...], X)
+    assert_same(write(out)[...], -X)
+
+
+def test_a_recording_that_begins_during_a_run_is_spared_and_so_is_the_result():
+    def fn(x):
+        if not streams:
+            streams.append(start_recording("r.npy"))
+        return -x
+
+    streams = []
+    with pytest.raises(ValueError, match="A stream is recording in") as caught:
+        write("r.npy", fn)
+    streams[0].run()
+    assert_same(np.load("r.npy"), X)
+    finish_as_told(caught.value)
+    assert_same(np.load("r.npy"), -X)
 
 
 def test_forked_children_leave_the_parents_draft_journal_and_lock_alone():

@@ -48,7 +48,7 @@ class Draft:
         """The file or folder that the result replaces."""
         self.folder = target.draft_folder(self.target)
         self.journal = self.folder / "journal.json"
-        self.replaces = target.check(self.format, self.named)
+        self.replaces = self._check_target()
         """Whether there is something that the result will replace."""
         self.lasting = False
         """Whether the folder may hold work to resume, so that it outlives a failure."""
@@ -230,6 +230,16 @@ class Draft:
             self.start_afresh()
         return self.folder / f"{len(self.addresses)}.partial"
 
+    def _check_target(self) -> bool:
+        replaces = target.check(self.format, self.named)
+        # guard: live-recording-is-not-replaced
+        if locks.is_being_recorded(self.place):
+            raise ValueError(
+                f"A stream is recording in {self.place}, and its later items would be lost. "
+                "Wait for it to end, close it, or pass another out."
+            )
+        return replaces
+
     def _earlier_slices(self) -> list[Path]:
         """Return the files that a series replaces. Its own `place` is only their pattern."""
         replaced = self.format.replaced(self.target)
@@ -256,7 +266,7 @@ class Draft:
     def _take_path(self, array: StoredArray) -> None:
         # Two runs that add to one file at once would each keep only their own result.
         with locks.folder_locked(self.target.path.parent):
-            target.check(self.format, self.named)
+            self._check_target()
             self._refuse_foreign()
             if self.format.is_folder:
                 access.inherit(self.place, array.location.path)

@@ -19,7 +19,7 @@ from gapless._engine.item import Source
 from gapless._engine.stage import WorkerThread
 from gapless._formats.appender import Appender
 from gapless._native import Transfer, Wakeup
-from gapless._output import access
+from gapless._output import access, locks
 from gapless._output.recording import Recording
 
 # A kill loses what waits in memory. So an item waits this long for others to share its write, and
@@ -128,7 +128,7 @@ class Recorder:
             with contextlib.ExitStack() as stack:
                 for appender, _ in self._recording.files:
                     stack.callback(self._close_file, appender)
-                self._write_all()
+                self._write_all(stack)
         except BaseException as error:
             kept = ", ".join(f"{a.count} items in {a.place}" for a, _ in self._recording.files)
             annotate(error, f"gapless: in writing {self._recording.option}, which has {kept}")
@@ -141,7 +141,7 @@ class Recorder:
     def _close_file(self, appender: Appender) -> None:
         appender.close(durably=self._complete and 0 < self._written == self._added)
 
-    def _write_all(self) -> None:
+    def _write_all(self, closing: contextlib.ExitStack) -> None:
         while self._rows or not self._ending:
             # Read first, because the news comes just ahead of its row.
             adding = self._adding
@@ -153,22 +153,23 @@ class Recorder:
                 continue
             if self._written and not self._ending:
                 self._hurry.wait(_GATHERING)
+            if not self._written:
+                self._begin(self._rows[0], closing)
             self._write([self._rows.popleft() for _ in range(len(self._rows))])
             if self._full and self._wakeup is not None:
                 self._wakeup.wake()
         if self._complete and not self._written:
             # Nothing says what the items would have been like.
-            self._begin([np.empty(())] * len(self._recording.tracks))
+            self._begin([np.empty(())] * len(self._recording.tracks), closing)
 
-    def _begin(self, row: Row) -> None:
+    def _begin(self, row: Row, closing: contextlib.ExitStack) -> None:
         self._recording.check_paths()
         for appender, numbers in self._recording.files:
             with access.kept(appender.place):
                 appender.begin([row[number] for number in numbers])
+            closing.enter_context(locks.recording(appender.place))
 
     def _write(self, rows: list[Row]) -> None:
-        if not self._written:
-            self._begin(rows[0])
         start = time.perf_counter()
         for appender, numbers in self._recording.files:
             _append(appender, [[row[number] for row in rows] for number in numbers])

@@ -1,6 +1,7 @@
 """What `out` and `record` of a stream name: the files, and which part of an item goes to each."""
 
 import numbers
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -141,7 +142,8 @@ def _track(option: str, keys: tuple[Any, ...], path: Any) -> Track:
             f"{location} would be {kind.noun}, which cannot grow item by item. "
             f"End {option} in {table.suffixes_of(lambda one: one.grows)}."
         )
-    target = Location(location.path, location.name or kind.default_name)
+    # A link stays, and what it leads to is replaced.
+    target = Location(Path(os.path.realpath(location.path)), location.name or kind.default_name)
     return Track(keys, kind.writing(target, request_of(path)), location.name is not None)
 
 

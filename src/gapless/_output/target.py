@@ -18,7 +18,7 @@ def check(kind: FileFormat, named: bool) -> bool:
         raise ValueError(f"{path} is in no folder that exists. Make {path.parent} first.")
     if path.exists() and not path.is_file() and not (kind.is_folder and path.is_dir()):
         raise ValueError(f"{path} exists and is no regular file. Pass another path as out.")
-    for needed in (path.parent, path):
+    for needed in (path.parent, path, *kind.replaced(kind.target)):
         if needed.exists() and not os.access(needed, os.W_OK, effective_ids=True):
             raise PermissionError(errno.EACCES, "out cannot be written", str(needed))
     for file in filter(Path.is_file, containers(kind)) if named else ():
