@@ -92,6 +92,16 @@ def test_a_connected_socket_is_probed_and_its_owners_times_are_kept(listener, ki
         assert receive(source, lambda: listener.accept()[0]) == (90 if own else 60)
 
 
+def test_the_socket_behind_a_file_object_is_probed(listener):
+    with (
+        socket.create_connection(listener.getsockname()) as receiver,
+        listener.accept()[0] as sender,
+        receiver.makefile("rb") as file,
+        contextlib.closing(gl.frames(file, 4, "u1")),
+    ):
+        assert seconds_to_notice(sender) == 60
+
+
 def test_a_lost_peer_is_not_taken_for_a_short_timeout():
     class Lost(io.RawIOBase):
         def readinto(self, view):

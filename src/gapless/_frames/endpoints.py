@@ -187,6 +187,8 @@ def _file_endpoint(source: Any, timeout: float | None) -> Endpoint:
             f"timeout={timeout} cannot interrupt the reads of a {type(source).__name__}. "
             "Pass the socket or pipe itself, or set a timeout on that object."
         )
+    if isinstance(raw := getattr(source, "raw", source), socket.SocketIO):  # from `makefile`
+        keep_alive(raw._sock)  # type: ignore[attr-defined]
     read_into = getattr(source, "readinto", None) or functools.partial(_read_into, source)
     return Endpoint(name, lambda offset: (ObjectReader(read_into), offset), False, False)
 
