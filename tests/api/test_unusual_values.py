@@ -11,7 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from support import PATIENCE, assert_same, notes
+from support import LARGE, PATIENCE, assert_same, notes, run_quietly
 
 import gapless as gl
 from gapless._devices.choice import choose
@@ -259,3 +259,42 @@ def test_a_float_that_numpy_lacks_goes_into_a_wider_out_by_value(device, narrow,
     for unsafe in (np.zeros(len(x), "i8"), torch.zeros(len(x), dtype=torch.float8_e4m3fn)):
         with pytest.raises(TypeError, match=f"{narrow} cannot be cast"):
             gl.map(same, x, out=unsafe, chunk=chunk, device=device)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}, {"depth": 1}], ids=str)
+@pytest.mark.parametrize("narrow", ["bfloat16", "float8_e4m3fn"])
+def test_a_tensor_of_a_float_that_numpy_lacks_comes_out_by_value(device, narrow, options):
+    torch, twins = pytest.importorskip("torch"), pytest.importorskip("ml_dtypes")
+
+    def fn(x):
+        return torch.tensor(x.tolist()).to(getattr(torch, narrow))
+
+    items = np.linspace(-9, 9, 15, dtype="f4").reshape(5, 3)
+    results = [*gl.stream(fn, list(items), device=device, **options)]
+    joined = gl.map(fn, items, chunk=2, device=device), gl.map(fn, items, device=device)
+    assert {y.dtype for y in (*results, *joined)} == {np.dtype(getattr(twins, narrow))}
+    for y in (np.stack(results), *joined):
+        assert_same(y.astype("f4"), fn(items).float().numpy())
+    out = gl.map(fn, items, chunk=2, after=same, out=fn(items * 0), device=device)
+    assert torch.equal(out.float(), fn(items).float())
+
+
+def test_such_a_result_stays_a_tensor_without_ml_dtypes():
+    pytest.importorskip("torch")
+    program = """
+        import sys, torch, numpy as np, gapless as gl
+        sys.modules["ml_dtypes"] = None
+        print(*gl.stream(lambda x: torch.from_numpy(x).bfloat16(), [np.ones(1)], device="cpu"))
+    """
+    assert run_quietly(program).strip() == "tensor([1.], dtype=torch.bfloat16)"
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}], ids=str)
+@pytest.mark.parametrize("size", [3, LARGE])
+def test_a_result_keeps_its_byte_order(device, size, options):
+    def fn(x):
+        return (x.get() if device == "cuda" else x).astype(">u2")
+
+    items = np.arange(3 * size).reshape(3, size)
+    results = gl.stream(fn, list(items), device=device, **options)
+    assert [y.tobytes() for y in results] == [x.astype(">u2").tobytes() for x in items]

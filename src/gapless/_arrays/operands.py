@@ -137,6 +137,8 @@ class Operand:
         if opaque_name(values.dtype) and values.dtype != self.dtype:
             # NumPy would convert its bits, not its values.
             values = tensors.as_tensor(values).float().numpy()
+        elif opaque_name(self.dtype):
+            values = values.view(self.dtype)  # they may be of ml_dtypes' type of that name
         if self.host is None:
             if values.size:
                 lock = None if self._wrapped is None else rewriting.lock_of(self.identity)

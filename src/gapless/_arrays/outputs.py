@@ -12,7 +12,7 @@ import numpy as np
 from gapless._arrays.geometry import index_along, lengths_along, resized
 from gapless._arrays.operands import Index, Operand
 from gapless._arrays.segments import Segments
-from gapless._core.dtypes import Array, DType, Layout, Shape, opaque_name
+from gapless._core.dtypes import NARROW_FLOATS, Array, DType, Layout, Shape, opaque_name
 from gapless._core.sizes import MIB
 from gapless._core.spelling import option
 from gapless._devices.device import Device
@@ -20,7 +20,6 @@ from gapless._devices.results import new_result
 
 _JOINING_STEP = 64 * MIB
 _FORECASTS = 4  # results that foretell one joined length, after which it counts as known
-_NARROW_FLOATS = ("bfloat16", "float8_")  # PyTorch's, whose every value is a float32 too
 
 
 class Region(NamedTuple):
@@ -91,11 +90,11 @@ def spanning(ndim: int, axes: Shape, starts: Shape, lengths: Sequence[int]) -> I
 
 def _casts_safely(source: DType, target: DType) -> bool:
     if source == target or opaque_name(target):
-        return source == target
+        return source == target or source.name == opaque_name(target)
     if name := opaque_name(source):
         # ml_dtypes gives NumPy types of the same names.
         holds = target.name == name or np.can_cast(np.float32, target, "safe")
-        return name.startswith(_NARROW_FLOATS) and holds
+        return name.startswith(NARROW_FLOATS) and holds
     return np.can_cast(source, target, "safe")
 
 

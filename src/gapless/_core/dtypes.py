@@ -11,6 +11,9 @@ Shape: TypeAlias = tuple[int, ...]
 
 _OPAQUE = "torch."
 
+NARROW_FLOATS = ("bfloat16", "float8_")
+"""How PyTorch's names begin for the floats that ml_dtypes has too, and that a float32 can hold."""
+
 
 class Layout(NamedTuple):
     """The shape and dtype of an array that may be anywhere."""

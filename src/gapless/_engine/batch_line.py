@@ -173,8 +173,8 @@ class BatchLine(Line):
             return list(map(link.present, rows))
         if link.adapter.present(column) is column:
             return rows
-        as_tensor = tensors.imported().from_numpy if is_plain(column) else tensors.as_tensor
-        return list(map(as_tensor, rows))
+        show = tensors.imported().from_numpy if is_plain(column) else link.adapter.present
+        return list(map(show, rows))
 
     def _next_member(self) -> Item | None:
         members = self._members

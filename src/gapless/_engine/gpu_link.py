@@ -179,7 +179,7 @@ class GpuLink(Link):
         if block is not None or not self._real:
             return block
         if (borrowed := foreign.borrow(leaf, self.device.ordinal)) is None:
-            return leaves.host_array(leaf)
+            return self.adapter.adopt_host(leaf)
         on_host = isinstance(borrowed.array, np.ndarray)
         return borrowed.array if on_host else self._copy_borrowed(item, borrowed)
 
@@ -211,7 +211,10 @@ class GpuLink(Link):
         return copy
 
     def _is_block(self, leaf: Any) -> bool:
-        return leaves.is_block(leaf) if self._real else leaves.host_array(leaf) is not None
+        if self._real:
+            return leaves.is_block(leaf)
+        # As on a real card, an array of the other byte order can only be the host's.
+        return (array := leaves.host_array(leaf)) is not None and array.dtype.isnative
 
     def layout_of(self, leaf: Any) -> Layout | None:
         if self._real and leaves.is_block(leaf):

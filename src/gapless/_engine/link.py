@@ -334,6 +334,9 @@ class Link:
         item.nbytes += layout.nbytes
         # A file is left to the writer, so that `fn` need not wait for the disk.
         if not isinstance(target, np.ndarray):
+            # guard: result-keeps-its-byte-order
+            if not leaf.dtype.isnative:
+                return leaf.copy()
             target = self.device.take(*layout)
         self.device.copy(target, leaf)
         return target

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gapless._core.dtypes import Array, DType, Layout, Shape
+from gapless._core.dtypes import Array, DType, Layout, Shape, opaque_name
 from gapless._core.packing import Packing
+from gapless._frameworks import leaves, tensors
 from gapless._frameworks.arithmetic import Arithmetic
 
 NO_SCOPE = contextlib.nullcontext()
@@ -33,7 +34,7 @@ class Adapter(abc.ABC):
     xp: ModuleType
     arithmetic: Arithmetic
     converts_results = False
-    """Whether `present` does anything."""
+    """Whether `present` may do anything to what has been adopted so far."""
 
     @abc.abstractmethod
     def stream(self) -> tuple[int, Any]:
@@ -98,9 +99,18 @@ class Adapter(abc.ABC):
     def tracks_gradient(self, leaf: Any) -> bool:
         return False
 
+    def adopt_host(self, leaf: Any) -> Array | None:
+        """Return a leaf of `fn`'s result as a host array, or None if it is none that travels."""
+        array = leaves.host_array(leaf)
+        if array is not leaf and array is not None and opaque_name(array.dtype):
+            # guard: result-that-numpy-lacks-is-presented
+            self.converts_results = True
+        return array
+
     def present(self, array: Array) -> Any:
         """Return a host array as the caller gets it."""
-        return array
+        # guard: stand-in-dtype-is-not-handed-out
+        return tensors.by_value(array) if opaque_name(array.dtype) else array
 
     def dtype(self, dtype: Any) -> DType:
         """Read a dtype that a user gave."""

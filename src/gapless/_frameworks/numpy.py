@@ -10,7 +10,6 @@ from gapless._core.packing import Packing
 from gapless._devices.device import Device
 from gapless._frameworks.adapter import Adapter
 from gapless._frameworks.arithmetic import Arithmetic
-from gapless._frameworks.leaves import host_array
 
 
 class NumpyAdapter(Adapter):
@@ -30,7 +29,7 @@ class NumpyAdapter(Adapter):
         return block.ctypes.data
 
     def adopt(self, leaf: Any) -> Array | None:
-        return host_array(leaf)
+        return self.adopt_host(leaf)
 
     def snapshot(self, block: Array) -> Array:
         copy = self.empty(block.shape, native(block.dtype))

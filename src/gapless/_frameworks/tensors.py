@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from gapless._core.dtypes import Array, DType, opaque, opaque_name
+from gapless._core.dtypes import NARROW_FLOATS, Array, DType, opaque, opaque_name
 
 # By number: `ulonglong` equals `uint64`, and some of ml_dtypes' types have the kind of a float.
 _TAKEN_FROM_NUMPY = frozenset(np.dtype(code).num for code in "?bBhHiIlLqefdFD")
@@ -106,6 +107,20 @@ def as_array_if_simple(value: Any) -> Any:
         return value.numpy()
     except (TypeError, RuntimeError):
         return value  # it is sparse, lazy, tracked, or of a dtype that NumPy lacks
+
+
+def by_value(array: Array) -> Any:
+    """Return an array of a dtype that NumPy lacks as one of ml_dtypes', or else as a tensor."""
+    twin = _twin(array.dtype)
+    return as_tensor(array) if twin is None else array.view(twin)
+
+
+@functools.cache
+def _twin(dtype: DType) -> Any:
+    name = opaque_name(dtype) or ""
+    if not name.startswith(NARROW_FLOATS) or importlib.util.find_spec("ml_dtypes") is None:
+        return None
+    return getattr(importlib.import_module("ml_dtypes"), name, None)
 
 
 def as_tensor(array: Array) -> Any:
