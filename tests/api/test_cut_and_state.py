@@ -17,6 +17,7 @@ from support import PATIENCE
 
 import gapless as gl
 from gapless._arrays import supervision
+from gapless._arrays.cut import keeper
 
 
 def stuck_rows(x):
@@ -473,3 +474,19 @@ def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(
 
     run(fn, x, after=lambda y: y, device="cpu")
     assert len(calls) == len(seen) == np.count_nonzero(x > 5)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_large_flat_field_leaves_the_cut_checked(captured, monkeypatch):
+    monkeypatch.setattr(keeper, "MOST_BYTES", 1024)
+    frames = np.random.default_rng(0).random((200, 64, 64), "f4")
+    flat = frames[0] + 1
+
+    def check(fn):
+        if captured:
+            return run(lambda x: fn(x, flat), frames, step=16, device="cpu")
+        return gl.map(fn, frames, gl.whole(flat), memory=256 * flat.nbytes, device="cpu")
+
+    assert np.array_equal(check(lambda x, flat: x / flat), frames / flat)
+    with pytest.raises(gl.CutError):
+        check(lambda x, flat: (x - x.mean(0)) / flat)

@@ -144,6 +144,39 @@ def test_an_accumulator_on_the_device_counts_each_chunk_once(using, in_place):
     assert count.item() == (x > 0).sum()
 
 
+@pytest.mark.parametrize("using", ["cupy", "torch"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_large_constant_leaves_the_cut_checked(using, captured):
+    xp = pytest.importorskip(using)
+    frames = np.random.default_rng(0).random((70, 1536, 2048), "f4")
+    flat = xp.asarray(frames[0] + 1, **({"device": "cuda"} if using == "torch" else {}))
+
+    def check(fn):
+        if captured:
+            return gl.map(lambda x: fn(x, flat), frames, using=using, device="cuda")
+        return gl.map(fn, frames, gl.whole(frames[0] + 1), using=using, device="cuda")
+
+    assert np.array_equal(check(lambda x, flat: x * flat), frames * (frames[0] + 1))
+    with pytest.raises(gl.CutError):
+        check(lambda x, flat: (x - x.mean(0)) * flat)
+
+
+@pytest.mark.parametrize("using", ["cupy", "torch"])
+@pytest.mark.parametrize("start", [0, 5000])
+def test_a_large_accumulator_gets_nothing_from_extra_calls(using, start):
+    xp = pytest.importorskip(using)
+    totals = xp.zeros((2048, 2048), **({"device": "cuda"} if using == "torch" else {})).T
+
+    def fn(x):
+        totals[7, 9] += (x > 0).sum()
+        totals[9, 7] += len(x) not in (STEP, 100)
+        return x
+
+    x = X * (np.arange(len(X)) > start)[:, None].astype("f4")
+    gl.map(fn, x, memory=16 * STEP * x[:1].nbytes, using=using, device="cuda")
+    assert totals[7, 9].item() == totals.sum().item() == (x > 0).sum()
+
+
 def test_a_module_in_training_mode_sees_each_chunk_once(torch):
     net = torch.nn.BatchNorm1d(256).cuda()
     run(net)

@@ -18,6 +18,7 @@ import torch
 from numpy import save
 from scipy import ndimage
 
+from gapless._frameworks import holders
 from gapless._frameworks.state import Change, Snapshot
 
 CALLS = 0
@@ -236,3 +237,15 @@ def test_a_package_is_a_library_in_whichever_folder_it_was_installed(tmp_path, m
         seen[name] = Snapshot(importlib.import_module(name).double).unknown
         del sys.modules[name]
     assert seen == {"installed": None, "beside_it": "eval"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64])
+def test_a_copy_on_the_tensors_own_device_shows_a_change_and_undoes_it(dtype):
+    tensor = torch.tensor([[0, 1, float("nan")], [1, 0, 0]]).to(dtype).T
+    contents, shown = holders.contents_in_place(tensor), repr(tensor)
+    saved = contents.read()
+    assert contents.read() == saved
+    tensor[1, 1] = 1
+    assert contents.read() != saved
+    contents.write(saved)
+    assert repr(tensor) == shown

@@ -15,7 +15,7 @@ from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.choice import gap_checks
 from gapless._arrays.cut.chunk_check import Ahead
 from gapless._arrays.cut.gap_check import Lasting
-from gapless._arrays.cut.keeper import NO_RIVALS, Rivals
+from gapless._arrays.cut.keeper import NO_RIVALS, Rivals, state_of
 from gapless._arrays.cut.review import Review
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
@@ -28,7 +28,6 @@ from gapless._engine.item import Item
 from gapless._engine.sinks import Sink
 from gapless._frameworks import agreement, code
 from gapless._frameworks.state import Snapshot, affordable
-from gapless._frameworks.survey import MOST_BYTES
 
 Compute = Callable[[Any], Any]
 
@@ -224,11 +223,13 @@ class Supervisor:
         # The default is an object, which would count as something that could change.
         # guard: default-combine-is-no-state
         functions = () if combine is None or combine.is_default else combine.functions
-        # A call of one chunk may be over sooner than a large array is copied.
-        most = MOST_BYTES if self._check else affordable(call.settings.facts["chunk_bytes"])
+        if not self._check:
+            # A call of one chunk may be over sooner than a large array is copied.
+            most = affordable(call.settings.facts["chunk_bytes"])
+            return Snapshot(*call.reach(), *functions, most_bytes=most, muted=True)
         rivals = self._rivals.code
         theirs = Snapshot(*rivals, shared=False, most_bytes=0).attributes if rivals else ()
-        return Snapshot(*call.reach(), *functions, most_bytes=most, muted=True, theirs=theirs)
+        return state_of(call, *functions, theirs=theirs)
 
 
 class _Followed:

@@ -16,6 +16,7 @@ ABSENT: Any = object()
 
 # Reading a device array means downloading it, which costs more than a copy on the host.
 _DOWNLOAD_COST = 4
+_GPU_SPEEDUP = 64  # of a copy and a comparison there
 
 
 class Contents(NamedTuple):
@@ -69,6 +70,23 @@ def array_contents(value: Any) -> Contents | None:
     return None
 
 
+def contents_in_place(value: Any) -> Contents:
+    """Describe a CuPy array or a tensor whose copies stay on its own device."""
+    cost = value.nbytes // _GPU_SPEEDUP
+    if tensors.is_tensor(value):
+        uint8 = sys.modules["torch"].uint8
+        return Contents(
+            cost,
+            lambda: _Copy(value.detach().reshape(-1).clone(), uint8),
+            lambda saved: _copy_into(value, saved.of.reshape(value.shape)),
+        )
+    return Contents(
+        cost,
+        lambda: _Copy(value.flatten(), np.uint8),
+        lambda saved: value.__setitem__(..., saved.of.reshape(value.shape)),
+    )
+
+
 def slots_of(kind: type) -> list[str]:
     owners = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     members = (item for base in owners for item in vars(base).items())
@@ -100,6 +118,18 @@ class _Arrays:
         return isinstance(other, _Arrays) and _plain(self.of) == _plain(other.of)
 
 
+class _Copy:
+    """An array's values in one axis, which `==` compares by their bytes."""
+
+    def __init__(self, values: Any, uint8: Any) -> None:
+        self.of, self._bytes = values, values.view(uint8)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Copy) or self._bytes.shape != other._bytes.shape:
+            return False
+        return bool((self._bytes == other._bytes).all())
+
+
 def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return [_plain(entry) for entry in state.values()]
@@ -124,8 +154,12 @@ def _refill(buffer: Any, saved: bytes) -> None:
 
 
 def _set_tensor(tensor: Any, values: Any) -> None:
+    _copy_into(tensor, tensors.as_tensor(values))
+
+
+def _copy_into(tensor: Any, source: Any) -> None:
     with sys.modules["torch"].inference_mode(tensor.is_inference()):
-        tensor.detach().copy_(tensors.as_tensor(values))
+        tensor.detach().copy_(source)
 
 
 def _set_cupy(target: Any, values: Any) -> None:

@@ -33,7 +33,7 @@ class Snapshot(Survey):
     def again(self) -> "Snapshot":
         return Snapshot(
             *self._roots, shared=self._shared, most_bytes=self._most_bytes, muted=self._muted,
-            theirs=self._theirs,
+            theirs=self._theirs, room=self._room,
         )  # fmt: skip
 
     def is_unchanged(self) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from gapless._core.sizes import MIB
-from gapless._frameworks import code, holders, tensors
+from gapless._frameworks import code, holders, leaves, tensors
 from gapless._frameworks.holders import Contents
 
 MOST_BYTES = 32 * MIB
@@ -77,11 +77,12 @@ class Survey:
     Without `shared`, the libraries' global generators are left out. `muted` is for a caller that
     will drop what is printed or logged, so that neither counts as acting outside the program.
     `theirs` are attributes that other code uses meanwhile, and that count only if this names them.
+    Large arrays on a GPU are copied there, while they fit into `room` bytes.
     """
 
     def __init__(
         self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False,
-        theirs: Container[str] = (),
+        theirs: Container[str] = (), room: int = 0,
     ) -> None:  # fmt: skip
         self.unknown: str | None = None
         """Why a call could change something that this does not show, if it could."""
@@ -98,7 +99,7 @@ class Survey:
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
         self._indirect = self._has_paths = self._aside = self._draws = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
-        self._left = most_bytes
+        self._left, self._room, self._room_left = most_bytes, room, room
         # By the holder's id. Each keeps its holder alive, so that no other takes that id.
         self._entries: dict[int, tuple[Any, dict[Any, Any]]] = {}
         self._contents: dict[int, tuple[Contents, Any]] = {}
@@ -337,6 +338,9 @@ class Survey:
             return False
         elif not isinstance(value, np.ndarray) or value.flags.writeable:
             self._arrays.append(value)
+            if leaves.on_gpu(value) and MIB < value.nbytes <= self._room_left:
+                self._room_left -= value.nbytes
+                contents = holders.contents_in_place(value)
             self._read(value, contents)
         return True
 

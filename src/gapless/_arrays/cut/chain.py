@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gapless._arrays.call import ChunkedCall
+from gapless._arrays.cut.keeper import state_of
 from gapless._arrays.cut.subject import Compute, Subject
 from gapless._arrays.cut.trials import NoTrial, Trials
 from gapless._arrays.fold import Combine
@@ -61,7 +62,7 @@ class Chain:
         return Snapshot(*roots, shared=False, muted=True, most_bytes=0).inert
 
     def state(self) -> Snapshot:
-        return Snapshot(*self._functions, *self.call.reach(), muted=True)
+        return state_of(self.call, *self._functions)
 
     def subject(self, plan: Plan) -> Subject:
         return dataclasses.replace(self._outer, plan=plan, tiles=plan)

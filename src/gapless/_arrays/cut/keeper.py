@@ -7,18 +7,22 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.trials import NoTrial
 from gapless._core.current import Current
 from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
+from gapless._frameworks.survey import MOST_BYTES
 
 Call = Callable[[], object]
 
 _ONLY_DRAW_BARS = ("rich.", "tqdm.")
+_SHARES = 16  # of `memory`, for one copy of the state. A look holds two, and compares them.
+_LOOKS = 8  # in a run, each of which copies the state
 
 
 class Rivals(NamedTuple):
@@ -136,6 +140,16 @@ class Keeper:
         code, out, _ = self._rivals
         # guard: results-are-not-undone
         return Snapshot(*code, out, shared=bool(code), most_bytes=0)
+
+
+def state_of(call: ChunkedCall, *others: Any, theirs: Container[str] = ()) -> Snapshot:
+    """Return that of `fn` and the `others`. A flat field or a filter bank may be large."""
+    room, most = (call.settings.memory or 0) // _SHARES, MOST_BYTES
+    # Beside a GPU, to copy more on the host would take longer than the run.
+    # guard: large-constants-leave-fn-checked
+    if call.link.device.kind != "cuda":
+        most = max(most, min(room, call.bytes_in(range(call.plan.count)) // _LOOKS))
+    return Snapshot(*call.reach(), *others, most_bytes=most, muted=True, theirs=theirs, room=room)
 
 
 @contextlib.contextmanager
