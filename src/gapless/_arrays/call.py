@@ -16,6 +16,7 @@ from gapless._arrays.progress import Progress
 from gapless._arrays.readers import ChunkReader
 from gapless._arrays.sink import JoiningSink
 from gapless._arrays.source import ChunkSource, appetite
+from gapless._arrays.tiles.computing import Computing
 from gapless._arrays.tiles.grouping import Grouping, refuse_table
 from gapless._arrays.tiles.groups import GroupPlan
 from gapless._arrays.wholes import Whole, Wholes, call_with
@@ -224,8 +225,9 @@ class ChunkedCall:
         settings = dataclasses.replace(settings, before=before, advise=self._advise)
         compute = compute or self.launch
         if isinstance(plan := self.plan, GroupPlan):
-            placed = check.proceed if check else None
-            compute = self.grouping.stages(plan, self._cropping(), settings, compute, placed)
+            placed, in_place = check.proceed if check else None, bool(self.overwritten)
+            cropping = self._cropping()
+            compute = self.grouping.stages(plan, cropping, settings, compute, placed, in_place)
         expected, sharing = settings.expected, check is not None
         # So many of `fn`'s chunks may be let in before the first of them is computed.
         ahead = DEEPEST * -(-self.tiles.count // self.plan.count)
@@ -250,6 +252,8 @@ class ChunkedCall:
                 with self.link.scope():
                     # guard: verdict-comes-before-publishing
                     check.finish()
+            if isinstance(compute, Computing):
+                compute.finish_check.conclude()
         finally:
             line.close(interrupted=True)
             self.drop_wholes()

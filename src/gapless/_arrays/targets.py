@@ -21,6 +21,12 @@ from gapless._formats.locations import inode
 from gapless._formats.stored import package_of
 from gapless._output.drafts import Draft
 
+# To stop at once would leave a part of the array as it was, and nobody would know which.
+OVERWRITTEN = (
+    "This showed only after the first write in place, so the run went on to its end. The array now "
+    "holds what that chunk gives, which is wrong near some cuts."
+)
+
 
 def parts_of(value: Any) -> dict[Any, Any]:
     """Return the parts of a result or an `out` by their keys. A single array has the key None."""

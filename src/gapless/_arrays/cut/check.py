@@ -12,11 +12,12 @@ from typing import Any
 from gapless._arrays.cut.chunk_check import Ahead, ChunkCheck
 from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
-from gapless._arrays.cut.refusals import OVERWRITTEN, refusal
+from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import NoTrial, Sample, Trials, harmless
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
+from gapless._arrays.targets import OVERWRITTEN
 from gapless._core.current import running
 from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot

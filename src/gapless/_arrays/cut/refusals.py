@@ -7,12 +7,6 @@ from gapless._arrays.targets import label, parts_of
 from gapless._core import nests
 from gapless._core.spelling import option
 
-# To stop at once would leave a part of the array as it was, and nobody would know which.
-OVERWRITTEN = (
-    "This showed only after the first write in place, so the run went on to its end. The array now "
-    "holds what that chunk gives, which is wrong near some cuts."
-)
-
 
 def refusal(
     subject: Subject, combine: Combine | None, maker: str, sample: Sample, number: int, leaf: int,

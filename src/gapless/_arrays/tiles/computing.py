@@ -12,6 +12,7 @@ from gapless._arrays.geometry import Chunk, Cut, Plan, resized
 from gapless._arrays.targets import parts_of
 from gapless._arrays.tiles import canvases, groups
 from gapless._arrays.tiles.assembly import Apart, Assembly, Blend, Mosaic
+from gapless._arrays.tiles.finish_check import FinishCheck
 from gapless._arrays.tiles.finish_trial import try_finish
 from gapless._arrays.tiles.finishing import Finishing
 from gapless._arrays.tiles.first_results import FirstResults
@@ -59,12 +60,14 @@ class Computing:
     def __init__(
         self, link: Link, plan: GroupPlan, cropping: Cropping, first: FirstResults, *,
         apply: Callable[[Any], Any], placed: Callable[[], None] | None, finish: Any,
-        stacks: bool, has_before: bool, has_after: bool, in_flight: int,
+        stacks: bool, has_before: bool, has_after: bool, in_place: bool, in_flight: int,
     ) -> None:  # fmt: skip
         self._link, self._plan, self._cropping, self._first = link, plan, cropping, first
         self._apply, self._placed, self._stacks = apply, placed, stacks
         self._has_before, self._finish, self._in_flight = has_before, finish, in_flight
-        given = link, plan, cropping, Finishing(link, cropping, finish, has_after, first)
+        self.finish_check = FinishCheck(link, cropping, finish, in_place)
+        finishing = Finishing(link, cropping, finish, has_after, first, self.finish_check)
+        given = link, plan, cropping, finishing
         self._assembly: Assembly = (
             Blend(*given, skips=has_before, apart=has_after)
             if plan.blend

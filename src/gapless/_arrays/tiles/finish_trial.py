@@ -25,7 +25,7 @@ from gapless._frameworks import agreement
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Snapshot
 
-_TOLERATED = 1 / 8  # of the values, since rounding may turn a close call between two labels
+TOLERATED = 1 / 8  # of the values, since rounding may turn a close call between two labels
 
 
 def try_finish(
@@ -55,12 +55,7 @@ def try_finish(
     if not current._asked and not any(map(_disagreement, whole, again)):
         # guard: finish-must-treat-each-position-by-itself
         for difference in filter(None, map(_disagreement, whole, part)):
-            raise CutError(
-                f"The result of {option('finish')} depends on the part that it gets: the same "
-                f"positions, in a larger part and in a smaller one, gave {difference}. It must "
-                "treat each position by itself, and gets no batch axis, so check the axis that "
-                "it works along. Do what needs neighbours in fn, or in a second gapless.map."
-            )
+            raise CutError(looks_beyond(difference))
     return sum(array.nbytes for array in whole) / positions
 
 
@@ -104,6 +99,13 @@ def _disagreement(whole: Array, corner: Array) -> str | None:
         return None
     common = tuple(slice(min(pair)) for pair in zip(whole.shape, corner.shape, strict=True))
     first, second = np.asarray(whole[common]), np.asarray(corner[common])
+    marks = differences(first, second)
+    many = np.count_nonzero(marks) > TOLERATED * marks.size
+    return agreement.describe(first, second, marks) if many else None
+
+
+def differences(first: Array, second: Array) -> Array:
+    """Mark where two finished results differ by more than rounding."""
     # A product on the GPU may work in half precision, whatever its dtype.
     coarse = agreement.rounding([first.dtype, np.dtype("f2")])
     relative = coarse if agreement.epsilon(first.dtype) else 0
@@ -112,5 +114,13 @@ def _disagreement(whole: Array, corner: Array) -> str | None:
         small = agreement.tamed(first, second)
         # guard: dead-pixel-hides-no-fault-of-finish
         marks |= agreement.apart(small[0], small[1], relative)
-    many = np.count_nonzero(marks) > _TOLERATED * marks.size
-    return agreement.describe(first, second, marks) if many else None
+    return marks
+
+
+def looks_beyond(difference: str) -> str:
+    return (
+        f"The result of {option('finish')} depends on the part that it gets: the same positions, "
+        f"in a larger part and in a smaller one, gave {difference}. It must treat each position by "
+        "itself, and gets no batch axis, so check the axis that it works along. Do what needs "
+        "neighbours in fn, or in a second gapless.map."
+    )

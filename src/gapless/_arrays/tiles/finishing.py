@@ -1,5 +1,6 @@
 """The `finish` option."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ from gapless._arrays.cropping import Cropping, no_array
 from gapless._arrays.geometry import Chunk, Extent, index_along, lengths_along, resized
 from gapless._arrays.targets import label, parts_of
 from gapless._arrays.tiles import canvases, groups
+from gapless._arrays.tiles.finish_check import FinishCheck
 from gapless._arrays.tiles.first_results import FirstResults
 from gapless._arrays.tiles.sizing import TooHeavy
 from gapless._core import nests
@@ -22,10 +24,11 @@ class Finishing:
     """Runs `finish` on a part of the result. What no tile covers stays 0."""
 
     def __init__(
-        self, link: Link, cropping: Cropping, finish: Any, has_after: bool, first: FirstResults
-    ) -> None:
+        self, link: Link, cropping: Cropping, finish: Any, has_after: bool, first: FirstResults,
+        check: FinishCheck,
+    ) -> None:  # fmt: skip
         self._link, self._cropping, self._finish = link, cropping, finish
-        self._has_after, self._first = has_after, first
+        self._has_after, self._first, self._check = has_after, first, check
 
     def __call__(
         self, result: Any, place: Chunk, axes: Mapping[Any, Shape],
@@ -58,8 +61,9 @@ class Finishing:
         given = nests.map_leaves(lambda block: adapter.operand(adapter.compact(block)), result)
         cores = Chunk(place.plan, tuple(e._replace(low=0, high=0, pad=0) for e in place.extents))
         assert running.item is not None
-        with working_on(Current(running.item._index, cores, "compute", self._link)):
-            made = self._link.compute(self._finish, given)
+        call = functools.partial(self._link.compute, self._finish, given)
+        with working_on(Current(running.item._index, cores, "compute", self._link)) as current:
+            made = self._check.observe(call, result, place.scaled_sides, current)
         if made is SKIP:
             raise ValueError("finish returned gapless.SKIP. Skip a tile in before.")
         return made

@@ -175,7 +175,7 @@ class Grouping:
 
     def stages(
         self, plan: GroupPlan, cropping: Cropping, settings: Settings, apply: Callable[[Any], Any],
-        placed: Callable[[], None] | None,
+        placed: Callable[[], None] | None, in_place: bool,
     ) -> Computing:  # fmt: skip
         """Return the compute stage for groups, and put the other stages into `settings`."""
         before, after = settings.before, settings.after
@@ -190,7 +190,7 @@ class Grouping:
             self._link, plan, cropping, self._first, apply=apply, placed=placed,
             finish=self._options.finish, stacks=self._options.batch is not None,
             has_before=before is not None, has_after=after is not None,
-            in_flight=Credits(settings).limit,
+            in_place=in_place, in_flight=Credits(settings).limit,
         )  # fmt: skip
 
 

@@ -1,0 +1,152 @@
+"""Compares a window of a finished part with what `finish` makes of that window alone.
+
+The first few positions, which `try_finish` gets, are often background. So real parts are tried
+until enough that stands out has lain at the windows' edges.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gapless._arrays.cropping import Cropping
+from gapless._arrays.cut.trials import NoTrial, harmless
+from gapless._arrays.download import Download
+from gapless._arrays.geometry import index_along, lengths_along
+from gapless._arrays.targets import OVERWRITTEN, parts_of
+from gapless._arrays.tiles.finish_trial import TOLERATED, differences, looks_beyond
+from gapless._core import nests
+from gapless._core.current import Current
+from gapless._core.dtypes import Array, Shape
+from gapless._core.errors import CutError
+from gapless._engine.link import Link
+from gapless._frameworks import agreement
+from gapless._frameworks.muting import muted
+from gapless._frameworks.state import Snapshot
+
+_MOST_POSITIONS = 1 << 16  # of a window
+_FEWEST_MARKS, _TELLING = 10, 512  # values
+_FLIPS, _GATHERS = 0.01, 4  # the share that rounding may flip; how many times more is no chance
+_TRIES_FOR_A_STEP = 4  # after so many, one more part passes between two tries
+
+
+@dataclass
+class _Tally:
+    """Of the `telling` values, which are not background, so many have differed."""
+
+    differing: int = 0
+    telling: int = 0
+
+    def add(self, differing: Array, telling: Array) -> None:
+        self.differing += int(np.count_nonzero(differing))
+        self.telling += int(np.count_nonzero(telling))
+
+    @property
+    def share(self) -> float:
+        return self.differing / max(1, self.telling)
+
+    def exceeds(self, share: float) -> bool:
+        return self.differing >= _FEWEST_MARKS and self.share > share
+
+
+class FinishCheck:
+    """In place, a refusal waits for `conclude` once a part may have been written."""
+
+    def __init__(self, link: Link, cropping: Cropping, finish: Any, in_place: bool) -> None:
+        self._link, self._cropping, self._finish, self._in_place = link, cropping, finish, in_place
+        self._active, self._parts, self._tries, self._due = True, 0, 0, 1
+        self._at_edges, self._inside = _Tally(), _Tally()
+        self._belated: str | None = None
+
+    def observe(self, call: Callable[[], Any], given: Any, sides: list[int], at: Current) -> Any:
+        """Make the real call, on the blocks `given`. They have these `sides` along the cut axes."""
+        self._parts += 1
+        if not self._active or self._parts < self._due:
+            return call()
+        self._tries += 1
+        self._due += 1 + self._tries // _TRIES_FOR_A_STEP
+        with harmless(self._stop):
+            # guard: finish-with-state-gets-no-window
+            if not Snapshot(self._finish, shared=False, most_bytes=0, muted=True).inert:
+                raise NoTrial
+            cuts = (block for block, _ in self._windows(given, sides))
+            window = nests.refill(given, map(self._link.adapter.snapshot, cuts))
+        made = call()
+        with harmless(self._stop):
+            if at._asked or not self._active:
+                raise NoTrial
+            # The extra call may refill an array that `finish` returns each time.
+            made = self._link.private(made)
+            self._compare(made, window, sides)
+        return made
+
+    def conclude(self) -> None:
+        if self._belated is not None:
+            raise CutError(self._belated)
+
+    def _stop(self) -> None:
+        self._active = False
+
+    def _windows(self, result: Any, sides: list[int]) -> Iterator[tuple[Any, Shape]]:
+        """Yield a view of each block's middle, and its cut axes."""
+        parts, longest = parts_of(result), round(_MOST_POSITIONS ** (1 / len(sides)))
+        widths = ((side, max(1, min(longest, side // 3))) for side in sides)
+        middle = [slice((side - width) // 2, (side + width) // 2) for side, width in widths]
+        for key, part in parts.items():
+            block: Any = self._link.adopt(part)
+            ndim, candidates = len(block.shape), self._cropping.candidates(key, list(parts))
+            fitting = (axes for axes in candidates if lengths_along(block.shape, axes) == sides)
+            distinct = {tuple(axis % ndim for axis in axes) for axes in fitting}
+            if len(distinct) != 1:
+                raise NoTrial
+            axes = distinct.pop()
+            yield block[index_along(ndim, axes, middle)], axes
+
+    def _compare(self, made: Any, window: Any, sides: list[int]) -> None:
+        blocks, axes = zip(*self._windows(made, sides), strict=True)
+        real, alone = self._download(blocks), self._finished(window)
+        for leaf, (ours, theirs) in enumerate(zip(real, alone, strict=True)):
+            marks = differences(ours, theirs)
+            telling, edge = marks | _stands_out(ours), _edge(ours.shape, axes[leaf])
+            self._at_edges.add(marks & edge, telling & edge)
+            self._inside.add(marks & ~edge, telling & ~edge)
+            # Rounding is rare, and lies anywhere.
+            usual = min(TOLERATED, _FLIPS + _GATHERS * self._inside.share)
+            is_fault = self._inside.exceeds(TOLERATED) or self._at_edges.exceeds(usual)
+            # guard: finish-is-tried-on-real-parts
+            if is_fault:
+                if differences(theirs, self._finished(window)[leaf]).any():
+                    raise NoTrial  # it is random
+                self._refuse(looks_beyond(agreement.describe(ours, theirs, marks)))
+                return
+        self._active = self._at_edges.telling < _TELLING
+
+    def _refuse(self, message: str) -> None:
+        # guard: finish-in-place-is-refused-only-at-the-end
+        if not self._in_place or self._parts == 1:
+            raise CutError(message)
+        self._belated = f"{message} {OVERWRITTEN}"
+        self._stop()
+
+    def _finished(self, window: Any) -> list[Array]:
+        link = self._link
+        given = nests.map_leaves(lambda x: link.adapter.operand(link.adapter.snapshot(x)), window)
+        with muted(), np.errstate(all="ignore"):
+            return self._download(list(parts_of(link.compute(self._finish, given)).values()))
+
+    def _download(self, arrays: Sequence[Any]) -> list[Array]:
+        return list(map(np.array, Download(self._link, list(arrays)).wait()))
+
+
+def _edge(shape: Shape, axes: Shape) -> Array:
+    marks = np.ones(shape, bool)
+    marks[index_along(len(shape), axes, [slice(1, -1)] * len(axes))] = False
+    return marks
+
+
+def _stands_out(array: Array) -> Array:
+    """Mark what is not background."""
+    values = agreement.numbers(array)
+    kinds, counts = np.unique(values.reshape(-1)[:: values.size // 1001 | 1], return_counts=True)
+    return agreement.unequal(values, kinds[counts.argmax(), ...])

@@ -1,0 +1,69 @@
+"""A `finish` that looks beyond a position is refused, also where most positions are background."""
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import gapless as gl
+
+NOISE = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((900, 700), "f4"), 3)
+CELLS = NOISE / NOISE.std()
+LATE = np.where(np.arange(len(CELLS))[:, None] < 400, 0, CELLS)
+WEIGHTS = np.random.default_rng(1).standard_normal((5, 2)).astype("f4")
+WEIGHTS.flags.writeable = False
+OPTIONS = [
+    {"batch": 4},
+    {"halo": 8, "boundary": "reflect", "blend": "gaussian"},
+    {"after": np.copy},
+]
+
+
+def tiled(fn, x, finish, **options):
+    return gl.map(fn, x, axis=(-2, -1), chunk=128, finish=finish, **{"memory": "4MiB"} | options)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+@pytest.mark.parametrize("x", [CELLS, LATE], ids=["cells", "late"])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: ndimage.label(y > 1.5)[0],
+        lambda y: ndimage.binary_dilation(y > 1.5, iterations=3),
+        lambda y: ndimage.distance_transform_edt(y > 1.5),
+        lambda y: y > y.max() * 0.6,
+    ],
+    ids=["label", "dilation", "distance", "threshold"],
+)
+def test_work_on_a_sparse_mask_is_refused(finish, x, options):
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(lambda tile: tile, x, finish, device="cpu", **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS[::2], ids=lambda options: next(iter(options)))
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: y.argmax(0).astype("u1"),
+        lambda y: np.tensordot(WEIGHTS, y, 1).argmax(0),
+        lambda y: np.maximum(y, 2, out=y)[0],
+        lambda y: {"mask": y[0] > 2, "size": np.hypot(*y)},
+    ],
+)
+def test_a_finish_of_single_positions_gives_the_whole_arrays_result(finish, options):
+    x = np.stack([LATE, -LATE])
+    options = {"after": lambda y: y} if "after" in options else options
+    found = tiled(lambda tile: tile, x, finish, device="sim", **options)
+    np.testing.assert_equal(found, finish(x.copy()))
+
+
+def test_in_place_a_late_refusal_lets_the_run_end():
+    x, options = LATE.copy(), {"chunk": 32, "memory": "2MiB", "device": "cpu"}
+    with pytest.raises(gl.CutError, match="went on to its end"):
+        gl.map(np.abs, x, out=x, finish=lambda y: y - y.min(0), **options)
+    assert x.min() == 0
+
+
+def test_a_finish_that_counts_gets_each_position_once():
+    seen = []
+    tiled(np.abs, CELLS, lambda y: seen.append(y.size) or y, batch=4, memory=None, device="cpu")
+    assert sum(seen) == CELLS.size
