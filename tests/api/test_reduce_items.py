@@ -37,7 +37,7 @@ def test_callbacks_skips_and_several_ways_to_combine(capsys):
 
 def test_an_error_names_its_item_and_closes_the_source(no_leaks):
     items = (np.ones(3 + (n == 2)) for n in range(99))
-    with pytest.raises(ValueError, match="broadcast") as raised:
+    with pytest.raises(ValueError, match="cannot be paired") as raised:
         gl.reduce(abs, items, device="sim")
     assert "on item 2" in notes(raised.value)
     assert list(items) == []

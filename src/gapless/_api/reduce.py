@@ -50,7 +50,8 @@ def reduce(
         each array of a tuple or dict. A tuple or dict of functions has one for each, and
         `whole(f)` gets whole results. With `using="numba"` it gets CuPy arrays.
     after
-        Takes the downloaded total, once, and returns the result.
+        Takes the downloaded total, once, and returns the result. If it has no state, the check of
+        the cut may also try it on parts that `combine` has concatenated.
     cluster
         As for `map`. The results are still combined one by one, in order, on the workers.
     axis, chunk, multiple_of, memory, progress, before, workers, depth, using, device
@@ -74,7 +75,10 @@ def reduce(
     (0, 11)
     """
     _refuse(refused)
-    combine = Combine(combine)
+    lengths = chunk if isinstance(chunk, tuple | list) else [chunk]
+    hidden = not are_items(arrays) and any(isinstance(n, str) and n == "auto" for n in lengths)
+    # `after` runs on the client, and need not be fit to be sent to a cluster.
+    combine = Combine(combine, hidden, after if cluster is None else None)
     settings = line_settings("reduce", before, after, workers, depth)
     settings.after = None
     checks.choice("progress", progress, ("auto", True, False))

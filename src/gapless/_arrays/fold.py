@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from gapless._frameworks import tensors
 from gapless._frameworks.state import Snapshot
 
 _SELECTING = ("maximum", "minimum", "fmax", "fmin", "max", "min", "logical_or", "logical_and")
+_BROADCASTING = (
+    *_SELECTING, "add", "iadd", "mul", "multiply", "logaddexp", "logaddexp2", "hypot",
+    "or_", "and_", "xor", "bitwise_or", "bitwise_and", "bitwise_xor", "logical_xor",
+)  # fmt: skip
 
 
 class DefaultAdd:
@@ -30,6 +35,12 @@ class DefaultAdd:
                 "Pass combine=np.logical_and for all, or combine=np.logical_or for any; to count, "
                 "return integers."
             )
+        # guard: text-is-not-added-by-default
+        if _is_text(part):
+            raise CutError(
+                f"fn returned the text {checks.show.repr(part)}, which would be repeated once for "
+                "each chunk. Return only arrays and numbers, and attach the text in after=."
+            )
         return total + part
 
     def __repr__(self) -> str:
@@ -37,24 +48,47 @@ class DefaultAdd:
 
 
 class Combine:
-    """The `combine` option: a function, `whole` of one, or a tuple or dict of either."""
+    """The `combine` option: a function, `whole` of one, or a tuple or dict of either.
 
-    def __init__(self, given: Any) -> None:
-        self._given = given
+    `hidden` says that the user has not chosen the cut. `after` is only for the check of the cut.
+    """
+
+    def __init__(
+        self, given: Any, hidden: bool = False, after: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._given, self._hidden, self.after = given, hidden, after
         self.functions = [f.value if isinstance(f, Whole) else f for f in _entries(given)]
         for function in self.functions or [given]:
             checks.function("combine", function)
         self.is_default = isinstance(given, DefaultAdd)
-        self.adds = self.is_default or any(f in (operator.add, np.add) for f in self.functions)
-        self.selects = all(getattr(f, "__name__", "") in _SELECTING for f in self.functions)
+        self.adds = self.is_default or any(map(_adds, self.functions))
+        self.selects = all(map(_selects, self.functions))
         """Whether it only ever picks one of two values, and so does not round."""
+        self.is_plain = self.is_default or all(_adds(f) or _selects(f) for f in self.functions)
+        """Whether each function does one of those. Any other may keep or collect positions."""
 
     @functools.cached_property
     def inert(self) -> bool:
         return self.is_default or Snapshot(*self.functions, shared=False).inert
 
     def merge(self, total: Any, part: Any) -> Any:
-        return _merge(self._given, total, part)
+        return _merge(self._given, total, part, operator.call)
+
+    def merge_chunks(self, total: Any, part: Any) -> Any:
+        """Like `merge`, for real results. Those of a trial's few rows may well lack a bin."""
+        return _merge(self._given, total, part, self._without_broadcasting)
+
+    def _without_broadcasting(self, function: Any, total: Any, part: Any) -> Any:
+        is_checked = self.is_default or (self._hidden and _broadcasts(function))
+        # guard: parts-are-not-broadcast
+        if is_checked and _are_unlike(total, part):
+            raise CutError(
+                f"fn returned shape {tuple(part.shape)} after chunks that gave "
+                f"{tuple(total.shape)}, so their values cannot be paired. Return one shape for "
+                "every chunk, as with minlength= for np.bincount, or pass a combine that pads or "
+                "concatenates."
+            )
+        return function(total, part)
 
 
 class Fold(Sink):
@@ -71,7 +105,8 @@ class Fold(Sink):
             self.total = part
         else:
             # `combine` may launch kernels just as `fn` may, so it is ordered in the same way.
-            self.total = link.compute(lambda part: self._combine.merge(self.total, part), part)
+            merge = functools.partial(self._combine.merge_chunks, self.total)
+            self.total = link.compute(merge, part)
 
 
 class CollectingSink(ToHost):
@@ -87,7 +122,7 @@ class CollectingSink(ToHost):
         self.parts.append(item.link.present(item.value))
 
 
-def _merge(combine: Any, total: Any, part: Any) -> Any:
+def _merge(combine: Any, total: Any, part: Any, apply: Callable[..., Any]) -> Any:
     if isinstance(combine, Whole):
         return combine.value(total, part)
     if _keys(total) != _keys(part):
@@ -103,10 +138,11 @@ def _merge(combine: Any, total: Any, part: Any) -> Any:
         )
     if not _is_group(total):
         pairs = zip(nests.leaves(total), nests.leaves(part), strict=True)
-        return nests.refill(total, [combine(*pair) for pair in pairs])
+        return nests.refill(total, [apply(combine, *pair) for pair in pairs])
     keys = total if isinstance(total, Mapping) else range(len(total))
     merged = [
-        _merge(combine[k] if _is_group(combine) else combine, total[k], part[k]) for k in keys
+        _merge(combine[k] if _is_group(combine) else combine, total[k], part[k], apply)
+        for k in keys
     ]
     return nests.refill(total, nests.leaves(merged))
 
@@ -121,6 +157,31 @@ def _entries(combine: Any) -> list[Any]:
 
 def _is_group(value: Any) -> bool:
     return isinstance(value, Mapping | tuple | list)
+
+
+def _adds(function: Any) -> bool:
+    return function in (operator.add, np.add)
+
+
+def _selects(function: Any) -> bool:
+    return getattr(function, "__name__", "") in _SELECTING
+
+
+def _broadcasts(function: Any) -> bool:
+    """A user's own function of such a name may pad."""
+    is_own = isinstance(function, types.FunctionType | types.MethodType)
+    return not is_own and getattr(function, "__name__", "") in _BROADCASTING
+
+
+def _are_unlike(total: Any, part: Any) -> bool:
+    """A scalar goes with any shape, since it may stand for an empty selection."""
+    first, second = (tuple(getattr(leaf, "shape", ())) for leaf in (total, part))
+    return bool(first and second) and (1,) * len(second) + first != (1,) * len(first) + second
+
+
+def _is_text(leaf: Any) -> bool:
+    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
+    return isinstance(leaf, str | bytes | bytearray) or kind in ("U", "S", "T")
 
 
 def _is_boolean(leaf: Any) -> bool:
