@@ -221,6 +221,9 @@ class Comparison(abc.ABC):
         # The chunk twice shows another period, but has the same mean. Its ends, repeated, do not.
         ends = span.shifted(0, 1), span.shifted(span.length - 1, span.length)
         pairs += [(span.whole, second) for second in (span.whole, *ends)]
+        # Of equal maxima the first wins, so a position shows only behind other rows.
+        # guard: position-is-no-period
+        pairs.append((ends[0], span.whole))
         try:
             return self._may_repeat and all(map(agrees, pairs))
         except Exception:

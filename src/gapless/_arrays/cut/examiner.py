@@ -1,10 +1,15 @@
 """Picks the comparison for one chunk, and tries what could excuse a fault that it finds."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from gapless._arrays.cut.borders import Borders
 from gapless._arrays.cut.comparisons import Comparison, Fault, Finding, Glance, Seen
+from gapless._arrays.cut.finished import Finished
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
@@ -40,6 +45,9 @@ class Examiner:
         # guard: after-may-undo-what-the-cut-did
         if finding.fault and self._after_mends(comparison):
             raise NoTrial
+        # guard: after-may-finish-what-combine-collects
+        if finding.fault and self._after_finishes(sample, cut, finding.fault[0], state):
+            return Finding()
         # guard: period-as-long-as-the-chunk-is-no-fault
         if finding.fault and comparison.repeats_with_chunk():
             return Finding(frozenset(leaves))
@@ -84,9 +92,20 @@ class Examiner:
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
-        if self._after is None or not Snapshot(self._after, shared=False).inert:
+        if self._after is None or not _is_inert(self._after):
             return False
         return isinstance(comparison, Joined) and comparison.agrees_after(self._after)
+
+    def _after_finishes(self, sample: Sample, cut: int, leaf: int, state: Snapshot) -> bool:
+        """Do so for `reduce`. The check ends only if the agreement cannot have been luck."""
+        combine = self._combine
+        # guard: totals-after-with-state-is-not-tried
+        if not (combine and combine.after and not combine.is_plain and _is_inert(combine.after)):
+            return False
+        finished = Finished(self._trials, sample, cut, state.only_computes, combine, combine.after)
+        if mends := finished.mends(leaf):
+            raise NoTrial
+        return mends is None
 
     def comparison(self, sample: Sample, cut: int, state: Snapshot) -> Comparison:
         # State that no real chunk has changed may still count the gaps between rows.
@@ -98,3 +117,10 @@ class Examiner:
         return Joined(
             self._trials, sample, cut, seams, self.axes(sample.chunk, sample.result, cut), one_shape
         )
+
+
+def _is_inert(after: Callable[[Any], Any]) -> bool:
+    # NumPy wraps its functions in objects, which would count as something that could change.
+    # guard: numpys-function-may-be-after
+    function = inspect.unwrap(after) if type(after) is type(np.unique) else after
+    return Snapshot(function, shared=False).inert

@@ -1,7 +1,7 @@
 """`reduce`'s comparison: the results of a chunk's parts are combined."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from gapless._arrays.cut.comparisons import (
     has_few_values,
     shapes,
 )
+from gapless._arrays.cut.totals import Totals, lose_one_share
 from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
 from gapless._arrays.cut.windows import Window
 from gapless._arrays.fold import Combine
@@ -32,21 +33,14 @@ class Half(NamedTuple):
     result: Result
 
 
-class Totals(NamedTuple):
-    """One leaf on the host: of a window, of its two parts, and of those combined."""
-
-    whole: Array
-    first: Array
-    second: Array
-    combined: Array
-
-
 class Folded(Comparison):
     def __init__(
         self, trials: Trials, sample: Sample, number: int, seams: bool, combine: Combine
     ) -> None:
         super().__init__(trials, sample, number, seams)
         self._adds, self._selects = combine.adds, combine.selects
+        self._is_plain = combine.is_plain
+        self._unmoved = frozenset[int]()  # the leaves that the first part won in the last finding
 
     def _glance(self, place: int) -> Glance:
         width = self._span.width(min(self._rows_for(GLANCE, self._row_size), LONGEST_GLANCE, place))
@@ -59,7 +53,7 @@ class Folded(Comparison):
             if any(map(_unequal_count, arrays[4::2], arrays[5::2])):
                 return Finding(fault=(0, ""))
             leaves = [Totals(*leaf) for leaf in zip(*arrays[:4], strict=True)]
-            return self._finding(leaves, lambda _, t: _rounding_marks(t, inputs, 4 * width))
+            return self._finding(leaves, lambda _, t: t.rounding_marks(inputs, 4 * width))
 
         return Glance(self._trials.start_download([arrays, self._inputs_near(place)]), read)
 
@@ -98,9 +92,7 @@ class Folded(Comparison):
         if seen.total is not None:
             # guard: maximum-is-wrong-only-if-it-is-outdone
             leaves = self._totals((seen.total, seen.total, self._sample.result))
-            return any(
-                _rounding_marks(one, self._inputs, self._span.length).any() for one in leaves
-            )
+            return any(one.rounding_marks(self._inputs, self._span.length).any() for one in leaves)
         here = map(agreement.distance, *self._trials.download(list(self.in_parts([place]))))
         there = map(agreement.distance, seen.whole, seen.sides)
         # guard: border-must-lose-as-many-in-a-chunk
@@ -130,29 +122,64 @@ class Folded(Comparison):
 
     def _places(self) -> list[int]:
         span = self._span
-        if self._adds or self._selects:
+        if self._is_plain:
             return span.places()
         # Between equal parts, an unweighted mean of means would pass.
         uneven = np.ones(span.length, bool)
         uneven[span.length * 3 // 10 : span.length * 7 // 10] = False
+        # So near the front, a position would be off by no more than a flip.
+        # guard: position-is-cut-far-from-the-front
+        uneven[: span.length // 8] = False
         return span.places(uneven) or span.places()
 
     def compare(self, place: int) -> Finding:
         span = self._span
         first, second = self._on(span.window(0, place)), self._on(span.window(place, span.length))
-        return self._judge((self._sample.result, first, second), place)
+        finding = self._judge((self._sample.result, first, second), place)
+        if finding.fault or self._is_plain or not self._unmoved:
+            return finding
+        # guard: first-part-is-moved-back
+        return self._behind_repeats(first, place, finding)
+
+    def _behind_repeats(self, first: Result, place: int, finding: Finding) -> Finding:
+        """Try the first part behind repeats of its first row, for the leaves that it has won.
+
+        Unlike a swap of the parts, that keeps sorted rows sorted, and makes no jump.
+        """
+        span, unmoved = self._span, self._unmoved
+        grain = math.gcd(place, span.cut.step)
+        if not (front := (max(span.length, span.cut.step) - place) // grain * grain):
+            return finding
+        try:
+            whole = self._on(span.window(0, place)._replace(front=front))
+            repeats = self._on(span.window(0, 1)._replace(front=front - 1))
+            leaves = self._totals((whole, repeats, first))
+        except Exception:
+            return finding  # `fn` may refuse rows that do not vary
+        # guard: repeats-may-give-nan
+        if any(totals.gains_nan for totals in leaves):
+            return finding
+        for leaf in sorted(unmoved):
+            whole_leaf, _, _, combined = leaves[leaf]
+            if (marks := leaves[leaf].moved_by(front)).any():
+                return Finding(fault=(leaf, agreement.describe(whole_leaf, combined, marks)))
+        return Finding(finding.proven | {leaf for leaf in unmoved if leaves[leaf].keeps_the_second})
 
     def _judge(self, results: Results, place: int) -> Finding:
         inputs, rows = self._inputs, self._span.length
 
         def marks(leaf: int, totals: Totals) -> Array:
             gross = symptoms.beyond_doubt(totals.whole, totals.combined, inputs, self._terms(rows))
-            close = _rounding_marks(totals, inputs, rows)
+            close = totals.rounding_marks(inputs, rows)
             confirmed = close.any() and (
                 gross.any()
                 or (self._is_exact(leaf) and self._is_no_chance(place))
                 or self._ignores_combine(leaf, totals, place)
                 or self._grows_in_tiny_windows(leaf, inputs, place)
+                # guard: position-is-no-flip
+                or (not self._is_plain and totals.lacks_offset(place))
+                # guard: mean-is-no-cancellation
+                or self._fails_to_double(leaf, close, place)
             )
             # guard: lost-term-is-no-rounding
             return close if confirmed else self._lost_terms(leaf, totals, place)
@@ -213,7 +240,7 @@ class Folded(Comparison):
         def alike(place: int, width: int) -> Array:
             tiny = self._totals(self._around(place, width))[leaf]
             there = agreement.distance(tiny.whole, tiny.combined)
-            marks = _rounding_marks(tiny, self._inputs, self._span.length)
+            marks = tiny.rounding_marks(self._inputs, self._span.length)
             return np.asarray(marks & (abs(lost - there) < there / 100)[marks].all())
 
         found = self._in_tiny_windows(place, alike) if self._adds and lost.any() else []
@@ -232,7 +259,7 @@ class Folded(Comparison):
             totals = self._totals(self._around(place, width))[leaf]
             terms = self._terms(2 * width)
             gross = symptoms.beyond_doubt(totals.whole, totals.combined, inputs, terms, tiny=True)
-            return bool(_rounding_marks(totals, inputs, width).any()), bool(gross.any())
+            return bool(totals.rounding_marks(inputs, width).any()), bool(gross.any())
 
         # One window alone may come out nearly right by chance.
         unit, length = self._span.cut.unit, self._span.length
@@ -241,6 +268,29 @@ class Folded(Comparison):
         gross = sum(gross for _, gross in seen)
         return all(differs for differs, _ in seen) and 2 * gross >= max(1, len(seen))
 
+    def _fails_to_double(self, leaf: int, marks: Array, place: int) -> bool:
+        """A mean may be smaller than what cancellation leaves of its inputs. But it is no sum."""
+        span, trials = self._span, self._trials
+        grain = math.gcd(place, span.cut.step)
+
+        def doubled(width: int) -> Iterator[Totals]:
+            for start in range(0, span.length - width + 1, width):
+                rows = trials.windowed(
+                    self._sample, self._number, span.window(start, start + width)
+                )
+                once = trials.call(rows)
+                twice = trials.call([trials.join(self._axis, block, block) for block in rows])
+                yield self._totals((twice, once, once))[leaf]
+
+        half = span.length // 2 // grain * grain
+        quarter = half // 2 // grain * grain or half // 2 // span.cut.unit * span.cut.unit
+        try:
+            return not self._selects and lose_one_share(
+                map(doubled, filter(None, (half, quarter))), marks
+            )
+        except Exception:
+            return False  # `fn` may take only some lengths
+
     def _finding(self, leaves: list[Totals], marks: Callable[[int, Totals], Array]) -> Finding:
         for leaf, totals in enumerate(leaves):
             whole, combined = totals.whole, totals.combined
@@ -248,8 +298,11 @@ class Folded(Comparison):
                 return Finding(fault=(leaf, shapes(whole, combined)))
             if (marked := marks(leaf, totals)).any():
                 return Finding(fault=(leaf, agreement.describe(whole, combined, marked)))
-        telling = (symptoms.tells_of_combine(t.first, t.second, self._adds) for t in leaves)
-        return Finding(frozenset(leaf for leaf, tells in enumerate(telling) if tells))
+        telling = frozenset(leaf for leaf, totals in enumerate(leaves) if totals.tells(self._adds))
+        kept = (leaf for leaf in telling if not self._is_plain and leaves[leaf].keeps_the_first)
+        self._unmoved = frozenset(kept)
+        # guard: first-part-proves-no-position
+        return Finding(telling - self._unmoved)
 
     def _totals(self, results: Results) -> list[Totals]:
         arrays = self._trials.download([result.leaves for result in self._with_total(results)])
@@ -261,10 +314,6 @@ class Folded(Comparison):
     def _terms(self, rows: int) -> int:
         size = sum(math.prod(block.shape) for block in self._sample.inputs)
         return size * rows // self._span.length
-
-
-def _rounding_marks(totals: Totals, inputs: list[Array], rows: int) -> Array:
-    return symptoms.suspect(totals.whole, totals.combined, inputs, None, rows)
 
 
 def _unequal_count(whole: list[Array], combined: list[Array]) -> Fault | None:
