@@ -11,12 +11,17 @@ from typing import Any
 Visit = Callable[[Any], Any]
 Rebuild = Callable[[Visit, Any], Any]
 
-HANDLE_PACKAGES = frozenset({"h5py"})
-"""Their mappings are open files, and no nests."""
+# guard: dataset-is-no-nest
+HANDLE_PACKAGES = frozenset({"h5py", "xarray"})
+"""Their mappings are no nests: they are open files, or more than their entries."""
 
 
 def map_leaves(visit: Visit, nest: Any) -> Any:
-    """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf."""
+    """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf.
+
+    A dataclass shares with its new self the attributes that are no fields. If `visit` has a
+    `see_rest`, that is called with the dataclass and a list of them.
+    """
     rebuild = _rebuilder(type(nest))  # type: ignore[arg-type]
     if rebuild is None:
         return visit(nest)
@@ -85,7 +90,9 @@ def _sequence(visit: Visit, nest: Any) -> Any:
 
 
 def _dictionary(visit: Visit, nest: Any) -> Any:
-    children = {key: map_leaves(visit, child) for key, child in nest.items()}
+    children = {}
+    for key, child in nest.items():
+        children[key] = visit(child) if is_leaf(type(child)) else map_leaves(visit, child)
     return children if type(nest) is dict else _with_children(nest, children.items())
 
 
@@ -110,7 +117,14 @@ def _mapping(visit: Visit, nest: Any) -> Any:
 def _dataclass(visit: Visit, nest: Any) -> Any:
     # Not through the constructor: `__post_init__` must not see device arrays, or run twice.
     rebuilt = copy.copy(nest)
-    for field in dataclasses.fields(nest):
+    fields = dataclasses.fields(nest)
+    for field in fields:
         if hasattr(nest, field.name):
             object.__setattr__(rebuilt, field.name, map_leaves(visit, getattr(nest, field.name)))
+    if (see_rest := getattr(visit, "see_rest", None)) and hasattr(nest, "__weakref__"):
+        rest = dict(getattr(rebuilt, "__dict__", ()))
+        for field in fields:
+            rest.pop(field.name, None)
+        if rest:
+            see_rest(nest, list(rest.values()))
     return rebuilt

@@ -106,7 +106,8 @@ class BatchLine(Line):
         assert self._each is not None
         link = self._link
         # Its argument is copied too, because `after` may keep it, and with it the whole batch.
-        item.value = link.duplicate(self._each(link.present(link.duplicate(item.value))))
+        argument = link.present(link.duplicate(item.value, watched=False))
+        item.value = link.duplicate(self._each(argument))
 
     def _finish(self) -> Item | None:
         try:

@@ -50,7 +50,9 @@ class Line:
         self._observer = _observer(source, link, settings)
         link.timed = self._observer is not None
         self._state = state = RunState(link, self._observer)
-        self._credits = Credits(settings, sink.lends)
+        self._credits = credits = Credits(settings, sink.lends)
+        if settings.verb in ("stream", "prefetch") and (settings.depth > 1 or settings.batch):
+            link.watch(lambda: credits.limit * (settings.batch or 1))
         self.intake = self._intake_type(source)(source, link, state, settings, self._credits)
         threads = settings.depth > 1
         self._afters = Stage("after", self._after, threads * settings.workers[1], state)

@@ -22,6 +22,7 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
+from gapless._frameworks.refills import Watch
 from gapless._native import Event, HostView
 
 INLINE = 64 * KIB
@@ -31,6 +32,8 @@ Select = Callable[[Item, Any], Any]
 """Returns the part of a result to download, and may set `targets`. It gets the arrays as blocks."""
 
 _PLAIN = frozenset(np.dtype(code) for code in "?bBhHiIlLefdFD")
+_AS_THEY_ARE = leaves.INERT | {np.ndarray}  # no framework has anything to adopt in these
+_UNWATCHED = Watch()
 
 
 def is_plain(value: Any) -> bool:
@@ -84,6 +87,13 @@ class Link:
             self.use(using)
         self.stream: int | None = None
         self.user_stream: Any = None
+        self._taken = self._duplicated = self._returned = _UNWATCHED
+
+    def watch(self, in_flight: Callable[[], int]) -> None:
+        """From now on, refuse a buffer that is refilled inside objects which pass uncopied."""
+        # A stage may change an array that it was given and pass it on, so each has its own.
+        # guard: stages-are-watched-apart
+        self._taken, self._duplicated, self._returned = (Watch(in_flight) for _ in range(3))
 
     # The framework
 
@@ -131,23 +141,33 @@ class Link:
             item.value, item.owned = np.empty(value.shape, value.dtype), False
             HostView.of_array(value, 0).copy_to(item.value)
             return
-        item.value = nests.map_leaves(functools.partial(self._take, item), value)
+        item.value = _map_watched(self._taken, functools.partial(self._take, item), value)
         item.owned = True
 
     def _take(self, item: Item, leaf: Any) -> Any:
         array = leaves.host_array(leaf)
         if array is None:
+            if type(leaf) in leaves.INERT:
+                return leaf
+            self._taken.see(leaf)
             item.foreign = item.foreign or leaves.on_gpu(leaf)
             return leaves.keep(leaf)
         item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
         # guard: item-is-staged
         return self.device.stage(array)
 
-    def duplicate(self, value: Any) -> Any:
+    def duplicate(self, value: Any, watched: bool = True) -> Any:
         """Return a copy of a host value that a user cannot tell from the original."""
-        return nests.map_leaves(self._duplicate, value)
+        watch = self._duplicated if watched else _UNWATCHED
+        if nests.is_leaf(type(value)):
+            return self._duplicate(watch, value)
+        return _map_watched(watch, functools.partial(self._duplicate, watch), value)
 
-    def _duplicate(self, leaf: Any) -> Any:
+    def _duplicate(self, watch: Watch, leaf: Any) -> Any:
+        if type(leaf) in leaves.INERT:
+            return leaf
+        if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
+            watch.see(leaf)
         if not isinstance(leaf, np.ndarray):
             return leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
         plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
@@ -262,13 +282,13 @@ class Link:
                 return leaf.clone()
             block = self._adopt(item, leaf)
             if block is None or not self._is_block(block):
-                return self._duplicate(leaf)
+                return self._duplicate(self._returned, leaf)
             item.nbytes += adapter.layout(block).nbytes
             # guard: result-that-stays-is-copied
             return DeviceLeaf(self._copy(block))
 
         item.stream, item.foreign = self.stream or 0, False
-        return nests.map_leaves(keep, result)
+        return _map_watched(self._returned, keep, result)
 
     def private(self, result: Any) -> Any:
         """Return a copy of `fn`'s result, on the device, as `combine` takes it."""
@@ -313,7 +333,7 @@ class Link:
         if select is None and nests.is_leaf(type(result)):
             item.value = self._download(item, result, item.targets[0] if item.targets else None)
         else:
-            result = nests.map_leaves(functools.partial(self._own, item), result)
+            result = _map_watched(self._returned, functools.partial(self._own, item), result)
             item.value = self._download_all(item, select(item, result) if select else result)
 
     def _download_all(self, item: Item, nest: Any) -> Any:
@@ -321,7 +341,7 @@ class Link:
         return nests.map_leaves(lambda leaf: self._download(item, leaf, next(targets, None)), nest)
 
     def _own(self, item: Item, leaf: Any) -> Any:
-        block = None if type(leaf) in leaves.INERT else self._adopt(item, leaf)
+        block = None if type(leaf) in _AS_THEY_ARE else self._adopt(item, leaf)
         return leaf if block is None else block
 
     def _download(self, item: Item, leaf: Any, target: Host | None) -> Any:
@@ -330,6 +350,9 @@ class Link:
 
     def _copy_down(self, item: Item, leaf: Any, target: Host | None) -> Any:
         if (layout := self.layout_of(leaf)) is None:
+            if type(leaf) in leaves.INERT:
+                return leaf
+            self._returned.see(leaf)
             return leaves.copy_other(leaf)
         item.nbytes += layout.nbytes
         # A file is left to the writer, so that `fn` need not wait for the disk.
@@ -401,6 +424,12 @@ class Link:
 
     def diagnose(self, error: BaseException) -> None:
         """Raise at once if `error` means that the device has failed, so no item can finish."""
+
+
+def _map_watched(watch: Watch, visit: Any, nest: Any) -> Any:
+    """Do `map_leaves`, and show the watch what the dataclasses hold outside their fields."""
+    visit.see_rest = watch.see
+    return nests.map_leaves(visit, nest)
 
 
 @contextlib.contextmanager

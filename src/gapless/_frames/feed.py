@@ -13,7 +13,7 @@ from gapless._core.errors import Error
 from gapless._core.markers import END, PENDING
 from gapless._devices import waiting
 from gapless._devices.choice import choose
-from gapless._devices.device import SMALL
+from gapless._devices.device import SMALL, Device
 from gapless._engine.item import Counts, Source
 from gapless._engine.link import Link, is_small_array
 from gapless._engine.settings import Settings
@@ -74,7 +74,7 @@ class Feed:
         self._readers: set[Wakeup] = set()
         self._putting = False  # only a hint, so several producers may share it
         self._has_thread = False
-        self._link = Link(choose("cpu"), None)
+        self._copy_to(choose("cpu"))
         # The collector may close a stream on a thread that holds this.
         self._lock = threading.RLock()
 
@@ -144,8 +144,13 @@ class Feed:
 
     def __gapless_source__(self, link: Link, settings: Settings) -> "FeedSource":
         # From now on the copies land in the memory that uploads fastest.
-        self._link = Link(link.device, None)
+        self._copy_to(link.device)
         return FeedSource(self, settings)
+
+    def _copy_to(self, device: Device) -> None:
+        link, capacity = Link(device, None), self._capacity
+        link.watch(lambda: capacity)
+        self._link = link
 
     def _copy(self, item: Any) -> _Entry:
         # guard: feed-copies
