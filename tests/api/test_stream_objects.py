@@ -145,8 +145,8 @@ def test_new_objects_may_share_a_constant_and_stay_themselves(device):
     assert list(gl.stream(same, iter(made), device=device)) == made
 
 
-@pytest.mark.parametrize("batch", [None, 3])
-def test_each_stage_may_change_its_items_array_and_wrap_it_anew(device, batch):
+@pytest.mark.parametrize("options", [{}, {"batch": 3}, {"batch": 3, "depth": 1}], ids=str)
+def test_each_stage_may_change_its_items_array_and_wrap_it_anew(device, options):
     def step(item):
         if isinstance(item, list):
             return list(map(step, item))
@@ -154,9 +154,9 @@ def test_each_stage_may_change_its_items_array_and_wrap_it_anew(device, batch):
         return Plain(item.data)
 
     made = [Plain(np.full(2, n)) for n in range(12)]
-    results = gl.stream(step, iter(made), before=step, after=step, batch=batch, device=device)
+    results = gl.stream(step, iter(made), before=step, after=step, device=device, **options)
     assert [y.data[0] for y in results] == [n + 3 for n in range(12)]
-    if batch is None:
+    if not options:
         results = gl.stream(step, gl.stream(step, made, device=device), device=device)
         assert [y.data[0] for y in results] == [n + 5 for n in range(12)]
 

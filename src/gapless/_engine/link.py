@@ -22,7 +22,7 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
-from gapless._frameworks.refills import Watch
+from gapless._frameworks.refills import UNWATCHED, Watch
 from gapless._native import Event, HostView
 
 INLINE = 64 * KIB
@@ -33,7 +33,6 @@ Select = Callable[[Item, Any], Any]
 
 _PLAIN = frozenset(np.dtype(code) for code in "?bBhHiIlLefdFD")
 _AS_THEY_ARE = leaves.INERT | {np.ndarray}  # no framework has anything to adopt in these
-_UNWATCHED = Watch()
 
 
 def is_plain(value: Any) -> bool:
@@ -74,6 +73,8 @@ class Link:
 
     adapter: Adapter
     """Set once `decided`."""
+    finished: Watch
+    """Over what `after` returns, where that may run on the thread that reads."""
     asynchronous = False
     checks_reads = False
     """Whether `landed` does anything."""
@@ -87,13 +88,14 @@ class Link:
             self.use(using)
         self.stream: int | None = None
         self.user_stream: Any = None
-        self._taken = self._duplicated = self._returned = _UNWATCHED
+        self._taken = self._duplicated = self._returned = self.finished = UNWATCHED
 
     def watch(self, in_flight: Callable[[], int]) -> None:
         """From now on, refuse a buffer that is refilled inside objects which pass uncopied."""
         # A stage may change an array that it was given and pass it on, so each has its own.
         # guard: stages-are-watched-apart
-        self._taken, self._duplicated, self._returned = (Watch(in_flight) for _ in range(3))
+        watches = [Watch(in_flight) for _ in range(4)]
+        self._taken, self._duplicated, self._returned, self.finished = watches
 
     # The framework
 
@@ -156,9 +158,9 @@ class Link:
         # guard: item-is-staged
         return self.device.stage(array)
 
-    def duplicate(self, value: Any, watched: bool = True) -> Any:
+    def duplicate(self, value: Any, watch: Watch | None = None) -> Any:
         """Return a copy of a host value that a user cannot tell from the original."""
-        watch = self._duplicated if watched else _UNWATCHED
+        watch = watch or self._duplicated
         if nests.is_leaf(type(value)):
             return self._duplicate(watch, value)
         return _map_watched(watch, functools.partial(self._duplicate, watch), value)

@@ -74,6 +74,9 @@ class Watch(threading.local):
             )
 
 
+UNWATCHED = Watch()
+
+
 def _require_unchanged(earlier: _Sighting, holder: Any, values: Array) -> None:
     # Once the array is gone, its address may be that of a new one.
     array = earlier.array()
