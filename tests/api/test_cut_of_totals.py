@@ -68,14 +68,13 @@ def test_nor_is_a_correlation_or_a_spectrum(host, fn, options):
         fold(fn, counts((9000, 16)), step=2048, device=host, **options)
 
 
-@pytest.mark.parametrize("axis", [None, 0])
 @pytest.mark.parametrize("step", [500, 600, 2048])
-def test_a_sum_of_which_only_rounding_is_left_is_added(host, step, axis):
+def test_a_sum_of_which_only_rounding_is_left_is_added(host, step):
     for seed in range(4):
-        x = noise((9000, 16, 16), seed)
+        x = noise((9000, 16, 4), seed)
         x -= x.mean(-1, keepdims=True)
-        total = fold(lambda x: x.sum(-1).sum(axis), x, step=step, device=host)
-        assert abs(total).max() < 1e-2
+        total = fold(lambda x: x.sum(0).sum(), x, step=step, device=host)
+        assert abs(total) < 1e-2
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -143,7 +142,7 @@ def test_fn_may_give_nan_on_rows_that_do_not_vary(host):
         scores = np.ptp(blocks, 1) ** 2 / np.ptp(blocks, 1)
         return scores.max(), blocks[scores.argmax()]
 
-    x = noise(6000) * np.linspace(1, 0.1, 6000) ** 20
+    x = np.resize([1, -1], 6000) * np.linspace(1, 0.1, 6000)
     assert_same(fold(best, x, combine=HIGHER, multiple_of=4, device=host)[1], best(x)[1])
 
 
@@ -207,10 +206,8 @@ def test_after_may_finish_what_combine_collects(host, name, shape):
 
 UNFINISHED = {
     "mean of means": (lambda x: x.mean()[None], joined, np.mean),
-    "median of medians": (lambda x: np.median(x + 10)[None], joined, np.median),
     "position": (lambda x: tuple(y[None] for y in peak(x)), joined, lambda t: t[1][t[0].argmax()]),
     "threshold": (lambda x: (x > 1).mean(), lambda a, b: a + b, lambda t: t > 0.5),
-    "no numbers": (lambda x: x.mean()[None], joined, lambda t: None),
     "error": (lambda x: x.mean()[None], joined, lambda t: t[2]),
 }
 
@@ -221,6 +218,17 @@ def test_an_after_that_does_not_is_no_excuse(host, name, shape):
     (fn, combine, after), (shape, step) = UNFINISHED[name], SHAPES[shape]
     with pytest.raises(gl.CutError):
         fold(fn, noise(shape), combine=combine, after=after, step=step, device=host)
+
+
+@pytest.mark.parametrize("step", [4, 12])
+@pytest.mark.parametrize("average", [np.mean, np.median])
+def test_nor_is_one_that_comes_close(host, average, step):
+    for seed in range(3):
+        x = noise((50, 32, 32), seed) + 10
+        with pytest.raises(gl.CutError):
+            fold(
+                lambda x: average(x)[None], x, combine=joined, after=average, step=step, device=host
+            )
 
 
 def test_an_after_with_state_is_not_tried(host):

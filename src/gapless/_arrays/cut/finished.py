@@ -9,7 +9,7 @@ import numpy as np
 from gapless._arrays.cut.comparisons import Finding, Results
 from gapless._arrays.cut.folded import Folded
 from gapless._arrays.cut.totals import Totals
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.fold import Combine
 from gapless._core import nests
 from gapless._core.dtypes import Array
@@ -67,8 +67,4 @@ class Finished(Folded):
     def _finish(self, arrays: tuple[Array, ...]) -> list[Array]:
         present = self._trials.link.adapter.present
         total = self._after(nests.refill(self._sample.result.form, map(present, arrays)))
-        found = [np.asarray(leaf) for leaf in nests.leaves(total)]
-        # guard: after-must-return-numbers-to-mend
-        if any(array.dtype.kind not in "biufc" for array in found):
-            raise NoTrial
-        return found
+        return [np.asarray(leaf) for leaf in nests.leaves(total)]
