@@ -652,3 +652,39 @@ def test_a_chunk_does_not_shrink_where_that_would_change_something(tmp_path):
             gl.map(needing(100), tmp_path / "x.npy", device="cpu", **options)
     with pytest.raises(MemoryError):
         gl.map(needing(0), X, device="cpu")
+
+
+SMOOTH = ndimage.gaussian_filter(np.random.default_rng(2).random((1200, 600), "f4"), 2)
+COUNTS = np.random.default_rng(3).poisson(10_000, SMOOTH.shape).astype("f4")
+
+
+@pytest.mark.parametrize(
+    ("x", "scale", "order", "halo", "step"),
+    [
+        (SMOOTH, 2, 1, 4, 144),
+        (SMOOTH, 2, 1, 4, 39),
+        (SMOOTH, 2, 3, 14, 144),
+        (COUNTS, 2, 3, 14, 144),
+        (COUNTS, Fraction(1, 2), 1, 4, 144),
+    ],
+    ids=["smooth", "a prime chunk", "cubic", "counts", "shrunk"],
+)
+def test_a_zoom_that_aligns_the_corners_is_refused_whatever_the_offset(x, scale, order, halo, step):
+    def zoomed(grid_mode):
+        options = {"order": order, "mode": "nearest", "grid_mode": grid_mode}
+        return lambda x: ndimage.zoom(x, (float(scale), 1), **options)
+
+    options = {"scale": scale, "halo": halo, "step": step, "device": "cpu"}
+    assert np.allclose(run(zoomed(True), x, **options), zoomed(True)(x))
+    with pytest.raises(gl.CutError):
+        run(zoomed(False), x, **options)
+
+
+def test_positions_in_single_precision_are_not_refused():
+    def stretched(x):
+        tensor = torch.as_tensor(x)[None, None]
+        return torch.nn.functional.interpolate(tensor, scale_factor=3, mode="linear")[0, 0].numpy()
+
+    x = ndimage.gaussian_filter(np.random.default_rng(0).random(400_000, "f4"), 3)
+    found = run(stretched, x, scale=3, halo=4, step=48_192, device="cpu")
+    assert np.allclose(found, stretched(x), atol=0.005)

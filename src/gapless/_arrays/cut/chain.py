@@ -12,9 +12,10 @@ from typing import Any
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cut.keeper import state_of
 from gapless._arrays.cut.subject import Compute, Subject
-from gapless._arrays.cut.trials import NoTrial, Trials
+from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan, index_along, lengths_along
+from gapless._arrays.harmless import NoTrial
 from gapless._core import nests
 from gapless._core.current import Current, running, working_on
 from gapless._core.markers import SKIP

@@ -14,9 +14,10 @@ from gapless._arrays.cut.gap_check import Lasting
 from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials, harmless
+from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
+from gapless._arrays.harmless import NoTrial, harmless
 from gapless._arrays.targets import OVERWRITTEN
 from gapless._core.current import running
 from gapless._core.errors import CutError

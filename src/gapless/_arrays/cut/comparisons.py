@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gapless._arrays.cut import symptoms
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.cut.trials import Result, Sample, Trials, take, thinned
 from gapless._arrays.cut.windows import Window
 from gapless._arrays.download import Download
+from gapless._arrays.harmless import NoTrial
 from gapless._core.dtypes import Array
 
 T = TypeVar("T")

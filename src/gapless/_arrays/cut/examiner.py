@@ -13,8 +13,9 @@ from gapless._arrays.cut.finished import Finished
 from gapless._arrays.cut.folded import Folded, Half
 from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Sample, Trials
+from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.fold import Combine
+from gapless._arrays.harmless import NoTrial
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 

@@ -21,9 +21,10 @@ from gapless._arrays.cut.comparisons import (
     shapes,
 )
 from gapless._arrays.cut.totals import Totals, lose_one_share
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.cut.trials import Result, Sample, Trials, take, thinned
 from gapless._arrays.cut.windows import Window
 from gapless._arrays.fold import Combine
+from gapless._arrays.harmless import NoTrial
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 

@@ -10,9 +10,10 @@ from gapless._arrays.cut.examiner import Examiner
 from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.rereading import Offence
-from gapless._arrays.cut.trials import NoTrial, Result, Trials
+from gapless._arrays.cut.trials import Result, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
+from gapless._arrays.harmless import NoTrial
 from gapless._core import nests
 from gapless._core.current import running
 from gapless._core.errors import DeviceError

@@ -210,11 +210,16 @@ class Joined(JoinedGlances):
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
         if not all(self._aligned) or not agreement.epsilon(whole.dtype):
             return False
+        # guard: drift-is-tried-far-from-the-front
+        place = span.further(place)
         # At the array's end, `fn` should see no rows behind the last.
         window = span.shifted(place, max(place, span.length - span.cut.high + span.extent.high))
         moved = self._trials.download(self._cropped(self._on(window), window)[leaf])
+        part = take(whole, axis, window.core)
         # guard: slight-drift-is-a-fault
-        return symptoms.drifts(whole, take(whole, axis, window.core), moved, inputs)
+        drifts = symptoms.drifts(whole, part, moved, inputs)
+        # guard: slight-shift-is-a-fault
+        return drifts or symptoms.slides(part, moved)
 
     def _fault_on_other_rows(self, place: int, inputs: list[Array]) -> Fault | None:
         span, trials = self._span, self._trials

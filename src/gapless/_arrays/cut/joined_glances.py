@@ -18,8 +18,9 @@ from gapless._arrays.cut.comparisons import (
     Glance,
     Results,
 )
-from gapless._arrays.cut.trials import NoTrial, Result, Sample, Trials, take, thinned
+from gapless._arrays.cut.trials import Result, Sample, Trials, take, thinned
 from gapless._arrays.cut.windows import Pieces, Window
+from gapless._arrays.harmless import NoTrial
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -61,6 +62,9 @@ class JoinedGlances(Comparison):
             glance = self._glance_at_parts(place, span.width(min(width, LONGEST_GLANCE, place)))
             wrong = any(map(self._miscount, self._at_many_cuts(place)))
             return glance._replace(read=lambda *_: Finding(fault=(0, ""))) if wrong else glance
+        # A window that begins with the chunk does not move when it is put at the front.
+        # guard: glance-begins-behind-the-halo
+        place = place if span.window(place, span.length).rows.start else span.further(place)
         # guard: narrow-rows-get-many-cuts
         scattered = span.scattered(place, width, self._cuts) if self._cuts > 1 else None
         windows = [scattered or span.window(place, min(span.length, place + width))]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.trials import NoTrial
+from gapless._arrays.harmless import NoTrial
 from gapless._core.current import Current
 from gapless._engine.stage import WorkerThread
 from gapless._frameworks.muting import muted

@@ -3,8 +3,9 @@
 from typing import Any
 
 from gapless._arrays.cut.subject import Subject
-from gapless._arrays.cut.trials import NoTrial, Result, Trials, take
+from gapless._arrays.cut.trials import Result, Trials, take
 from gapless._arrays.geometry import Chunk, Extent
+from gapless._arrays.harmless import NoTrial
 from gapless._core import nests
 
 

@@ -17,8 +17,8 @@ from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.overview import Overview
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.rereading import Offence, Rereading
-from gapless._arrays.cut.trials import NoTrial, harmless
 from gapless._arrays.fold import Fold
+from gapless._arrays.harmless import NoTrial, harmless
 from gapless._core.errors import CutError
 from gapless._engine.sinks import Sink
 

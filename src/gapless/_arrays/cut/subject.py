@@ -8,8 +8,9 @@ import numpy as np
 
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.cropping import OutAxes
-from gapless._arrays.cut.trials import NoTrial, Result
+from gapless._arrays.cut.trials import Result
 from gapless._arrays.geometry import Chunk, Extent, Plan, lengths_along
+from gapless._arrays.harmless import NoTrial
 from gapless._arrays.targets import parts_of
 from gapless._core import nests
 from gapless._engine.link import Link

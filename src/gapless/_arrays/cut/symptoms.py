@@ -11,6 +11,7 @@ import numpy as np
 
 from gapless._arrays.cut import detail
 from gapless._arrays.cut.trials import take, thinned
+from gapless._arrays.geometry import index_along
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 from gapless._frameworks.agreement import REDUCED_PRECISION
@@ -19,7 +20,7 @@ from gapless._frameworks.agreement import REDUCED_PRECISION
 _FLIPS, _FLIPS_ACROSS_KERNELS = 0.01, 0.1
 _FLIPS_IN_ONE_SHAPE = 1e-4  # of a count, with no halo
 _GROSS, _DRIFT = 2.0**-4, 2.0**-10
-_FITTED, _FEWEST_FITTED = 65_536, 32  # elements
+_FITTED, _FEWEST_FITTED, _FEWEST_SLID = 65_536, 32, 256  # elements
 _ROUGH_ROWS, _FEW_ROWS = 1024, 128
 _FEWEST_LEANING = 10  # so many roundings all go one way once in 500 times
 
@@ -147,7 +148,8 @@ def recurs(
 def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> bool:
     """Tell whether a part got another gain or offset by moving within a chunk of the same shape.
 
-    That adds up over the array, however slight it is in a chunk. Rounding goes either way.
+    That adds up over the array, however slight it is in a chunk. Rounding goes either way, and is
+    small beside how the values vary.
     """
     a, b, every = (
         agreement.numbers(thinned(array, _FITTED)).reshape(-1) * np.ones(1)
@@ -160,7 +162,39 @@ def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> 
     terms = np.stack([np.ones(len(a)), (a + b) / _rms(every)], 1)
     explained = _rms(terms @ np.linalg.lstsq(terms, a - b, rcond=None)[0])
     least = max(_DRIFT, 4 * agreement.epsilon(whole.dtype)) * _rms(every)
-    return explained > max(0.9 * _rms(a - b), least + _noise(every - every.mean(), inputs))
+    varying, spread = every - every.mean(), np.abs(every - np.median(every.real)).mean()
+    # guard: offset-hides-no-other-values
+    if np.abs(a - b).mean() > least + spread / 8 + _noise(varying, inputs, 1.0):
+        return True
+    return explained > max(0.9 * _rms(a - b), least + _noise(varying, inputs))
+
+
+def slides(part: Array, moved: Array) -> bool:
+    """Tell whether a part was sampled a little to one side once it had moved, as `zoom` does it.
+
+    The difference then follows the part's slopes. Rounding does not.
+    """
+    axes = [axis for axis, length in enumerate(part.shape) if length > 2]
+
+    def inner(array: Array, along: int | None = None, by: int = 0) -> Array:
+        steps = {axis: by * (axis == along) for axis in axes}
+        rows = [slice(1 + step, array.shape[axis] - 1 + step) for axis, step in steps.items()]
+        some = thinned(array[index_along(array.ndim, axes, rows)], _FITTED)
+        return np.asarray(agreement.numbers(some).reshape(-1) * np.ones(1))
+
+    with np.errstate(all="ignore"):
+        slopes = (inner(part, axis, 1) - inner(part, axis, -1) for axis in axes)
+        table = np.stack([inner(moved) - inner(part), *slopes], 1)
+    table = table[np.isfinite(table).all(1)]
+    gaps, terms = table[:, 0], table[:, 1:]
+    if not axes or np.count_nonzero(gaps) < _FEWEST_SLID:
+        return False
+    shifts = np.linalg.lstsq(terms, gaps, rcond=None)[0]
+    least = agreement.own_rounding([part.dtype], 4) * agreement.magnitude(inner(part))
+    # Positions that are worked out in single precision slide too, the more the further they lie.
+    # guard: rounded-positions-are-no-shift
+    is_far = np.abs(shifts).max() > max(part.shape) * agreement.rounding([], 4)
+    return bool(is_far) and _rms(terms @ shifts) > max(_rms(gaps) / 2, least)
 
 
 def differ_alike(

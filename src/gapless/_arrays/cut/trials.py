@@ -13,31 +13,16 @@ import numpy as np
 from gapless._arrays.cut.windows import Pieces, Span, Window
 from gapless._arrays.download import Download, as_array
 from gapless._arrays.geometry import Chunk, index_along, resized
+from gapless._arrays.harmless import NoTrial
 from gapless._core import nests
 from gapless._core.current import Current, working_on
 from gapless._core.dtypes import Shape
-from gapless._core.errors import CutError, DeviceError
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf, Link
 from gapless._frameworks import leaves
 from gapless._frameworks.muting import unwarned
 
 _SHARES = 12  # of `memory`: the check has half, for three chunks' inputs and results
-
-
-class NoTrial(Exception):
-    """What `fn` did cannot be compared."""
-
-
-@contextlib.contextmanager
-def harmless(otherwise: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """If a check itself fails, or finds no room, the run goes on without it."""
-    try:
-        yield
-    except (CutError, DeviceError):
-        raise
-    except Exception:
-        otherwise()
 
 
 class Result(NamedTuple):

@@ -134,6 +134,10 @@ class Span:
         grain = math.gcd(place, self.cut.step)
         return min(place, _plain_count(self.length // 8 // grain) * grain)
 
+    def further(self, place: int) -> int:
+        """Return a place near the middle that keeps whole each period which this one does."""
+        return place * max(1, self.length // 2 // place)
+
     def masked(self, start: int, stop: int) -> Window:
         """Return the window where it lies in the chunk, with all other rows replaced."""
         window = self.window(start, stop)

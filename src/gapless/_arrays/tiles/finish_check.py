@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from gapless._arrays.cropping import Cropping
-from gapless._arrays.cut.trials import NoTrial, harmless
 from gapless._arrays.download import Download
 from gapless._arrays.geometry import index_along, lengths_along
+from gapless._arrays.harmless import NoTrial, harmless
 from gapless._arrays.targets import OVERWRITTEN, parts_of
 from gapless._arrays.tiles.finish_trial import TOLERATED, differences, looks_beyond
 from gapless._core import nests
