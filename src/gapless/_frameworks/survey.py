@@ -364,7 +364,8 @@ class Survey:
         if code.is_library(kind.__module__) and code.acts_outward(kind.__module__, kind.__name__):
             return None  # its class raises the doubt, and what it holds is not the function's
         opened = self._members(value)
-        self._mutable |= not isinstance(value, (*_WRAPPERS, functools.partial))
+        # guard: numpys-function-is-no-state
+        self._mutable |= not isinstance(value, (*_WRAPPERS, functools.partial, type(np.unique)))
         if tensors.is_module(value) and module.startswith("torch.nn."):
             # PyTorch's own layers write only by its own operations, so nothing need be downloaded.
             for tensor in filter(

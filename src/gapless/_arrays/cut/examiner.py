@@ -1,11 +1,7 @@
 """Picks the comparison for one chunk, and tries what could excuse a fault that it finds."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from gapless._arrays.cut.borders import Borders
 from gapless._arrays.cut.comparisons import Comparison, Fault, Finding, Glance, Seen
@@ -93,15 +89,17 @@ class Examiner:
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
-        if self._after is None or not _is_inert(self._after):
+        if self._after is None or not Snapshot(self._after, shared=False).inert:
             return False
         return isinstance(comparison, Joined) and comparison.agrees_after(self._after)
 
     def _after_finishes(self, sample: Sample, cut: int, leaf: int, state: Snapshot) -> bool:
         """Do so for `reduce`. The check ends only if the agreement cannot have been luck."""
         combine = self._combine
+        if not (combine and combine.after) or combine.is_plain:
+            return False
         # guard: totals-after-with-state-is-not-tried
-        if not (combine and combine.after and not combine.is_plain and _is_inert(combine.after)):
+        if not Snapshot(combine.after, shared=False).inert:
             return False
         finished = Finished(self._trials, sample, cut, state.only_computes, combine, combine.after)
         if mends := finished.mends(leaf):
@@ -118,10 +116,3 @@ class Examiner:
         return Joined(
             self._trials, sample, cut, seams, self.axes(sample.chunk, sample.result, cut), one_shape
         )
-
-
-def _is_inert(after: Callable[[Any], Any]) -> bool:
-    # NumPy wraps its functions in objects, which would count as something that could change.
-    # guard: numpys-function-may-be-after
-    function = inspect.unwrap(after) if type(after) is type(np.unique) else after
-    return Snapshot(function, shared=False).inert
