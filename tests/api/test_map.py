@@ -436,3 +436,13 @@ def test_the_bar_shows_when_asked_or_after_a_while_on_a_terminal(
     gl.map(lambda x: x, np.ones(8), chunk=2, progress=option, device="cpu")
     out, err = capsys.readouterr()
     assert (out, "100%" in err) == ("", shown)
+
+
+@pytest.mark.parametrize("error", [OSError(5, "Input/output error"), BrokenPipeError()])
+def test_a_run_outlives_the_terminal_of_its_bar(monkeypatch, capsys, error):
+    def write(_):
+        raise error
+
+    monkeypatch.setattr("sys.stderr.write", write)
+    monkeypatch.setattr("rich.console.Console.on_broken_pipe", lambda _: pytest.fail("It exits."))
+    assert gl.map(np.negative, np.ones(8), chunk=2, progress=True, device="cpu").sum() == -8

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -20,6 +21,14 @@ def chunked(fn=np.negative, **options):
     gl.map(fn, X, chunk=2, **options)
 
 
+def at_once(fn=np.negative, **options):
+    gl.map(fn, X[:1], **options)
+
+
+def total(fn=np.sum, **options):
+    gl.reduce(fn, X, chunk=2, **options)
+
+
 @pytest.fixture(autouse=True)
 def _no_collections():
     gc.disable()
@@ -28,8 +37,14 @@ def _no_collections():
 
 
 @pytest.mark.parametrize("stage", ["fn", "before", "after"])
-@pytest.mark.parametrize("verb", [stream, chunked])
-@pytest.mark.parametrize("options", [{}, {"depth": 1}, {"batch": 2}, {"workers": 3}], ids=str)
+@pytest.mark.parametrize(
+    ("verb", "options"),
+    [
+        *itertools.product([stream, chunked], [{}, {"depth": 1}, {"batch": 2}, {"workers": 3}]),
+        (at_once, {}),
+        (total, {}),
+    ],
+)
 def test_what_a_failed_callback_had_allocated_is_freed(device, verb, stage, options):
     def fail(x):
         scratch = np.empty(4)

@@ -99,6 +99,9 @@ def map_at_once(fn: Callback, arrays: tuple[Any, ...], out: Any, using: Any, dev
         item.error = None
         return NO_ROOM
     if item.error is not None:
-        link.diagnose(item.error)
-        raise item.error
+        try:
+            link.diagnose(item.error)
+            raise item.error
+        finally:
+            item.forget()
     return item.value

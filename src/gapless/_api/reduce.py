@@ -95,7 +95,10 @@ def reduce(
             "after", total, lambda item: setattr(item, "value", after(item.value))
         )
         if total.error is not None:
-            raise total.error
+            try:
+                raise total.error
+            finally:
+                total.forget()
     return total.value
 
 

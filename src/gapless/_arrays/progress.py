@@ -1,8 +1,9 @@
 """The progress bar. A short call shows nothing, and does not even import rich."""
 
+import contextlib
 import sys
 import time
-from typing import Any
+from typing import IO, Any, cast
 
 _PATIENCE = 2.0  # seconds
 
@@ -40,7 +41,7 @@ class Progress:
             progress.DownloadColumn(),
             progress.TransferSpeedColumn(),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
-            console=Console(stderr=True),
+            console=Console(file=cast(IO[str], _Stderr())),
             refresh_per_second=4,
             # What `fn` prints goes where it would without the bar.
             redirect_stdout=False,
@@ -48,6 +49,22 @@ class Progress:
         )
         self._task = self._bar.add_task(self._verb, total=self._total, completed=self._done)
         self._bar.start()
+
+
+class _Stderr:
+    """A run outlives its terminal, and a pipe that has closed or a log that is full."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        # guard: lost-terminal-loses-no-run
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None:
+        return
 
 
 def _watched() -> bool:

@@ -12,6 +12,7 @@ from gapless._codecs import threads
 from gapless._codecs.chunks import MISSING, Chunks, Keys, Part
 from gapless._core.dtypes import Array, DType, Shape, native, swap_width
 from gapless._core.errors import Error
+from gapless._core.printing import printable_lines
 from gapless._devices import machine
 from gapless._devices.device import Device
 from gapless._native import codecs
@@ -43,7 +44,7 @@ class UnsupportedChunk(Error, ValueError):
 
 
 def describe_chunk(name: str, corner: Shape) -> str:
-    return f"The chunk of {name} that starts at {corner}"
+    return f"The chunk of {printable_lines(name)} that starts at {corner}"
 
 
 def damaged_chunk(chunk: str, reason: str, remark: str = "") -> DamagedChunk:

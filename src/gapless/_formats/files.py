@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from gapless._core import checks
+from gapless._core.printing import printable_errors
 from gapless._core.spelling import option
 from gapless._core.url_text import SCHEME
 from gapless._formats import file_sets, raw, table, unpacked
@@ -127,6 +128,7 @@ def open_at(location: Location, as_raw: RawLayout | None = None) -> StoredArray:
     return _open(location, Reading(as_raw))
 
 
+@printable_errors()
 def _open(where: Location | tuple[Location, ...], reading: Reading) -> StoredArray:
     array = _read(where, reading) if isinstance(where, Location) else _listed(where, reading)
     stored = array.packed if isinstance(array, Unpacked) else array

@@ -16,6 +16,7 @@ import numpy as np
 from gapless._core.dtypes import Array, DType, Shape
 from gapless._core.errors import Error
 from gapless._core.packing import unpack_alike
+from gapless._core.printing import printable_lines
 from gapless._devices.views import FileSpan, byte_range
 from gapless._formats.boxes import Box as Box
 from gapless._formats.boxes import Region, whole_box
@@ -33,6 +34,9 @@ Decode = Literal["auto", "host", "device"]
 
 class Unreadable(ValueError):
     """A read has failed, and the message gives the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable_lines(message))
 
 
 class SeveralArrays(ValueError):
