@@ -304,3 +304,17 @@ def test_progress_counts_results_and_is_off_by_default(source, shown, capsys):
     assert capsys.readouterr().err == ""
     gl.stream(abs, source, progress=True, batch=2, device="cpu").run()
     assert shown in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["out", "record"])
+@pytest.mark.parametrize("name", ["raw.zarr", "raw.h5", "raw.npy", "raw.bin"])
+def test_a_recording_never_replaces_its_own_source(tmp_path, option, name):
+    path, x = tmp_path / name, np.arange(12.0).reshape(3, 4)
+    gl.map(np.copy, x, out=path, device="cpu")
+
+    def source():
+        return gl.frames(path, (4,), x.dtype) if name == "raw.bin" else gl.open(path)
+
+    with pytest.raises(ValueError, match="the file that the source is read from"):
+        gl.stream(np.negative, source(), overwrite=True, device="cpu", **{option: path})
+    assert np.array_equal(list(source()), x)

@@ -2,31 +2,45 @@
 
 from typing import Any, Literal
 
+from gapless._arrays import input_files
 from gapless._arrays.progress import Progress
 from gapless._core.markers import END, PENDING, Marker
 from gapless._devices import waiting
 from gapless._devices.device import Device
 from gapless._engine.batch_line import BatchLine
-from gapless._engine.item import Counts, Item
+from gapless._engine.item import Counts, Item, Source
 from gapless._engine.line import Line
 from gapless._engine.stage import explain
+from gapless._formats.held import HeldFile
 from gapless._native import Transfer
 from gapless._output.recorder import RecordedSource, Recorder, Row
 from gapless._output.recording import Recording
 
-__all__ = ["RecordedSource", "ReportingBatchLine", "ReportingLine", "recorders"]
+__all__ = ["RecordedSource", "ReportingBatchLine", "ReportingLine", "recorder", "recordings"]
 
 
-def recorders(
-    device: Device, out: Any, record: Any, overwrite: bool
-) -> tuple[Recorder | None, Recorder | None]:
-    """Check both options, and return a recorder for each that is given."""
+def recordings(out: Any, record: Any, overwrite: bool) -> list[Recording | None]:
+    """Check both options, and return a recording for each that is given."""
     results = None if out is None else Recording("out", out, overwrite)
     items = None if record is None else Recording("record", record, overwrite)
     if results and items:
         results.check_apart_from(items)
-    first, second = (Recorder(each, device) if each else None for each in (results, items))
-    return first, second
+    return [results, items]
+
+
+def recorder(recording: Recording | None, source: Source, device: Device) -> Recorder | None:
+    """Raise if the recording would replace what the source reads."""
+    if recording is None:
+        return None
+    read = HeldFile(source.in_files) if isinstance(source.in_files, str) else source.in_files
+    for track in recording.tracks if read else ():
+        # guard: recording-replaces-no-source
+        if input_files.is_replaced(read, track.kind, named=False):
+            raise ValueError(
+                f"{recording.option}={str(track.kind.target)!r} is the file that the source is "
+                "read from. Pass another path."
+            )
+    return Recorder(recording, device)
 
 
 class ReportingLine(Line):

@@ -165,8 +165,9 @@ def _start_reporting(
 ) -> Stream:
     from gapless._api import delivery  # only these options need it
 
-    results, items = delivery.recorders(link.device, *paths)
+    recordings = delivery.recordings(*paths)
     read = _source(source, link, settings)
+    results, items = (delivery.recorder(one, read, link.device) for one in recordings)
     read = read if items is None else delivery.RecordedSource(read, items)
     if results is None and not progress:
         return _start(read, fn, sink, link, settings)

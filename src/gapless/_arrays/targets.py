@@ -5,19 +5,17 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gapless._arrays import input_files
 from gapless._arrays.deferred import DeferredOutput
 from gapless._arrays.geometry import Plan, lengths_along, resized
 from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import ExistingOutput, NewOutput, Output
 from gapless._core.dtypes import Shape
 from gapless._formats.carrying import Carried
-from gapless._formats.held import HeldFile
-from gapless._formats.locations import inode
 from gapless._formats.stored import package_of
 from gapless._output.drafts import Draft
 
@@ -203,36 +201,11 @@ def _writable(out: Operand) -> Operand:
 
 def _refuse_input_file(name: str, draft: Draft, sources: Sequence[Operand]) -> None:
     for source in sources:
-        # guard: file-behind-a-wrapper-is-refused-as-out
-        if any(_replaces(draft, one) for one in itertools.chain([source], source.sources())):
+        if input_files.is_replaced(source, draft.format, draft.named):
             raise ValueError(
                 f"{name}={str(draft.target)!r} is the file that {source.name} is read from. "
                 f"Pass {draft.format.other_targets}."
             )
-
-
-def _replaces(draft: Draft, source: Operand | HeldFile) -> bool:
-    if not _touches(draft, source):
-        return False
-    # guard: another-dataset-of-inputs-file-is-allowed
-    return not (draft.named and _spares(draft, source))
-
-
-def _spares(draft: Draft, source: Operand | HeldFile) -> bool:
-    if isinstance(source, HeldFile):
-        return not source.may_read(draft.target.name)
-    holders = {region.holder for region in source.regions}
-    return all(draft.format.spares(draft.target, holder) for holder in holders)
-
-
-def _touches(draft: Draft, source: Operand | HeldFile) -> bool:
-    place, paths = draft.place, source.files
-    replaced = set(map(inode, draft.format.replaced(draft.target))) - {None}
-    # guard: files-are-compared-by-inode
-    if replaced & {source.file, *map(inode, paths)}:
-        return True
-    real = [Path(os.path.realpath(path)) for path in paths]
-    return any(place in path.parents or path in place.parents for path in real)
 
 
 def _refuse_repeat(draft: Draft, outputs: Mapping[Any, Output]) -> None:

@@ -32,6 +32,7 @@ class WatchedSource(IterableSource):
 
     def __init__(self, operand: Operand) -> None:
         super().__init__(operand.array)
+        self.in_files = operand
         self._array, self._left = operand.array, operand.shape[0]
         # The loop may write each result back to a Zarr array that is open for that.
         is_written = getattr(operand.array, "read_only", None) is False

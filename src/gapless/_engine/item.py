@@ -103,6 +103,8 @@ class Source(abc.ABC):
     """Takes the index of an item that is dropped or skipped ahead of its turn."""
     awaited = False
     """Its values come from an event loop, which a blocking wait for them would stop."""
+    in_files: Any = None
+    """The path or the operand that it reads, if it is known to read one."""
     tasks: Sequence[Any] = ()
     """What it runs on that loop. `stop` cancels them."""
 

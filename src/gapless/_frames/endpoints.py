@@ -38,6 +38,7 @@ class Endpoint:
     restarts: bool
     """Each `open` starts anew, rather than wherever the last reader left off."""
     native: bool = True
+    path: str | None = None
 
 
 def endpoint_of(source: Any, timeout: float | None) -> Endpoint:
@@ -45,7 +46,8 @@ def endpoint_of(source: Any, timeout: float | None) -> Endpoint:
         return Endpoint(source, functools.partial(_connect, address(source), timeout), True)
     if isinstance(source, str | os.PathLike):
         path = _existing(source)
-        return Endpoint(show.repr(path), functools.partial(_open_path, path, timeout), True)
+        opener = functools.partial(_open_path, path, timeout)
+        return Endpoint(show.repr(path), opener, True, path=path)
     if isinstance(source, socket.socket):
         return _socket_endpoint(source, timeout or source.gettimeout() or None)
     return _file_endpoint(source, timeout)

@@ -77,6 +77,7 @@ class Frames:
         # A source that is read without pause holds no frame back, however many are posted.
         ahead = MOST_AHEAD if settings.drops else settings.depth * (settings.depth > 1)
         source = FrameSource(self._reading(), link.device, min(ahead, MOST_AHEAD))
+        source.in_files = self._endpoint.path
         source.owned = self._framing.dtype.isnative
         # `before` should get each frame as it arrives, even while the caller is away.
         source.blocks = settings.before is not None or not self._endpoint.native

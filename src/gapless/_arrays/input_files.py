@@ -1,0 +1,42 @@
+"""Whether a result's path would replace a file that the call reads."""
+
+import itertools
+import os
+from pathlib import Path
+
+from gapless._arrays.operands import Operand
+from gapless._formats.format import FileFormat
+from gapless._formats.held import HeldFile
+from gapless._formats.locations import inode
+
+Input = Operand | HeldFile
+
+
+def is_replaced(given: Input, kind: FileFormat, named: bool) -> bool:
+    """`kind` writes the result. With `named`, it leaves the other arrays in its file alone."""
+    # guard: file-behind-a-wrapper-is-refused-as-out
+    behind = given.sources() if isinstance(given, Operand) else ()
+    return any(_replaces(kind, named, one) for one in itertools.chain([given], behind))
+
+
+def _replaces(kind: FileFormat, named: bool, source: Input) -> bool:
+    if not _touches(kind, source):
+        return False
+    # guard: another-dataset-of-inputs-file-is-allowed
+    return not (named and _spares(kind, source))
+
+
+def _spares(kind: FileFormat, source: Input) -> bool:
+    if isinstance(source, HeldFile):
+        return not source.may_read(kind.target.name)
+    return all(kind.spares(kind.target, holder) for holder in {r.holder for r in source.regions})
+
+
+def _touches(kind: FileFormat, source: Input) -> bool:
+    place, paths = kind.place(), source.files
+    replaced = set(map(inode, kind.replaced(kind.target))) - {None}
+    # guard: files-are-compared-by-inode
+    if replaced & {source.file, *map(inode, paths)}:
+        return True
+    real = [Path(os.path.realpath(path)) for path in paths]
+    return any(place in path.parents or path in place.parents for path in real)
