@@ -246,3 +246,48 @@ def test_a_transforms_rounding_of_large_values_passes_and_a_lacking_halo_does_no
     np.testing.assert_allclose(y, whole, 0, 1e-5 * whole.max())
     with pytest.raises(gl.CutError):
         gl.map(lambda x: x + cupy.roll(x, 1, 0), x, **options)
+
+
+@pytest.mark.parametrize("using", ["cupy", "torch", "jax"])
+def test_finish_is_tried_on_real_parts_in_each_framework(using):
+    x = np.maximum(X, 2)[:2048] * (np.arange(2048) > 700)[:, None].astype("f4")
+    options = {"axis": (0, 1), "chunk": 128, "batch": 4, "memory": "4MiB", "using": using}
+    found = gl.map(lambda tiles: tiles, x, finish=lambda y: y > 2, device="cuda", **options)
+    assert np.array_equal(found, x > 2)
+    with pytest.raises(gl.CutError, match="finish depends"):
+        gl.map(lambda t: t, x, finish=lambda y: (y > 2).cumsum(0), device="cuda", **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_an_offset_hides_no_aligned_corners_and_refuses_no_convolution(torch, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    functional, kind = torch.nn.functional, getattr(torch, dtype)
+    x = (20 + X + np.roll(X, 1, 0)).astype(dtype)
+    weights = torch.rand((64, 64, 3, 3), device="cuda", dtype=kind) / 288
+
+    def convolved(x):
+        return functional.conv2d(x.expand(1, 64, -1, -1).contiguous(), weights, padding=1)[0, 0]
+
+    def zoomed(align):
+        options = {"scale_factor": (2, 1), "mode": "bilinear", "align_corners": align}
+        return lambda x: functional.interpolate(x[None, None], **options)[0, 0]
+
+    assert run(convolved, x, halo=1, using="torch").shape == x.shape
+    assert len(run(zoomed(False), x, halo=2, scale=2, using="torch")) == 2 * len(x)
+    if dtype == "float32":
+        with pytest.raises(gl.CutError):
+            run(zoomed(True), x, halo=2, scale=2, using="torch")
+
+
+@pytest.mark.parametrize("using", ["cupy", "torch", "jax"])
+def test_a_small_mean_and_a_position_are_refused_in_each_framework(using):
+    counts = np.random.default_rng(0).poisson(1000, X.shape).astype("f4")
+    total = run(lambda x: (x - 1000).sum(0), counts, gl.reduce, using=using)
+    assert np.array_equal(total, (counts - 1000).sum(0))
+    with pytest.raises(gl.CutError):
+        run(lambda x: ((x > 1030) * 1.0).mean(0), counts, gl.reduce, using=using)
+    higher = gl.whole(lambda a, b: a if a[0] >= b[0] else b)
+    peak, _ = run(lambda x: (x.max(), x.max() * 2), X, gl.reduce, using=using, combine=higher)
+    assert peak == X.max()
+    with pytest.raises(gl.CutError):
+        run(lambda x: (x.max(), x.argmax()), X, gl.reduce, using=using, combine=higher)

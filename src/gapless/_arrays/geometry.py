@@ -1,7 +1,7 @@
 """Where chunks, halos and tiles lie. Pure arithmetic, in constant time and memory for any size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -37,6 +37,11 @@ class Trim(NamedTuple):
 
     length: int
     kept: slice
+
+    def fits(self, arrays: Sequence[Any], axes: Sequence[int]) -> bool:
+        """Tell whether each has a row for each position along its axis. Totals have no `axes`."""
+        pairs = zip(arrays, axes, strict=True)
+        return bool(axes) and all(array.shape[axis] == self.length for array, axis in pairs)
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,10 @@ class Chunk:
     def size(self) -> int:
         """The number of positions in the core, over all the cut axes."""
         return math.prod([e.stop - e.start for e in self.extents])
+
+    def trim(self, number: int) -> Trim:
+        """Return that of its result along the cut of this `number`."""
+        return self.plan.cuts[number].trim(self.extents[number], self.plan.crop)
 
     @property
     def scaled_sides(self) -> list[int]:

@@ -132,9 +132,7 @@ class GapCheck(Lasting):
         return bool(self._axes)
 
     def _has_a_row_for_each(self, chunk: Chunk, result: Any) -> bool:
-        length = self._borders.cut.trim(chunk.extents[self.number], self._borders.plan.crop).length
-        pairs = zip(nests.leaves(result), self._axes, strict=False)
-        return bool(self._axes) and all(leaf.shape[axis] == length for leaf, axis in pairs)
+        return chunk.trim(self.number).fits(nests.leaves(result), self._axes)
 
     def _has_exact_totals(self, leaves: list[Any]) -> bool:
         """What a cut does to a sum of floats is either common, or lost in the rounding."""

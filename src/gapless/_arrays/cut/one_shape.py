@@ -49,8 +49,7 @@ class OneShape:
             axes = self._subject.axes(chunk, Result(result, blocks), self._number)
         except NoTrial:
             return None
-        pairs = list(zip(blocks, axes, strict=True))
-        if any(x.shape[axis] != cut.trim(self._usual, plan.crop).length for x, axis in pairs):
+        if not chunk.trim(self._number).fits(blocks, axes):
             return None
         kept = slice(cut.scaled(length if plan.crop else length - cut.low - cut.high))
-        return nests.refill(result, [take(x, axis, kept) for x, axis in pairs])
+        return nests.refill(result, map(take, blocks, axes, [kept] * len(axes)))

@@ -87,10 +87,9 @@ class Shelves:
     def put_result(self, extent: Extent, result: Any, axes: list[int]) -> None:
         """`axes` are those along which its leaves are joined. Only `map` has any."""
         borders, joined, shelf = self._borders, self._joined, self._latest
-        (length, kept), rows = borders.cut.trim(extent, borders.plan.crop), borders.result_width
+        trim, rows = borders.cut.trim(extent, borders.plan.crop), borders.result_width
         blocks = list(map(self._trials.block, nests.leaves(result))) if axes else []
-        pairs = zip(blocks, axes, strict=True)
-        self._is_aligned = bool(blocks) and all(x.shape[axis] == length for x, axis in pairs)
+        self._is_aligned, kept = trim.fits(blocks, axes), trim.kept
         if joined and not self._is_aligned:
             joined.results = None
         elif joined and joined.results:
