@@ -182,6 +182,11 @@ def test_text_is_not_added_by_default(device, text):
         fold(lambda x: {"v": x.max(), "unit": text}, device=device)
 
 
+def test_the_chunks_own_bytes_are_joined_by_default(host):
+    x = np.repeat([0, 1], 1300)
+    assert fold(lambda x: x.tobytes(), x, device=host) == x.tobytes()
+
+
 def test_text_may_have_a_combine_of_its_own(device):
     total = fold(lambda x: (len(x), "K"), combine=(operator.add, lambda a, b: a), device=device)
     assert total == (2000, "K")
@@ -229,6 +234,19 @@ def test_nor_is_one_that_comes_close(host, average, step):
             fold(
                 lambda x: average(x)[None], x, combine=joined, after=average, step=step, device=host
             )
+
+
+@pytest.mark.parametrize(
+    ("fn", "after"),
+    [
+        (lambda x: np.flatnonzero(x > 0.99), lambda t: np.histogram(t, 4, (0, 400_000))[0]),
+        (np.cumsum, lambda t: (t > 1e5).any()),
+    ],
+)
+def test_nor_is_one_too_coarse_to_see_what_grows_with_each_chunk(host, fn, after):
+    x = np.random.default_rng(0).random(400_000, "f4")
+    with pytest.raises(gl.CutError):
+        fold(fn, x, combine=joined, after=after, step=31_250, device=host)
 
 
 def test_an_after_with_state_is_not_tried(host):

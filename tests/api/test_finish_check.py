@@ -56,6 +56,14 @@ def test_a_finish_of_single_positions_gives_the_whole_arrays_result(finish, opti
     np.testing.assert_equal(found, finish(x.copy()))
 
 
+def test_a_flat_background_may_round_otherwise_in_a_smaller_part():
+    def quantised(y):
+        return (y * (1 - 1e-6 * (len(y) == 200))).astype("u1")
+
+    x = np.full((600, 300), 100, "f4")
+    assert (tiled(np.abs, x, quantised, batch=4, memory=None, device="cpu") == 100).all()
+
+
 def test_in_place_a_late_refusal_lets_the_run_end():
     x, options = LATE.copy(), {"chunk": 32, "memory": "2MiB", "device": "cpu"}
     with pytest.raises(gl.CutError, match="went on to its end"):

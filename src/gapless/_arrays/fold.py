@@ -17,6 +17,7 @@ from gapless._engine.sinks import Sink, ToHost
 from gapless._frameworks import tensors
 from gapless._frameworks.state import Snapshot
 
+_LONGEST_LABEL = 100
 _SELECTING = ("maximum", "minimum", "fmax", "fmin", "max", "min", "logical_or", "logical_and")
 _BROADCASTING = (
     *_SELECTING, "add", "iadd", "mul", "multiply", "logaddexp", "logaddexp2", "hypot",
@@ -36,10 +37,11 @@ class DefaultAdd:
                 "return integers."
             )
         # guard: text-is-not-added-by-default
-        if _is_text(part):
+        if _is_label(part) and np.array_equal(total, part):
             raise CutError(
                 f"fn returned the text {checks.show.repr(part)}, which would be repeated once for "
-                "each chunk. Return only arrays and numbers, and attach the text in after=."
+                "each chunk. Return only arrays and numbers, and attach the text in after=. "
+                "To join it all the same, pass combine=operator.add."
             )
         return total + part
 
@@ -179,9 +181,11 @@ def _are_unlike(total: Any, part: Any) -> bool:
     return bool(first and second) and (1,) * len(second) + first != (1,) * len(first) + second
 
 
-def _is_text(leaf: Any) -> bool:
-    kind = getattr(getattr(leaf, "dtype", None), "kind", None)
-    return isinstance(leaf, str | bytes | bytearray) or kind in ("U", "S", "T")
+def _is_label(part: Any) -> bool:
+    """Longer text, or none, may be the chunk's own data, which is right to be joined."""
+    if isinstance(part, str | bytes):
+        return 0 < len(part) <= _LONGEST_LABEL
+    return isinstance(part, np.ndarray) and part.dtype.kind in "SUT"
 
 
 def _is_boolean(leaf: Any) -> bool:

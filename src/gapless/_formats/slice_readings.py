@@ -20,6 +20,7 @@ _STARTS = r"(?<![^/_ =,(\[-])"  # where a hyphen is a sign
 # Y is a year in full, and j a day of the year.
 _FORMS = (("Ymd", "dmY", "mdY"), ("Ym", "mY", "Yj"), ("ymd", "dmy", "mdy"), ("my",))
 _MARKS = "-", "_", r"\.", " ", ""
+_SIZES = [1920], [2000], [2048]
 _LEAP_YEAR = timedelta(366)
 _WEEK = timedelta(8)  # with a 29 February that the names' own year may lack
 
@@ -102,9 +103,12 @@ def _is_date(form: str, reading: Reading, usual: int | None) -> bool:
 
 
 def _is_too_like_a_date(form: str, dates: list[datetime], years: list[int]) -> bool:
-    """Counts in front of a year begin at 1 and hardly ever end at 12. Nor are there two."""
+    """Counts in front of a year begin at 1 and hardly ever end at 12. Nor are there two.
+
+    But 2048 behind a row and a column is a size.
+    """
     months = {date.month for date in dates}
-    if "Y" in form and ("d" in form or min(months) > 1):
+    if "Y" in form and years not in _SIZES and ("d" in form or min(months) > 1):
         return True
     return len(months) == 12 and years[0] > 12
 

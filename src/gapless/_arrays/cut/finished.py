@@ -54,7 +54,11 @@ class Finished(Folded):
     def _judge(self, results: Results, place: int) -> Finding:
         finding = super()._judge(results, place)
         raw = super()._totals(results)
-        self._collected |= {leaf for leaf, totals in enumerate(raw) if totals.is_collected}
+        # Candidates outnumber the whole's. Positions or running sums do not, and their error grows
+        # with each chunk, which a coarse `after` would hide in two parts.
+        # guard: after-mends-only-candidates
+        more = (leaf for leaf, one in enumerate(raw) if one.whole.size < one.combined.size)
+        self._collected |= {leaf for leaf in more if raw[leaf].is_collected}
         return finding
 
     def _totals(self, results: Results) -> list[Totals]:

@@ -78,7 +78,7 @@ class FinishCheck:
                 raise NoTrial
             # The extra call may refill an array that `finish` returns each time.
             made = self._link.private(made)
-            self._compare(made, window, sides)
+            self._compare(given, made, window, sides)
         return made
 
     def conclude(self) -> None:
@@ -103,7 +103,7 @@ class FinishCheck:
             axes = distinct.pop()
             yield block[index_along(ndim, axes, middle)], axes
 
-    def _compare(self, made: Any, window: Any, sides: list[int]) -> None:
+    def _compare(self, given: Any, made: Any, window: Any, sides: list[int]) -> None:
         blocks, axes = zip(*self._windows(made, sides), strict=True)
         real, alone = self._download(blocks), self._finished(window)
         for leaf, (ours, theirs) in enumerate(zip(real, alone, strict=True)):
@@ -116,11 +116,25 @@ class FinishCheck:
             is_fault = self._inside.exceeds(TOLERATED) or self._at_edges.exceeds(usual)
             # guard: finish-is-tried-on-real-parts
             if is_fault:
-                if differences(theirs, self._finished(window)[leaf]).any():
-                    raise NoTrial  # it is random
+                is_random = differences(theirs, self._finished(window)[leaf]).any()
+                amid = self._in_the_parts_shape(given, window, sides)[leaf]
+                # guard: finish-may-round-in-another-shape
+                if is_random or not differences(ours, amid).any():
+                    raise NoTrial
                 self._refuse(looks_beyond(agreement.describe(ours, theirs, marks)))
                 return
         self._active = self._at_edges.telling < _TELLING
+
+    def _in_the_parts_shape(self, given: Any, window: Any, sides: list[int]) -> list[Array]:
+        """Finish the window where it lay, amid repeats of its corner. It meets the same kernels."""
+        link, workable = self._link, self._link.adapter.workable
+        part = nests.map_leaves(lambda block: link.allocate(*link.adapter.layout(block)), given)
+        blocks = nests.leaves(part), self._windows(part, sides), nests.leaves(window)
+        for block, (middle, axes), own in zip(*blocks, strict=True):
+            corner = index_along(len(own.shape), axes, [slice(1)] * len(axes))
+            workable(block)[...] = workable(own)[corner]
+            workable(middle)[...] = workable(own)
+        return self._download([block for block, _ in self._windows(self._call(part), sides)])
 
     def _refuse(self, message: str) -> None:
         # guard: finish-in-place-is-refused-only-at-the-end
@@ -130,10 +144,13 @@ class FinishCheck:
         self._stop()
 
     def _finished(self, window: Any) -> list[Array]:
-        link = self._link
-        given = nests.map_leaves(lambda x: link.adapter.operand(link.adapter.snapshot(x)), window)
+        made = self._call(nests.map_leaves(self._link.adapter.snapshot, window))
+        return self._download(list(parts_of(made).values()))
+
+    def _call(self, blocks: Any) -> Any:
+        given = nests.map_leaves(self._link.adapter.operand, blocks)
         with muted(), np.errstate(all="ignore"):
-            return self._download(list(parts_of(link.compute(self._finish, given)).values()))
+            return self._link.compute(self._finish, given)
 
     def _download(self, arrays: Sequence[Any]) -> list[Array]:
         return list(map(np.array, Download(self._link, list(arrays)).wait()))
