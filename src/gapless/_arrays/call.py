@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
-from gapless._arrays import axis_names, planning
+from gapless._arrays import alignment, axis_names, planning
 from gapless._arrays.cropping import Cropping, OutAxes
 from gapless._arrays.geometry import Chunk, Plan, lengths_along
 from gapless._arrays.operands import Operand
@@ -75,6 +75,7 @@ class ChunkedCall:
         self.options = axis_names.by_number(options, self.inputs)
         self._wholes = Wholes(arrays)
         self.wholes = self._wholes.operands
+        alignment.require_one_order(self.inputs + self.wholes)
         self._uploaded: dict[int, Any] | None = None
         given = [operand.array for operand in self.inputs + self.wholes]
         given += self._wholes.leaves

@@ -66,10 +66,20 @@ def _disorders(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
         name = own.axes[axis]
         if _direction(values) * _direction(expected) < 0:
             yield f"{name!r} running the other way"
-        if name.casefold().startswith("lon") and _are_numbers(values, expected):
-            values, expected = values % 360.0, expected % 360.0
-        if not _are_close(values, expected) and _are_close(np.sort(values), np.sort(expected)):
+        if is_reordered(name, values, expected):
             yield f"{name!r} in another order"
+
+
+def is_reordered(name: str, values: Array, expected: Array) -> bool:
+    """Tell whether two coordinates of this name have the same places, but not in one order."""
+    if name.casefold().startswith("lon") and _are_numbers(values, expected):
+        values, expected = values % 360.0, expected % 360.0
+    return not _are_close(values, expected) and _are_close(np.sort(values), np.sort(expected))
+
+
+def comparable(label: Coordinate, wanted: Coordinate) -> tuple[Array, Array]:
+    """Return the values of both, with times counted from one date."""
+    return unpacked_values(counted_as(wanted, label) or label), unpacked_values(wanted)
 
 
 def _differences(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
@@ -89,7 +99,7 @@ def _unlike(own: Grid, first: Grid, is_stacked: bool) -> Iterator[tuple[int, Arr
     # From the last axis, since a file of one step may lack the first.
     for axis in range(-min(len(own.axes), len(first.axes) - (not is_stacked)), 0):
         if (label := own.labels[axis]) and (wanted := first.labels[axis]):
-            values, expected = map(unpacked_values, (counted_as(wanted, label) or label, wanted))
+            values, expected = comparable(label, wanted)
             if not _are_close(values, expected):
                 yield axis, values, expected
 
