@@ -1,6 +1,7 @@
 """`gapless map` with batches and blended tiles."""
 
 import numpy as np
+import pytest
 from support import random_array
 from tile_loops import looped, scores
 
@@ -28,3 +29,17 @@ def test_the_flags_are_the_options(tmp_path, monkeypatch):
     assert main(words.split()) == 0
     expected, _ = looped(scores(2), x, (6, 6), [(2, 2)] * 2, "edge", blend="gaussian")
     np.testing.assert_array_equal(np.load("y.npy"), expected.argmax(0))
+
+
+@pytest.mark.parametrize(
+    ("halo", "shape"), [("2:1", (7, 7)), ("2,1", (8, 6)), ("2:1,0", (7, 4)), ("2", (8, 8))]
+)
+def test_one_uneven_halo_holds_for_every_axis(tmp_path, monkeypatch, halo, shape):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", np.ones((4, 4)))
+    (tmp_path / "steps.py").write_text(
+        "def count(x):\n    return x * 0 + x.shape[0] * 10 + x.shape[1]"
+    )
+    flags = f"--axis 0,1 --chunk 4 --halo {halo} --boundary edge --device cpu"
+    assert main(f"map steps.py:count x.npy -o y.npy {flags}".split()) == 0
+    assert divmod(np.load("y.npy")[0, 0], 10) == shape

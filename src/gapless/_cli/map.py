@@ -27,7 +27,7 @@ from gapless._frameworks.choice import FRAMEWORKS
 from gapless._output.drafts import Draft
 
 _PASSED_ON = (
-    "axis", "chunk", "multiple_of", "halo", "boundary", "tail", "crop", "scale", "out_axis",
+    "axis", "chunk", "multiple_of", "boundary", "tail", "crop", "scale", "out_axis",
     "memory", "progress", "resume", "workers", "depth", "using", "device", "batch", "blend",
     "graph",
 )  # fmt: skip
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--axis", type=axes, help="the axis to cut, by number or name (default: 0)")
     add("--chunk", type=_listed(_chunk, "a length or auto"), help="its length (default: auto)")
     add("--multiple-of", type=integers, metavar="N", help="auto picks a multiple of this")
-    add("--halo", type=_listed(_halo, "N or LOW:HIGH"), help="extra elements: N or LOW:HIGH")
+    add("--halo", type=_halos, help="extra elements: N or LOW:HIGH")
     modes = ", ".join(filter(None, BOUNDARIES))
     add("--boundary", type=_listed(_boundary, f"one of {modes}"), help=f"at the ends: {modes}")
     add("--tail", choices=("short", "pad"), help="pad gives every chunk one shape")
@@ -109,6 +109,8 @@ def run(arguments: argparse.Namespace) -> int:
     fn = _load(arguments.function)
     given = vars(arguments)
     options = {name: given[name] for name in _PASSED_ON if given[name] is not None}
+    if arguments.halo is not None:
+        options["halo"] = _for_axes(arguments.halo, arguments.axis)
     options |= {name: _load(given[name]) for name in ("before", "finish", "after") if given[name]}
     out = arguments.output[0] if len(arguments.output) == 1 else tuple(arguments.output)
     tracing: Any = contextlib.nullcontext() if arguments.trace is None else gapless.trace()
@@ -195,6 +197,19 @@ def _chunk(text: str) -> int | str:
 def _halo(text: str) -> int | tuple[int, int]:
     low, colon, high = text.partition(":")
     return (int(low), int(high)) if colon else int(low)
+
+
+def _halos(text: str) -> list[Any]:
+    """Return a list even of one, since a lone LOW:HIGH would look like one halo for each axis."""
+    halos = _listed(_halo, "N or LOW:HIGH")(text)
+    return list(halos) if "," in text else [halos]
+
+
+def _for_axes(halos: list[Any], axis: Any) -> Any:
+    if len(halos) > 1:
+        return tuple(halos)
+    is_pair_for_tiles = isinstance(halos[0], tuple) and isinstance(axis, tuple)
+    return tuple(halos * len(axis)) if is_pair_for_tiles else halos[0]
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
