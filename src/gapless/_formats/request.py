@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gapless._core.dtypes import Shape
+from gapless._core.dtypes import DType, Shape
 from gapless._core.url_text import without_credentials
+from gapless._formats import masking
 from gapless._formats.axis_names import image_axes
 from gapless._formats.carrying import Carried
 from gapless._formats.metadata import Metadata, Spacing
@@ -44,15 +45,19 @@ class Request:
             _require_rank("chunks", self.chunks, shape)
         return self.chunks
 
-    def metadata(self, shape: Shape, colours: bool = False) -> Metadata:
-        """Describe a result of this shape. With `colours`, its last axis may be a pixel's."""
+    def metadata(self, shape: Shape, colours: bool = False, dtype: DType | None = None) -> Metadata:
+        """Describe a result of this shape. With `colours`, its last axis may be a pixel's.
+
+        A format whose readers mask values by attributes gives the `dtype` that it stores.
+        """
         if self.axes is not None:
             _require_rank("axes", self.axes, shape)
         known = self.carried.describe(shape, self.axes) if self.carried else Metadata(self.axes)
         if self.spacing is not None:
             colours = colours and set(self.spacing) <= set(image_axes(shape, True))
             known = self._spaced(known, known.axes or image_axes(shape, colours))
-        return replace(known, attrs=self.attrs)
+        attrs = self.attrs if dtype is None else masking.in_dtype(self.attrs, dtype)
+        return replace(known, attrs=attrs)
 
     def is_sure_of(self, shape: Shape, grain: Shape) -> bool:
         """Tell whether a draft's shape is more than a guess from the first result."""

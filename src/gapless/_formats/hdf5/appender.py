@@ -212,7 +212,7 @@ def _create(
         name, (0, *shape), dtype, maxshape=(None, *(length or None for length in shape)),
         chunks=(count, *item), track_times=False, **(options or filters(request.codec)),
     )  # fmt: skip
-    hdf5_labels.label(dataset, request.metadata(dataset.shape))
+    hdf5_labels.label(dataset, request.metadata(dataset.shape, dtype=dtype))
 
 
 class OrderedFile(VirtualFile):

@@ -136,7 +136,7 @@ class Hdf5(ReadableHdf5):
     def declare(self, file: Any, name: str, layout: Layout, chunks: Shape | None) -> Any:
         """Make the result's dataset in an open file, with all but its values."""
         dataset = file.create_dataset(name, *layout, **self.dataset_options(chunks))
-        hdf5_labels.label(dataset, self.request.metadata(layout.shape))
+        hdf5_labels.label(dataset, self.request.metadata(layout.shape, dtype=layout.dtype))
         hdf5_labels.mark(dataset, hdf5_labels.RESULT)
         return dataset
 

@@ -105,7 +105,7 @@ class Netcdf(Hdf5):
         return super().create(path, layout, grain, target)
 
     def declare(self, file: Any, name: str, layout: Layout, chunks: Shape | None) -> Any:
-        metadata = self._fitted(file, name, layout.shape)
+        metadata = self._fitted(file, name, layout)
         options = self.dataset_options(chunks) if layout.nbytes else {}
         with _h5netcdf().File(file, "r+" if len(file) or len(file.attrs) else "w") as root:
             group, (*parents, own) = root, name.split("/")
@@ -143,15 +143,15 @@ class Netcdf(Hdf5):
                 "with nccopy -4."
             ) from None
 
-    def _fitted(self, file: Any, name: str, shape: Shape) -> Metadata:
+    def _fitted(self, file: Any, name: str, layout: Layout) -> Metadata:
         folder, own = posixpath.split(name)
-        metadata = self.request.metadata(shape)
+        metadata = self.request.metadata(layout.shape, dtype=layout.dtype)
 
         def find(axis: str) -> Dimension | None:
             return Dimension(None) if axis == own else _dimension(file, folder, axis)
 
         fixed_in = str(self.target.path) if self.request.axes else None
-        return fitted(metadata, shape, find, fixed_in)
+        return fitted(metadata, layout.shape, find, fixed_in)
 
 
 def _h5netcdf() -> Any:

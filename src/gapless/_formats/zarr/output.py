@@ -124,9 +124,9 @@ class Zarr(ReadableZarr):
     def create(self, path: Path, layout: Layout, grain: Shape, target: Location) -> Address:
         version = min(map(_version_for, (self.place(), target.path)))
         # Names that cannot be given are refused now, not when the work is done.
-        self._metadata_alone(layout.shape)
+        self._metadata_alone(layout)
         if self.request.axes and self.request.is_sure_of(layout.shape, grain):
-            self._metadata_in_group(layout.shape)
+            self._metadata_in_group(layout)
         self.create_array(path, layout, storage_chunks(layout, grain), version)
         return Address(self, path, None, layout)
 
@@ -162,8 +162,7 @@ class Zarr(ReadableZarr):
             if encodes:
                 chunks = storage_chunks(Layout(chunks, layout.dtype), chunks, _SHARE)
             maker.create_array(new, layout, chunks, version)
-            shape = layout.shape
-            zarr_labels.label(new, self._metadata_in_group(shape) or self._metadata_alone(shape))
+            zarr_labels.label(new, self._metadata_in_group(layout) or self._metadata_alone(layout))
 
         kind = EncodingZarrAppender if encodes else ZarrAppender
         return kind(place, target.path, create, self._install, _reconsolidate)
@@ -173,7 +172,9 @@ class Zarr(ReadableZarr):
 
     def finish(self, array: ZarrDraft) -> None:
         array.flush()
-        zarr_labels.label(array.location.path, self._metadata_alone(array.shape))
+        zarr_labels.label(
+            array.location.path, self._metadata_alone(Layout(array.shape, array.dtype))
+        )
 
     def publish(self, array: ZarrDraft, replace: Replace) -> None:
         self.join_group(array)
@@ -190,7 +191,7 @@ class Zarr(ReadableZarr):
 
     def join_group(self, array: ZarrDraft) -> None:
         """Fit the names of its axes to the group as that is now, and add the coordinates."""
-        if (metadata := self._metadata_in_group(array.shape)) is None:
+        if (metadata := self._metadata_in_group(Layout(array.shape, array.dtype))) is None:
             return
         whole, place = array.location.path, self.place()
         zarr_labels.label(whole, metadata)
@@ -200,16 +201,17 @@ class Zarr(ReadableZarr):
             zarr_labels.write_coordinate(fresh, name, coordinate, _version_for(whole))
             fresh.rename(place.with_name(name))
 
-    def _metadata_alone(self, shape: Shape) -> Metadata:
+    def _metadata_alone(self, layout: Layout) -> Metadata:
         """An array by itself has no place for coordinates, but keeps their spacing."""
-        return dataclasses.replace(self.request.metadata(shape), coordinates={})
+        metadata = self.request.metadata(layout.shape, dtype=layout.dtype)
+        return dataclasses.replace(metadata, coordinates={})
 
-    def _metadata_in_group(self, shape: Shape) -> Metadata | None:
+    def _metadata_in_group(self, layout: Layout) -> Metadata | None:
         place, request = self.place(), self.request
         if self.target.name is None and not is_store(place.parent):
             return None
-        fixed = request.axes is not None
-        return zarr_labels.fitted_to_group(request.metadata(shape), shape, place, fixed)
+        metadata = request.metadata(layout.shape, dtype=layout.dtype)
+        return zarr_labels.fitted_to_group(metadata, layout.shape, place, request.axes is not None)
 
     def _install(self, whole: Path) -> None:
         place = self.place()
