@@ -45,5 +45,15 @@ class Carried:
             others = [others[had.index(length)] for length in has]
         elif had != has and places != others:
             return None  # as when sinograms become slices
+        elif _have_shifted(had, has):
+            return None  # as when channels in front become colours at the end
         source.update(zip(places, others, strict=True))
         return tuple(names[source[place]] for place in range(ndim))
+
+
+def _have_shifted(had: list[int], has: list[int]) -> bool:
+    """Tell whether an axis has taken the length that another has lost."""
+    changed = [(old, new) for old, new in zip(had, has, strict=True) if old != new]
+    # An image of 64 by 128 that is halved has not moved its axes.
+    is_zoom = all(old * changed[0][1] == new * changed[0][0] for old, new in changed)
+    return not is_zoom and not {old for old, _ in changed}.isdisjoint(new for _, new in changed)
