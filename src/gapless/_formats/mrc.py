@@ -241,10 +241,13 @@ def _place(file: Any, metadata: Metadata) -> None:
         for name, length in zip(names, file.data.shape[-3:], strict=True):
             header[f"m{name}"] = length
     origin = dict.fromkeys("xyz", 0.0)
+    lengths = dict(zip(reversed(names), reversed(file.data.shape), strict=False))
     for name, axis in own.items():
         step, unit = metadata.spacing.get(name, (0.0, None))
         header.cella[axis] = abs(_angstroms(step, unit) or 0) * header[f"m{axis}"]
-        origin[axis] = _angstroms(metadata.origin.get(name, 0.0), unit) or 0
+        # MRC has no negative spacing, so an axis that runs down is mirrored within its own extent.
+        lowest = metadata.origin.get(name, 0.0) + min(step, 0) * (lengths[name] - 1)
+        origin[axis] = _angstroms(lowest, unit) or 0
     skewed = metadata.along(names).angles
     angles = {frozenset(own[name] for name in pair): angle for pair, angle in skewed.items()}
     header.cellb = tuple(angles.get(pair, 90) for pair in _CORNERS.values())
