@@ -3,18 +3,22 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gapless._core.dtypes import Shape
 from gapless._formats import length_units
-from gapless._formats.labels import labelled
+from gapless._formats.labels import labelled, unpacked_values
 from gapless._formats.metadata import Coordinate, Metadata
 
 IMAGE_AXES = "tczyx"
 _MIDNIGHT = re.compile(r"[ T]00?:00?(:00?(\.0*)?)?$")  # which xarray drops from the unit of times
+_SINCE = re.compile(r" since +(\d+)-")
+_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+MEANING = {"units", "calendar", "scale_factor", "add_offset"}
+"""The attributes that say what a coordinate's numbers stand for."""
 _LETTERS = {"time": "t", "channel": "c", "channels": "c", "band": "c"}
 
 
@@ -23,6 +27,7 @@ class Dimension(NamedTuple):
 
     length: int | None  # None: it is no dimension
     coordinate: Coordinate | None = None
+    keeps_spacing: bool = True  # an array may state one for it, though it has no coordinate
 
 
 def image_axes(shape: Shape, colours: bool) -> tuple[str, ...]:
@@ -70,8 +75,11 @@ def fitted(
     names: list[str] = []
     for name, length in zip(wanted, shape, strict=True):
         own = metadata.along([name])
+        found = find(name)
+        # Whoever names a dimension that has no coordinates means that one.
+        is_meant = fixed_in is not None and _is_bare(found, length)
         # guard: dimension-keeps-its-meaning
-        if _suits(find(name), length, own):
+        if is_meant or _suits(found, length, own):
             names.append(name)
             continue
         if fixed_in is not None:
@@ -85,17 +93,38 @@ def fitted(
     return renamed(metadata, names)
 
 
+def _is_bare(found: Dimension | None, length: int) -> bool:
+    return found is not None and found.length == length and found.coordinate is None
+
+
 def _suits(found: Dimension | None, length: int, axis: Metadata) -> bool:
     if found is None or found.length != length:
         return found is None
     if found.coordinate is None:
-        return True
+        would_lose = axis.coordinates or (axis.spacing and not found.keeps_spacing)
+        return not (length and would_lose)
     if not axis.coordinates:
         return all(_has_spacing(found.coordinate, axis, name) for name in axis.spacing)
     (own,) = axis.coordinates.values()
-    values, attrs = found.coordinate
-    units = {_MIDNIGHT.sub("", str(one["units"])) for one in (attrs, own.attrs) if "units" in one}
-    return len(units) <= 1 and bool(np.array_equal(values, own.values))
+    both = [one.without(one.attrs.keys() - MEANING) for one in (found.coordinate, own)]
+    units = {_units(one.attrs) for one in both if "units" in one.attrs}
+    if len(units) > 1 or not np.array_equal(found.coordinate.values, own.values):
+        return False
+    # Zarr keeps a scale factor in double precision, whatever it was.
+    one, other = map(unpacked_values, both)
+    return bool(
+        np.array_equal(one, other) or (one.size == other.size and np.allclose(one, other, 1e-6, 0))
+    )
+
+
+def _units(attrs: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the unit and the calendar, each in one spelling."""
+    unit, calendar = str(attrs["units"]), str(attrs.get("calendar", "standard")).lower()
+    since = _SINCE.search(unit)
+    # xarray writes this calendar for NumPy's dates. It is the standard one since 1582.
+    if calendar == "proleptic_gregorian" and since and int(since[1]) > 1582:
+        calendar = "standard"
+    return _MIDNIGHT.sub("", unit), _CALENDARS.get(calendar, calendar)
 
 
 def _has_spacing(coordinate: Coordinate, axis: Metadata, name: str) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 
 from gapless._core.extras import installed
 from gapless._formats.labels import labelled
-from gapless._formats.metadata import Coordinate, Metadata, Spacing
+from gapless._formats.metadata import RANGES, Coordinate, Metadata, Spacing
 
-_QUANTITY = ("units", "standard_name", "long_name")
+_QUANTITY = ("units", "standard_name", "long_name", "channel_names")
 _SAME_CALENDAR = {"None": "standard", "gregorian": "standard", "365_day": "noleap"}
 
 
@@ -78,7 +78,7 @@ def _concatenated(labels: Sequence[Coordinate | None]) -> Coordinate | None:
     found = [label for label in counted if label is not None]
     if len(found) < len(labels):
         return None
-    attrs = {key: value for key, value in found[0].attrs.items() if key != "actual_range"}
+    attrs = found[0].without(RANGES).attrs
     return Coordinate(np.concatenate([label.values for label in found]), attrs)
 
 

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gapless._core.dtypes import Array
+from gapless._formats.masking import LIMITS
 
 Spacing = tuple[float, str | None]
 """The distance from one sample to the next, and its unit."""
+RANGES = (*LIMITS, "actual_range")
+"""The attributes of a coordinate that are false of values beyond its ends."""
+_NAMING_OTHERS = ("bounds", "climatology", "coordinates", "formula_terms", "ancillary_variables")
 
 
 class Coordinate(NamedTuple):
@@ -18,6 +22,13 @@ class Coordinate(NamedTuple):
 
     values: Array
     attrs: Mapping[str, Any]
+
+    def without(self, keys: Collection[str]) -> "Coordinate":
+        return Coordinate(self.values, {k: v for k, v in self.attrs.items() if k not in keys})
+
+    def alone(self) -> "Coordinate":
+        """Return it as a result has it: no value is missing, and no other variable comes along."""
+        return self.without(("_FillValue", *_NAMING_OTHERS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +58,10 @@ class Metadata:
                 turned = {pair: 180 - one for pair, one in result.angles.items() if name in pair}
                 result = replace(result, angles={**result.angles, **turned})
             if name in self.coordinates:
-                result = result._with_values(name, self.coordinates[name].values[taken])
+                old = self.coordinates[name]
+                is_whole = len(taken) == len(old.values)
+                stale = () if is_whole else ("actual_range",)
+                result = result._with_values(name, old.values[taken], stale)
         return result
 
     def scaled(self, name: str, scale: Fraction) -> "Metadata":
@@ -59,11 +73,12 @@ class Metadata:
         result = self._moved(name, first, step)
         if name not in self.coordinates:
             return result
-        old = self.coordinates[name].values
-        if old.dtype.kind not in "iuf" or len(old) < 2:
+        old = self.coordinates[name]
+        count = -(-len(old.values) * scale.numerator // scale.denominator)
+        values = _resampled(name, old, first + step * np.arange(count))
+        if values is None:
             return replace(result, coordinates=_without(result.coordinates, name))
-        count = -(-len(old) * scale.numerator // scale.denominator)
-        return result._with_values(name, _interpolated(old, first + step * np.arange(count)))
+        return result._with_values(name, values, RANGES)
 
     def along(self, axes: Sequence[str]) -> "Metadata":
         """Describe an array with these axes, in this order. A new name has only its name."""
@@ -87,8 +102,8 @@ class Metadata:
         origin = {**self.origin, name: start} if start else _without(self.origin, name)
         return replace(self, spacing={**self.spacing, name: (distance * step, unit)}, origin=origin)
 
-    def _with_values(self, name: str, values: Array) -> "Metadata":
-        coordinate = Coordinate(values, self.coordinates[name].attrs)
+    def _with_values(self, name: str, values: Array, stale: Collection[str]) -> "Metadata":
+        coordinate = Coordinate(values, self.coordinates[name].attrs).without(stale)
         return replace(self, coordinates={**self.coordinates, name: coordinate})
 
 
@@ -96,9 +111,31 @@ def _without(mapping: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if key != name}
 
 
+def _resampled(name: str, old: Coordinate, positions: Array) -> Array | None:
+    """Return None where nothing is known to lie between two values, as when they turn back."""
+    if old.values.dtype.kind not in "iuf" or len(old.values) < 2:
+        return None
+    values = old.values.astype(float)
+    if not _turns(values):
+        return _interpolated(values, positions)
+    is_east = str(old.attrs.get("units")).lower().startswith(("degrees_e", "degree_e"))
+    is_longitude = is_east or name.casefold() in ("lon", "longitude")
+    unwrapped = np.unwrap(values, period=360)
+    if not is_longitude or old.attrs.keys() & {"scale_factor", "add_offset"} or _turns(unwrapped):
+        return None
+    west = -180 if values.min() < 0 else 0
+    wrapped: Array = (_interpolated(unwrapped, positions) - west) % 360 + west
+    return wrapped
+
+
+def _turns(values: Array) -> bool:
+    steps = np.diff(values)
+    return bool((steps > 0).any() and (steps < 0).any())
+
+
 def _interpolated(values: Array, positions: Array) -> Array:
     """Unlike `np.interp`, this goes on in a straight line beyond the ends."""
     below = np.floor(positions).astype(int).clip(0, len(values) - 2)
-    low, high = values[below].astype(float), values[below + 1].astype(float)
+    low, high = values[below], values[below + 1]
     result: Array = low + (high - low) * (positions - below)
     return result

@@ -9,6 +9,7 @@ from gapless._core.packing import ATTRIBUTES, Packing, packing_of
 from gapless._core.spelling import in_python, option
 from gapless._formats.boxes import Box
 from gapless._formats.derived import Derived
+from gapless._formats.masking import LIMITS, limits_unpacked_values
 from gapless._formats.metadata import Metadata
 from gapless._formats.stored import StoredArray
 
@@ -29,6 +30,12 @@ class Unpacked(Derived):
     def describe(self) -> Metadata:
         stored = self.packed.metadata
         attrs = {key: value for key, value in stored.attrs.items() if key not in ATTRIBUTES}
+        packing = self.packing
+        is_recast = packing.stored != native(self.packed.dtype)
+        if is_recast or packing.scale is not None or packing.offset is not None:
+            for key in attrs.keys() & LIMITS:
+                if not limits_unpacked_values(attrs[key], packing.stored):
+                    del attrs[key]
         return dataclasses.replace(stored, attrs=attrs)
 
 

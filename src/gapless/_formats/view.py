@@ -11,6 +11,7 @@ from gapless._core.checks import show
 from gapless._core.dtypes import Shape
 from gapless._core.sizes import KIB, MIB
 from gapless._devices.views import FileSpan
+from gapless._formats.axis_names import letter
 from gapless._formats.boxes import Box, lengths
 from gapless._formats.composite import Composite, Portion, is_plain
 from gapless._formats.derived import Derived
@@ -119,7 +120,13 @@ class View(Derived, Composite):
         return self.base.codings
 
     def describe(self) -> Metadata:
-        return self.base.metadata.indexed(self.index)
+        whole = self.base.metadata
+        part, names = whole.indexed(self.index), whole.attrs.get("channel_names")
+        for axis, length, at in zip(whole.axes or (), self.base.shape, self.index, strict=False):
+            if letter(axis) == "c" and isinstance(names, list) and len(names) == length:
+                kept = [names[channel] for channel in _range(at)]
+                return dataclasses.replace(part, attrs={**part.attrs, "channel_names": kept})
+        return part
 
 
 def _index(given: Any, shape: Shape) -> Index:

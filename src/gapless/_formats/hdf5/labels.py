@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gapless._core.dtypes import Array
-from gapless._formats.axis_names import Dimension, fitted
+from gapless._formats.axis_names import MEANING, Dimension, fitted
 from gapless._formats.hdf5.files import library
 from gapless._formats.labels import readable
 from gapless._formats.metadata import Coordinate, Metadata
@@ -74,16 +74,16 @@ def dimension(group: Any, name: str) -> Dimension | None:
     if not isinstance(node, library().Dataset) or node.ndim != 1 or not node.is_scale:
         return Dimension(None)
     if is_bare_dimension(node):
-        return Dimension(len(node))
+        return Dimension(len(node), keeps_spacing=False)
     values = node.asstr()[...] if library().check_string_dtype(node.dtype) else node[...]
-    units = {"units": readable(node.attrs["units"])} if "units" in node.attrs else {}
-    return Dimension(len(node), Coordinate(values, units))
+    attrs = {key: readable(node.attrs[key]) for key in MEANING if key in node.attrs}
+    return Dimension(len(node), Coordinate(values, attrs))
 
 
 def storable(coordinate: Coordinate) -> tuple[Array, dict[str, Any]]:
-    """Return its values and attributes. No coordinate is missing, so it needs no fill value."""
+    """Return its values and attributes."""
     values = np.asarray(coordinate.values)
-    attrs = {key: value for key, value in coordinate.attrs.items() if key != "_FillValue"}
+    attrs = dict(coordinate.alone().attrs)
     if values.dtype.kind in "SUOT":
         values = np.array(list(map(readable, values.tolist())), library().string_dtype())
     return values, attrs

@@ -99,8 +99,7 @@ def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int
         chunks=(max(1, len(values)),), config={"write_empty_chunks": True}, overwrite=True,
     )  # fmt: skip
     array[:] = np.array(as_json(values), object) if is_text else values
-    attrs = {key: value for key, value in coordinate.attrs.items() if key != "_FillValue"}
-    label(path, Metadata((name,), attrs=attrs))
+    label(path, Metadata((name,), attrs=coordinate.alone().attrs))
     for file in (path, *path.rglob("*")):
         sync_path(file)
 
