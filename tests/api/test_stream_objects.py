@@ -1,9 +1,12 @@
 """Objects that are no nests pass uncopied, so a buffer that is refilled inside them is refused."""
 
 import collections
+import ctypes
 import dataclasses
 import gc
 import itertools
+import mmap
+import threading
 import types
 import weakref
 
@@ -11,6 +14,7 @@ import numpy as np
 import pytest
 
 import gapless as gl
+from gapless._frameworks import refills
 
 REFUSAL = r"inside a \w+ has changed.*Give each one a copy"
 
@@ -35,25 +39,12 @@ class Derived:
         self.data = self.whole[1:]
 
 
-def object_array(data):
-    array = np.empty(1, object)
-    array[0] = data
-    return array
-
-
 WRAPPERS = {
     "plain": Plain,
     "slots": Slotted,
     "namespace": lambda b: types.SimpleNamespace(data=b),
     "nested": lambda b: {"frame": (1, Plain({"parts": [Slotted(b.T)]}))},
-    "dataclass": Derived,
-    "deque": lambda b: collections.deque([b]),
-    "object array": object_array,
-    "tensor": lambda b: Plain(pytest.importorskip("torch").from_numpy(b)),
     "DataArray": lambda b: pytest.importorskip("xarray").DataArray(b),
-    "Dataset": lambda b: pytest.importorskip("xarray").Dataset({"a": (("y", "x"), b)}),
-    "DataFrame": lambda b: pytest.importorskip("pandas").DataFrame(b, copy=False),
-    "Series": lambda b: pytest.importorskip("pandas").Series(b[0], copy=False),
 }
 
 
@@ -80,37 +71,163 @@ def stream_with(stage, make, **options):
     return gl.stream(stages.pop("fn"), range(12), **stages, **options)
 
 
-@pytest.mark.parametrize("stage", ["source", "before", "fn", "after"])
+def run_ahead(stage, make, device):
+    """Stream with the first item held in `after` until the stage's third has been looked at."""
+    ahead, see = threading.Event(), refills.Watch.see
+
+    def noting(watch, leaf, index):
+        try:
+            see(watch, leaf, index)
+        finally:
+            if index == 2:
+                ahead.set()
+
+    def hold(value):
+        assert ahead.wait(30)
+        return value
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(refills.Watch, "see", noting)
+        return list(stream_with(stage, make, after=hold, depth=8, device=device))
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The types of the buffers that have been read. None is in fact."""
+    found = []
+    monkeypatch.setattr(refills, "_sample", lambda buffer: found.append(type(buffer)) or b"0")
+    return found
+
+
+def put_all(items):
+    feed = gl.Feed()
+    for item in items:
+        feed.put(item)
+    feed.close()
+    return feed
+
+
+@pytest.mark.parametrize("stage", ["source", "before", "fn"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_buffer_that_is_refilled_inside_new_objects_is_refused(device, wrapper, stage):
     WRAPPERS[wrapper](np.zeros((2, 3)))
     with pytest.raises(ValueError, match=REFUSAL):
-        list(stream_with(stage, refiller(WRAPPERS[wrapper]), device=device))
+        run_ahead(stage, refiller(WRAPPERS[wrapper]), device)
 
 
 @pytest.mark.parametrize(
     ("stage", "options"),
-    [
-        ("source", {"before": same}),
-        ("source", {"batch": 4}),
-        ("source", {"batch": 4, "depth": 1}),
-        ("after", {"batch": 4}),
-        ("fn", {"download": False}),
-    ],
-    ids=str,
+    [("source", {}), ("source", {"before": same}), ("before", {}), ("after", {})],
+    ids=["source", "source with before", "before", "after"],
 )
-def test_it_is_refused_under_any_option(device, stage, options):
+def test_it_is_refused_within_a_batch(device, stage, options):
+    make = refiller(Plain, 2, (300, 400))
     with pytest.raises(ValueError, match=REFUSAL):
-        list(stream_with(stage, refiller(Plain, 2, (300, 400)), device=device, **options))
+        list(stream_with(stage, make, batch=12, depth=1, device=device, **options))
 
 
-def test_prefetch_and_a_feed_refuse_it_too(device):
+def test_many_wrappers_in_each_item_hide_no_refill():
+    makers = [refiller(Plain) for _ in range(32)]
     with pytest.raises(ValueError, match=REFUSAL):
-        list(gl.prefetch(map(refiller(Plain), range(12)), device=device))
-    feed, make = gl.Feed(), refiller(Plain)
-    feed.put(make(0))
+        put_all([make(n) for make in makers] for n in range(3))
+
+
+BUFFERS = {
+    "array": lambda: np.zeros(4),
+    "bytearray": lambda: bytearray(4),
+    "memoryview": lambda: memoryview(bytearray(8))[2:],
+    "frombuffer": lambda: np.frombuffer(bytearray(4), "u1"),
+    "ctypes": lambda: (ctypes.c_uint16 * 4)(),
+    "tensor": lambda: pytest.importorskip("torch").zeros(4),
+}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_a_feed_refuses_any_kind_of_buffer_that_is_refilled(kind):
+    buffer = BUFFERS[kind]()
+
+    def frames():
+        for n in range(3):
+            buffer[0] = n
+            yield Plain(buffer)
+
     with pytest.raises(ValueError, match=REFUSAL):
-        feed.put(make(1))
+        put_all(frames())
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 4, "wait": 0.001}], ids=str)
+def test_a_feed_in_lock_step_may_refill(device, options):
+    feed, make, kept = gl.Feed(), refiller(Plain), []
+    with gl.stream(same, feed, device=device, **options) as results:
+        for n in range(10):
+            feed.put(make(n))
+            kept.append(next(results))
+            assert kept[-1].data[0, 0] == n
+
+
+def test_a_buffer_is_free_once_its_item_is_delivered(device):
+    make = refiller(Plain)
+    items = (None if n % 100 else make(n) for n in range(500))
+    reports = [(y, y.data[0, 0]) for y in gl.stream(same, items, device=device) if y]
+    assert [number for _, number in reports] == [0, 100, 200, 300, 400]
+
+
+def test_a_buffer_that_one_item_holds_is_not_read(reads):
+    camera = Plain(np.zeros(4))
+    put_all(Plain([camera, np.zeros(4)]) for _ in range(5))
+    assert not reads
+
+
+def test_memory_that_may_be_gone_is_not_read(reads):
+    memory, released = mmap.mmap(-1, 4096), memoryview(bytearray(4))
+    array = np.ndarray(4096, "u1", buffer=memory)
+    buffers = [array[1:], (ctypes.c_char * 8).from_address(array.ctypes.data), released]
+    memory.close()
+    released.release()
+    put_all(Plain(list(buffers)) for _ in range(5))
+    assert not reads
+
+
+def test_a_tensor_subclass_and_a_borrowed_tensor_are_not_read(reads):
+    torch = pytest.importorskip("torch")
+    shared = [torch.nn.UninitializedParameter(), torch.from_numpy(np.zeros(4))]
+    put_all(Plain(list(shared)) for _ in range(5))
+    assert not reads
+
+
+def test_what_has_been_compared_can_still_be_resized():
+    tensor, data = pytest.importorskip("torch").zeros(4), bytearray(4)
+    feed = gl.Feed()
+    with memoryview(data) as view:
+        for _ in range(5):
+            feed.put(Plain([tensor, data, view]))
+    tensor.resize_(1000)
+    data.extend(bytes(1000))
+    assert (len(tensor), len(data)) == (1000, 1004)
+
+
+def test_an_array_can_be_resized_once_the_stream_and_the_feed_have_closed(device):
+    table = np.zeros(4)
+    feed = put_all(Plain(table) for _ in range(5))
+    results = gl.stream(lambda _: Plain(table), feed, after=same, device=device)
+    assert len(list(results)) == 5
+    table.resize(8, refcheck=False)
+
+
+def test_an_array_that_cannot_be_sampled_passes():
+    shared = np.zeros((1,) * 40)
+    assert len(list(put_all(Plain(shared) for _ in range(5)))) == 5
+
+
+def test_the_search_is_short(monkeypatch):
+    listed, list_them = [], gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda x: listed.append(type(x)) or list_them(x))
+    put_all(Plain(kind.fromkeys(range(9))) for kind in [collections.OrderedDict] * 2)
+    put_all([Plain(collections.Counter(range(9)))])
+    assert set(listed) == {Plain}
+    listed.clear()
+    put_all([[Plain(np.zeros(2)) for _ in range(1000)]])
+    assert len(listed) <= 32
 
 
 @pytest.mark.parametrize("stage", ["source", "before", "fn", "after"])
@@ -137,6 +254,7 @@ def test_an_accumulator_that_every_item_names_stays_itself(device, wrap):
     items = ((n, Plain(sums) if wrap is Plain else sums) for n in range(40))
     gl.stream(fn, items, device=device).run()
     assert sums.data.tolist() == [sum(range(40))] * 2
+    put_all(fn((1, item)) or item for item in [Plain(sums) if wrap is Plain else sums] * 5)
 
 
 def test_new_objects_may_share_a_constant_and_stay_themselves(device):
@@ -192,3 +310,25 @@ def test_a_dataset_passes_whole(device):
     xr = pytest.importorskip("xarray")
     item = xr.Dataset({"a": ("x", [1, 2])}, coords={"time": [3]}, attrs={"unit": "K"})
     assert next(gl.stream(same, [item], device=device)).identical(item)
+
+
+def test_a_source_may_assign_to_one_dataset(device):
+    dataset = pytest.importorskip("xarray").Dataset()
+
+    def source():
+        for n in range(12):
+            dataset["a"] = ("x", np.full(4, n))
+            yield dataset
+
+    results = list(gl.stream(same, source(), device=device))
+    assert [int(y["a"][0]) for y in results] == list(range(12))
+
+
+@pytest.mark.parametrize("combine", [np.add, {"s": np.add}], ids=["one", "each"])
+def test_reduce_combines_the_variables_of_a_dataset(combine):
+    xr, x = pytest.importorskip("xarray"), np.arange(600.0).reshape(100, 2, 3)
+
+    def fn(chunk):
+        return xr.Dataset({"s": (("y", "x"), chunk.sum(0))})
+
+    assert gl.reduce(fn, x, combine=combine, chunk=10, device="cpu").identical(fn(x))

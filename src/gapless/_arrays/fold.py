@@ -146,6 +146,8 @@ def _merge(combine: Any, total: Any, part: Any, apply: Callable[..., Any]) -> An
         _merge(combine[k] if _is_group(combine) else combine, total[k], part[k], apply)
         for k in keys
     ]
+    if nests.is_dataset(type(total)):
+        return type(total)(dict(zip(keys, merged, strict=True)))
     return nests.refill(total, nests.leaves(merged))
 
 

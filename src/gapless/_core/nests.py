@@ -11,17 +11,12 @@ from typing import Any
 Visit = Callable[[Any], Any]
 Rebuild = Callable[[Visit, Any], Any]
 
-# guard: dataset-is-no-nest
-HANDLE_PACKAGES = frozenset({"h5py", "xarray"})
-"""Their mappings are no nests: they are open files, or more than their entries."""
+HANDLE_PACKAGES = frozenset({"h5py"})
+"""Their mappings are open files, and no nests."""
 
 
 def map_leaves(visit: Visit, nest: Any) -> Any:
-    """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf.
-
-    A dataclass shares with its new self the attributes that are no fields. If `visit` has a
-    `see_rest`, that is called with the dataclass and a list of them.
-    """
+    """Return a new nest of the same types, with `visit(leaf)` in the place of each leaf."""
     rebuild = _rebuilder(type(nest))  # type: ignore[arg-type]
     if rebuild is None:
         return visit(nest)
@@ -62,8 +57,16 @@ def _rebuilder(kind: type) -> Rebuild | None:
     # Zarr's array is a dataclass, and no nest.
     if dataclasses.is_dataclass(kind) and not hasattr(kind, "__array__"):
         return _dataclass
+    # guard: dataset-is-no-nest
+    if is_dataset(kind):
+        return None
     is_handle = kind.__module__.partition(".")[0] in HANDLE_PACKAGES
     return _mapping if issubclass(kind, Mapping) and not is_handle else None
+
+
+def is_dataset(kind: type) -> bool:
+    """Tell whether it is xarray's Dataset, which is more than its entries, and so no nest."""
+    return issubclass(kind, Mapping) and hasattr(kind, "data_vars") and hasattr(kind, "coords")
 
 
 is_leaf: Callable[[type], bool] = functools.lru_cache(512)(lambda kind: _rebuilder(kind) is None)
@@ -117,14 +120,7 @@ def _mapping(visit: Visit, nest: Any) -> Any:
 def _dataclass(visit: Visit, nest: Any) -> Any:
     # Not through the constructor: `__post_init__` must not see device arrays, or run twice.
     rebuilt = copy.copy(nest)
-    fields = dataclasses.fields(nest)
-    for field in fields:
+    for field in dataclasses.fields(nest):
         if hasattr(nest, field.name):
             object.__setattr__(rebuilt, field.name, map_leaves(visit, getattr(nest, field.name)))
-    if (see_rest := getattr(visit, "see_rest", None)) and hasattr(nest, "__weakref__"):
-        rest = dict(getattr(rebuilt, "__dict__", ()))
-        for field in fields:
-            rest.pop(field.name, None)
-        if rest:
-            see_rest(nest, list(rest.values()))
     return rebuilt

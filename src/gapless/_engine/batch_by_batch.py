@@ -121,7 +121,7 @@ class BatchByBatch(BatchIntake):
 
     def _copy(self, value: Any) -> Any:
         if not is_small_array(value):
-            return self._link.duplicate(value)
+            return self._link.duplicate(value, self._link.given, self.counts.received)
         copy = np.empty(value.shape, value.dtype)
         HostView.of_array(value, 0).copy_to(copy)
         return copy

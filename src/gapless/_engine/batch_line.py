@@ -22,7 +22,6 @@ from gapless._engine.settings import Settings
 from gapless._engine.sinks import Sink
 from gapless._engine.stacking import Batch
 from gapless._frameworks import leaves, tensors
-from gapless._frameworks.refills import UNWATCHED
 
 
 class BatchLine(Line):
@@ -107,8 +106,8 @@ class BatchLine(Line):
         assert self._each is not None
         link = self._link
         # Its argument is copied too, because `after` may keep it, and with it the whole batch.
-        argument = link.present(link.duplicate(item.value, UNWATCHED))
-        item.value = link.duplicate(self._each(argument), link.finished)
+        argument = link.present(link.duplicate(item.value))
+        item.value = link.duplicate(self._each(argument), link.finished, item.index)
 
     def _finish(self) -> Item | None:
         try:

@@ -214,7 +214,7 @@ class Intake:
             self._link.snapshot(item)
         else:
             # guard: sources-item-is-copied-for-before
-            item.value = self._link.duplicate(item.value)
+            item.value = self._link.duplicate(item.value, self._link.given, item.index)
 
     def _prepare(self, item: Item) -> None:
         assert self._before is not None

@@ -74,6 +74,10 @@ class Counts:
     passed: int = 0
     """The items before this index have been delivered, skipped or dropped."""
 
+    def first_in_flight(self) -> int:
+        # `passed` stands still while the caller takes the results of a batch.
+        return max(self.passed, self.delivered + self.skipped)
+
 
 class Source(abc.ABC):
     """Yields the values of items."""

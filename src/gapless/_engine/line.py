@@ -50,10 +50,10 @@ class Line:
         self._observer = _observer(source, link, settings)
         link.timed = self._observer is not None
         self._state = state = RunState(link, self._observer)
-        self._credits = credits = Credits(settings, sink.lends)
-        if settings.verb in ("stream", "prefetch") and (settings.depth > 1 or settings.batch):
-            link.watch(lambda: credits.limit * (settings.batch or 1))
+        self._credits = Credits(settings, sink.lends)
         self.intake = self._intake_type(source)(source, link, state, settings, self._credits)
+        if settings.verb in ("stream", "prefetch") and (settings.depth > 1 or settings.batch):
+            link.watch(self.intake.counts.first_in_flight)
         threads = settings.depth > 1
         self._afters = Stage("after", self._after, threads * settings.workers[1], state)
         self._writer = Stage("write", self._write, int(threads), state)
@@ -323,9 +323,11 @@ class Line:
 
     def _after(self, item: Item) -> None:
         assert self._settings.after is not None
+        link = self._link
+        result = self._settings.after(link.present(item.value))
         # `after` may refill the same buffer for the next item.
         # guard: afters-result-is-copied
-        item.value = self._link.duplicate(self._settings.after(self._link.present(item.value)))
+        item.value = link.duplicate(result, link.finished, item.index)
 
     def _write(self, item: Item) -> None:
         assert self._sink.commit is not None
@@ -401,6 +403,7 @@ class Line:
             for stage in self._stages:
                 stage.dismiss()
             self.intake.dismiss()
+            self._link.unwatch()
             self._fn = None  # a recorded one holds memory on the device
             closing.open_lines.discard(self)
             Transfer.sweep()

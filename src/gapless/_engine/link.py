@@ -73,8 +73,10 @@ class Link:
 
     adapter: Adapter
     """Set once `decided`."""
+    given: Watch
+    """Over the source's items, where they are duplicated."""
     finished: Watch
-    """Over what `after` returns, where that may run on the thread that reads."""
+    """Over what `after` returns."""
     asynchronous = False
     checks_reads = False
     """Whether `landed` does anything."""
@@ -88,14 +90,18 @@ class Link:
             self.use(using)
         self.stream: int | None = None
         self.user_stream: Any = None
-        self._taken = self._duplicated = self._returned = self.finished = UNWATCHED
+        self.unwatch()
 
-    def watch(self, in_flight: Callable[[], int]) -> None:
+    def unwatch(self) -> None:
+        """Forget what has been seen: even a weak reference keeps an array from being resized."""
+        self._taken = self.given = self._returned = self.finished = UNWATCHED
+
+    def watch(self, passed: Callable[[], int]) -> None:
         """From now on, refuse a buffer that is refilled inside objects which pass uncopied."""
         # A stage may change an array that it was given and pass it on, so each has its own.
         # guard: stages-are-watched-apart
-        watches = [Watch(in_flight) for _ in range(4)]
-        self._taken, self._duplicated, self._returned, self.finished = watches
+        watches = [Watch(passed) for _ in range(4)]
+        self._taken, self.given, self._returned, self.finished = watches
 
     # The framework
 
@@ -143,7 +149,7 @@ class Link:
             item.value, item.owned = np.empty(value.shape, value.dtype), False
             HostView.of_array(value, 0).copy_to(item.value)
             return
-        item.value = _map_watched(self._taken, functools.partial(self._take, item), value)
+        item.value = nests.map_leaves(functools.partial(self._take, item), value)
         item.owned = True
 
     def _take(self, item: Item, leaf: Any) -> Any:
@@ -151,26 +157,27 @@ class Link:
         if array is None:
             if type(leaf) in leaves.INERT:
                 return leaf
-            self._taken.see(leaf)
+            self._taken.see(leaf, item.index)
             item.foreign = item.foreign or leaves.on_gpu(leaf)
             return leaves.keep(leaf)
         item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
         # guard: item-is-staged
         return self.device.stage(array)
 
-    def duplicate(self, value: Any, watch: Watch | None = None) -> Any:
-        """Return a copy of a host value that a user cannot tell from the original."""
-        watch = watch or self._duplicated
-        if nests.is_leaf(type(value)):
-            return self._duplicate(watch, value)
-        return _map_watched(watch, functools.partial(self._duplicate, watch), value)
+    def duplicate(self, value: Any, watch: Watch = UNWATCHED, index: int = 0) -> Any:
+        """Return a copy of a host value that a user cannot tell from the original.
 
-    def _duplicate(self, watch: Watch, leaf: Any) -> Any:
+        `watch` is shown what passes uncopied, as part of the item `index`.
+        """
+        if nests.is_leaf(type(value)):
+            return self._duplicate(watch, index, value)
+        return nests.map_leaves(functools.partial(self._duplicate, watch, index), value)
+
+    def _duplicate(self, watch: Watch, index: int, leaf: Any) -> Any:
         if type(leaf) in leaves.INERT:
             return leaf
-        if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
-            watch.see(leaf)
         if not isinstance(leaf, np.ndarray):
+            watch.see(leaf, index)
             return leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
         plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
         if plain and leaf.nbytes > SMALL and leaf.dtype.kind in "biufc":
@@ -284,13 +291,13 @@ class Link:
                 return leaf.clone()
             block = self._adopt(item, leaf)
             if block is None or not self._is_block(block):
-                return self._duplicate(self._returned, leaf)
+                return self._duplicate(self._returned, item.index, leaf)
             item.nbytes += adapter.layout(block).nbytes
             # guard: result-that-stays-is-copied
             return DeviceLeaf(self._copy(block))
 
         item.stream, item.foreign = self.stream or 0, False
-        return _map_watched(self._returned, keep, result)
+        return nests.map_leaves(keep, result)
 
     def private(self, result: Any) -> Any:
         """Return a copy of `fn`'s result, on the device, as `combine` takes it."""
@@ -335,7 +342,7 @@ class Link:
         if select is None and nests.is_leaf(type(result)):
             item.value = self._download(item, result, item.targets[0] if item.targets else None)
         else:
-            result = _map_watched(self._returned, functools.partial(self._own, item), result)
+            result = nests.map_leaves(functools.partial(self._own, item), result)
             item.value = self._download_all(item, select(item, result) if select else result)
 
     def _download_all(self, item: Item, nest: Any) -> Any:
@@ -354,7 +361,7 @@ class Link:
         if (layout := self.layout_of(leaf)) is None:
             if type(leaf) in leaves.INERT:
                 return leaf
-            self._returned.see(leaf)
+            self._returned.see(leaf, item.index)
             return leaves.copy_other(leaf)
         item.nbytes += layout.nbytes
         # A file is left to the writer, so that `fn` need not wait for the disk.
@@ -426,12 +433,6 @@ class Link:
 
     def diagnose(self, error: BaseException) -> None:
         """Raise at once if `error` means that the device has failed, so no item can finish."""
-
-
-def _map_watched(watch: Watch, visit: Any, nest: Any) -> Any:
-    """Do `map_leaves`, and show the watch what the dataclasses hold outside their fields."""
-    visit.see_rest = watch.see
-    return nests.map_leaves(visit, nest)
 
 
 @contextlib.contextmanager

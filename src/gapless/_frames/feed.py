@@ -3,8 +3,10 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self
 
@@ -13,12 +15,13 @@ from gapless._core.errors import Error
 from gapless._core.markers import END, PENDING
 from gapless._devices import waiting
 from gapless._devices.choice import choose
-from gapless._devices.device import SMALL, Device
+from gapless._devices.device import SMALL
 from gapless._engine.item import Counts, Source
 from gapless._engine.link import Link, is_small_array
 from gapless._engine.settings import Settings
 from gapless._engine.turn import Turn
 from gapless._frameworks import leaves
+from gapless._frameworks.refills import UNWATCHED, Watch
 from gapless._native import Transfer, Wakeup
 
 # A producer's thread gets the GIL from a consumer in pure Python only every 5 ms, and the device
@@ -74,7 +77,11 @@ class Feed:
         self._readers: set[Wakeup] = set()
         self._putting = False  # only a hint, so several producers may share it
         self._has_thread = False
-        self._copy_to(choose("cpu"))
+        self._link = Link(choose("cpu"), None)
+        self._gone = 0  # how many entries have been taken or dropped
+        self._counts = Counts()  # of the stream that reads it
+        # A cycle would keep the items of a feed that nobody holds until the next collection.
+        self._watch = Watch(functools.partial(Feed._first_in_flight, weakref.proxy(self)))
         # The collector may close a stream on a thread that holds this.
         self._lock = threading.RLock()
 
@@ -84,7 +91,10 @@ class Feed:
         return self._dropped
 
     def put(self, item: Any) -> None:
-        """Add a copy of `item`, so its buffers are free when this returns."""
+        """Add a copy of `item`, so its buffers are free when this returns.
+
+        Those inside an object that is no tuple, list, mapping or dataclass are not copied.
+        """
         admitted = Transfer.latch()
         try:
             self._putting = self._has_thread = True
@@ -117,7 +127,7 @@ class Feed:
     def close(self) -> None:
         """Take no more items. A stream ends once it has had those that were put, blocked or not."""
         with self._lock:
-            self._closed = True
+            self._closed, self._watch = True, UNWATCHED
             self._admit()
             # A stream must be able to end without those tasks, whose loop it may be blocking.
             for ticket in tuple(self._invited):
@@ -144,17 +154,19 @@ class Feed:
 
     def __gapless_source__(self, link: Link, settings: Settings) -> "FeedSource":
         # From now on the copies land in the memory that uploads fastest.
-        self._copy_to(link.device)
+        self._link = Link(link.device, None)
         return FeedSource(self, settings)
 
-    def _copy_to(self, device: Device) -> None:
-        link, capacity = Link(device, None), self._capacity
-        link.watch(lambda: capacity)
-        self._link = link
+    def _first_in_flight(self) -> int:
+        """Count the items that have left both this and the stream that took them."""
+        with self._lock:
+            counts = self._counts
+            # guard: feeds-delivered-item-is-not-in-flight
+            return self._gone - max(0, counts.received - counts.first_in_flight())
 
     def _copy(self, item: Any) -> _Entry:
         # guard: feed-copies
-        value = self._link.duplicate(item)
+        value = self._link.duplicate(item, self._watch, self._gone + len(self._entries))
         return _Entry(value, any(map(_is_on_device, nests.leaves(value))))
 
     def _copy_if_small(self, item: Any) -> _Entry | None:
@@ -179,6 +191,7 @@ class Feed:
             while self._drops and len(self._entries) >= self._capacity:
                 del self._entries[0]
                 self._dropped += 1
+                self._gone += 1
             if len(self._entries) + len(self._invited) >= self._capacity:
                 if ticket is not None:
                     self._blocked[ticket] = entry
@@ -207,6 +220,7 @@ class Feed:
             # With no call between the two, Ctrl-C finds the entry in exactly one place.
             entry = taken[index] = self._entries[0]
             del self._entries[0]
+            self._gone += 1
             if self._blocked:
                 self._admit()
             return entry
@@ -270,6 +284,7 @@ class FeedSource(Source):
                 return END
             if self._passed != self.counts.passed:
                 self._forget_passed()
+            feed._counts = self.counts
             entry = feed._take(wakeup, self._taken, self._index)
         if entry is END or entry is PENDING:
             return entry
@@ -289,6 +304,7 @@ class FeedSource(Source):
             self._forget_passed()
             # guard: undelivered-items-return-to-feed
             feed._entries.extendleft(reversed(self._taken.values()))
+            feed._gone, feed._counts = feed._gone - len(self._taken), Counts()
             self._taken.clear()
             feed._wake_readers()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gapless._core import nests
 from gapless._core.dtypes import Array, travels
 from gapless._frameworks import tensors
 
@@ -137,5 +138,8 @@ def copy_other(leaf: Any) -> Any:
         return type(leaf).from_buffer_copy(leaf)
     if isinstance(leaf, memoryview) and not isinstance(leaf.obj, bytes):
         return np.array(leaf).data
+    # guard: dataset-gets-its-own-entries
+    if nests.is_dataset(type(leaf)):
+        return leaf.copy(deep=False)
     # guard: sparse-tensor-is-copied
     return leaf.clone() if tensors.is_tensor(leaf) and not tensors.is_plain(leaf) else leaf
