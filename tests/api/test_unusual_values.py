@@ -261,7 +261,7 @@ def test_a_float_that_numpy_lacks_goes_into_a_wider_out_by_value(device, narrow,
             gl.map(same, x, out=unsafe, chunk=chunk, device=device)
 
 
-@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}, {"depth": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}, {"depth": 1}])
 @pytest.mark.parametrize("narrow", ["bfloat16", "float8_e4m3fn"])
 def test_a_tensor_of_a_float_that_numpy_lacks_comes_out_by_value(device, narrow, options):
     torch, twins = pytest.importorskip("torch"), pytest.importorskip("ml_dtypes")
@@ -289,7 +289,7 @@ def test_such_a_result_stays_a_tensor_without_ml_dtypes():
     assert run_quietly(program).strip() == "tensor([1.], dtype=torch.bfloat16)"
 
 
-@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"after": same}])
 @pytest.mark.parametrize("size", [3, LARGE])
 def test_a_result_keeps_its_byte_order(device, size, options):
     def fn(x):
