@@ -79,7 +79,8 @@ try_files() {
     pytest pytest-timeout hypothesis xarray pillow ome-types xmlschema ome-zarr-models
   "$python" -c 'import tifffile, zarr; print("tifffile", tifffile.__version__, "zarr", zarr.__version__)'
   (cd "$checkout" && "$python" -m pytest -q -p no:cacheprovider -m "not slow" \
-    tests/formats tests/output tests/frameworks/test_language.py) || fail "$1: the tests failed"
+    tests/formats tests/output tests/frameworks/test_language.py \
+    tests/engine/test_caught_errors.py) || fail "$1: the tests failed"
 }
 
 # The stubs, py.typed, the kernel's headers and the timeline's assets are all in src.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gapless as gl
+from gapless._native import Sim
 
 X = np.ones((8, 4))
 
@@ -55,3 +56,24 @@ def test_what_a_failed_callback_had_allocated_is_freed(device, verb, stage, opti
     with contextlib.suppress(MemoryError):
         verb(device=device, **{stage: fail}, **options)
     assert {reference() is None for reference in allocated} == {True}
+
+
+def only_long_chunks(x):
+    if len(x) < 1000:
+        raise ValueError("It is too short.")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("fn", "finish"),
+    [
+        (lambda x: None, None),
+        (lambda x: x + gl.current().index, None),
+        (only_long_chunks, None),
+        (np.abs, lambda y: y + gl.current().index),
+    ],
+)
+def test_a_check_that_gives_up_keeps_nothing_on_the_device(fn, finish):
+    x, before = np.random.default_rng(0).random((12_000, 64)), Sim.census()["used"]
+    gl.map(fn, x, finish=finish, memory="32MiB", device="sim")
+    assert Sim.census()["used"] <= before

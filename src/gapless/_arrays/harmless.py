@@ -1,7 +1,6 @@
 """How a check gives up, and leaves the run as it would be without it."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from gapless._core.errors import CutError, DeviceError
 
@@ -10,12 +9,23 @@ class NoTrial(Exception):
     """What `fn` did cannot be compared."""
 
 
-@contextlib.contextmanager
-def harmless(otherwise: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """If a check itself fails, or finds no room, the run goes on without it."""
-    try:
-        yield
-    except (CutError, DeviceError):
-        raise
-    except Exception:
-        otherwise()
+class harmless:
+    """If a check itself fails, or finds no room, the run goes on without it. `but` is let through.
+
+    Since Python 3.12, a generator that swallows an error leaves it in a cycle. That would keep the
+    chunks in its frames on the device until the next collection.
+    """
+
+    def __init__(
+        self, otherwise: Callable[[], object] = lambda: None, but: type[Exception] = CutError
+    ) -> None:
+        self._otherwise, self._but = otherwise, but
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, Exception) or isinstance(error, self._but | DeviceError):
+            return False
+        self._otherwise()
+        return True

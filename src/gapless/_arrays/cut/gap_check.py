@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,10 +14,9 @@ from gapless._arrays.cut.rereading import Offence
 from gapless._arrays.cut.trials import Result, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
-from gapless._arrays.harmless import NoTrial
+from gapless._arrays.harmless import NoTrial, harmless
 from gapless._core import nests
 from gapless._core.current import running
-from gapless._core.errors import DeviceError
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot
 
@@ -141,16 +141,13 @@ class GapCheck(Lasting):
         # guard: other-combines-get-no-borders
         return self._selects or (counts and self._combine.adds)
 
-    @contextlib.contextmanager
-    def _or_stop(self) -> Iterator[None]:
-        try:
-            yield
-        except (NoTrial, DeviceError):
-            raise
-        except _NotNow:
-            pass
-        except Exception:
-            self.stop()  # `fn` may take only some lengths
+    def _or_stop(self) -> harmless:
+        """`fn` may take only some lengths."""
+        return harmless(self._stop_unless_postponed, but=NoTrial)
+
+    def _stop_unless_postponed(self) -> None:
+        if not isinstance(sys.exception(), _NotNow):
+            self.stop()
 
     @contextlib.contextmanager
     def _extra_calls(self, keeper: Keeper, border: Border) -> Iterator[Snapshot]:
