@@ -71,6 +71,14 @@ def _review(request, monkeypatch):
         monkeypatch.setattr("gapless._arrays.supervision.Supervisor._review", lambda *_: None)
 
 
+@pytest.fixture(params=["real parts too", "first positions alone"])
+def _finish_check(request, monkeypatch):
+    """A real part may be too small to tell, so the trial of `finish` must do without it."""
+    if request.param == "first positions alone":
+        name = "gapless._arrays.tiles.finish_check.FinishCheck.observe"
+        monkeypatch.setattr(name, lambda _, call, *__: call())
+
+
 @pytest.fixture
 def alone(monkeypatch):
     """Hides the threads that earlier tests have left behind from the check of the cut."""

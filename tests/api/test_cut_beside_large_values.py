@@ -7,7 +7,7 @@ from api.test_cut_at_borders import despiked
 from scipy import ndimage, signal
 
 import gapless as gl
-from gapless._arrays.cut import detail
+from gapless._arrays.cut import detail, symptoms
 from gapless._frameworks import agreement
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -202,6 +202,12 @@ def test_so_is_a_combine_that_does_not_suit(name, total):
         on(name, fn, verb=gl.reduce, combine=combine)
 
 
+def test_a_no_data_value_excuses_only_totals_that_have_been_near_it():
+    x = np.float32([1, 2, 3, -3e38] * 16)
+    assert symptoms.beyond_doubt(np.float32([96]), np.float32([48]), [x], len(x)).all()
+    assert not symptoms.beyond_doubt(np.float32([2e31]), np.float32([0]), [x], len(x)).any()
+
+
 def by_fft(x):
     return signal.fftconvolve(x, np.ones((3,) * x.ndim, x.dtype) / 9, "same")
 
@@ -233,6 +239,7 @@ def test_nor_is_what_a_transform_leaves_in_a_blank_background(dtype):
     np.testing.assert_allclose(result, by_fft(volume), atol=1e-5)
 
 
+@pytest.mark.usefixtures("_finish_check")
 def test_a_finish_that_looks_at_other_frames_is_refused():
     x, step = frames(np.random.default_rng(0))
     with pytest.raises(gl.CutError, match="finish depends on the part"):

@@ -183,6 +183,7 @@ def test_a_batch_gives_a_table_its_rows_as_a_list_with_an_entry_for_each_tile(de
 
 @pytest.mark.parametrize("using", ["numpy", "torch"])
 @pytest.mark.parametrize("options", GROUPINGS)
+@pytest.mark.usefixtures("_finish_check")
 def test_a_finish_that_looks_beyond_its_position_is_refused(device, options, using):
     pytest.importorskip(using)
     options = {**TILES, **options, "device": device}
