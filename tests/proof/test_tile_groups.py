@@ -7,10 +7,12 @@ import pytest
 from proof import scenes
 from proof import test_batches as streams
 from proof.backends import backend_for, scrambled
+from proof.fault_injection import Fault
 from support import assert_same, host, random_array
 from tile_loops import least_in
 
 import gapless as gl
+from gapless._arrays.tiles.finish_check import FinishCheck
 from gapless._native import Sim
 
 X = random_array((12, 8), "f8").round()
@@ -89,7 +91,18 @@ def test_any_driver_call_may_fail(workload):
 @EACH
 def test_any_callback_or_allocation_may_fail(monkeypatch, workload):
     streams.test_any_read_or_callback_may_fail(workload)
+    # That check's own allocations are the next test's.
+    monkeypatch.setattr(FinishCheck, "observe", lambda _, call, *__: call())
     streams.test_any_allocation_of_a_host_buffer_may_fail(monkeypatch, workload)
+
+
+@SLOW
+def test_a_run_goes_on_where_the_check_of_finish_finds_no_room(monkeypatch):
+    fault = Fault(MemoryError)
+    monkeypatch.setattr(FinishCheck, "_download", fault.guard(FinishCheck._download))
+    failed = streams.sweep(blended, fault)
+    assert failed
+    assert not any(failed)
 
 
 @pytest.mark.timeout(600)
