@@ -157,6 +157,13 @@ def varies_along(array: Array, axis: int) -> bool:
     return any(changes_along(some, 0).any() for some in (rows[: 2 + len(rows) // 256], rows))
 
 
+def foreground(array: Array) -> Array:
+    """Mark what is unlike the commonest value of a sample."""
+    sample = numbers(array.reshape(-1)[:: array.size // 1001 | 1])
+    kinds, counts = np.unique(sample, return_counts=True)
+    return unequal(array, kinds[counts.argmax(), ...])
+
+
 def is_uniform(array: Array) -> bool:
     """Tell whether all its elements are the same, so that agreeing with it proves little."""
     return array.size == 0 or not unequal(array, array[(slice(1),) * array.ndim + (...,)]).any()

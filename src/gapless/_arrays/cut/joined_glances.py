@@ -38,7 +38,7 @@ class JoinedGlances(Comparison):
         super().__init__(trials, sample, number, seams)
         span, plan = self._span, sample.chunk.plan
         self._axes, self._trims = axes, plan.trims
-        length = span.cut.trim(span.extent, plan.crop).length
+        length = sample.chunk.trim(number).length
         pairs = zip(sample.result.leaves, axes, strict=True)
         self._aligned = [leaf.shape[axis] == length for leaf, axis in pairs]
         if plan.trims and not all(self._aligned):

@@ -112,7 +112,7 @@ class Overview(GapCheck):
         if self._collects and self._is_aligned and self._beside and self._beside.takes_one_call:
             self._collects, self._only_on_doubt, self._inputs, self._results = False, True, [], []
         if self._collects and self._is_aligned:
-            kept = borders.cut.trim(chunk.extents[self.number], borders.plan.crop).kept
+            kept = chunk.trim(self.number).kept
             pairs = zip(map(self._trials.block, nests.leaves(result)), self._axes, strict=True)
             core = borders.piece_in(chunk).core
             self._results.append(self._keep([take(take(x, ax, kept), ax, core) for x, ax in pairs]))

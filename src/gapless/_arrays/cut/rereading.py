@@ -44,7 +44,7 @@ class Rereading:
         borders, sides = self.borders, []
         for index, row in ((item - borders.stride, slice(-1, None)), (item, slice(1))):
             sample = self.sample(index, borders.plan.chunk(index))
-            kept = borders.cut.trim(sample.chunk.extents[borders.number], borders.plan.crop).kept
+            kept = sample.chunk.trim(borders.number).kept
             pairs = zip(sample.result.leaves, axes, strict=True)
             sides.append([take(take(leaf, axis, kept), axis, row) for leaf, axis in pairs])
         return list(map(self.trials.join, axes, *sides))

@@ -374,8 +374,5 @@ def gathers(marks: Array, axis: int, place: int) -> bool:
 
 def _share(marks: Array, whole: Array) -> float:
     """Return the marks as a share of what is not background, which would dilute them."""
-    values = whole.reshape(-1)
-    sample = agreement.numbers(values[:: values.size // 1001 | 1])
-    kinds, counts = np.unique(sample, return_counts=True)
-    varied = np.count_nonzero(agreement.unequal(whole, kinds[counts.argmax(), ...]))
+    varied = np.count_nonzero(agreement.foreground(whole))
     return int(np.count_nonzero(marks)) / max(1, int(varied))

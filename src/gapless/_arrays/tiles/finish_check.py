@@ -108,7 +108,7 @@ class FinishCheck:
         real, alone = self._download(blocks), self._finished(window)
         for leaf, (ours, theirs) in enumerate(zip(real, alone, strict=True)):
             marks = differences(ours, theirs)
-            telling, edge = marks | _stands_out(ours), _edge(ours.shape, axes[leaf])
+            telling, edge = marks | agreement.foreground(ours), _edge(ours.shape, axes[leaf])
             self._at_edges.add(marks & edge, telling & edge)
             self._inside.add(marks & ~edge, telling & ~edge)
             # Rounding is rare, and lies anywhere.
@@ -160,10 +160,3 @@ def _edge(shape: Shape, axes: Shape) -> Array:
     marks = np.ones(shape, bool)
     marks[index_along(len(shape), axes, [slice(1, -1)] * len(axes))] = False
     return marks
-
-
-def _stands_out(array: Array) -> Array:
-    """Mark what is not background."""
-    values = agreement.numbers(array)
-    kinds, counts = np.unique(values.reshape(-1)[:: values.size // 1001 | 1], return_counts=True)
-    return agreement.unequal(values, kinds[counts.argmax(), ...])
