@@ -318,3 +318,64 @@ def test_a_recording_never_replaces_its_own_source(tmp_path, option, name):
     with pytest.raises(ValueError, match="the file that the source is read from"):
         gl.stream(np.negative, source(), overwrite=True, device="cpu", **{option: path})
     assert np.array_equal(list(source()), x)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_forked_child_exits_as_it_asks_and_leaves_the_recordings_alone(suffix, tmp_path):
+    program = """
+import os, signal, sys, time, warnings, numpy as np, gapless as gl
+warnings.simplefilter("ignore")
+def has(path, count):
+    return os.path.isdir(path) or (os.path.exists(path) and os.path.getsize(path) >= count * 72000)
+feed, (out, record) = gl.Feed(), sys.argv[1:]
+with gl.stream(lambda x: x, feed, out=out, record=record, device="cpu") as results:
+    for n in range(4):
+        feed.put(np.full(9000, float(n)))
+        next(results)
+        while not all(has(path, n + 1) for path in (out, record)):
+            time.sleep(0.01)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+    paths = [tmp_path / f"{name}{suffix}" for name in "yx"]
+    expected = np.repeat(np.arange(4.0)[:, None], 9000, 1)
+    assert run_quietly(program, *paths).split() == ["3"] * 4
+    for path in paths:
+        assert_same(read(path, expected), expected)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_the_exit_finishes_the_recording_of_a_daemon_thread_that_is_in_fn(suffix, tmp_path):
+    program = """
+import sys, threading, numpy as np, gapless as gl
+stuck = threading.Event()
+def fn(x):
+    if gl.current().index == 3:
+        stuck.set()
+        threading.Event().wait()
+    return x
+results = gl.stream(fn, np.ones((9, 9000)), out=sys.argv[1], depth=1, device="cpu")
+threading.Thread(target=results.run, daemon=True).start()
+stuck.wait()
+"""
+    path, expected = tmp_path / f"y{suffix}", np.ones((3, 9000))
+    run_quietly(program, path)
+    assert_same(read(path, expected), expected)
+
+
+def test_the_exit_finishes_a_recording_before_h5py_takes_itself_apart(tmp_path):
+    pytest.importorskip("h5py")
+    program = """
+import atexit, sys, threading, numpy as np, gapless as gl
+import h5py
+# This runs just ahead of h5py's own.
+atexit.register(lambda: print("gapless-record" in [t.name for t in threading.enumerate()]))
+results = gl.stream(lambda x: x, np.ones((9, 9000)), out=sys.argv[1], device="cpu")
+for _ in range(3):
+    next(results)
+"""
+    path, expected = tmp_path / "y.h5", np.ones((3, 9000))
+    assert run_quietly(program, path) == "False"
+    assert_same(read(path, expected), expected)

@@ -2,14 +2,16 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from gapless._core import h5py_lock
 from gapless._engine.sinks import Sink
 from gapless._engine.stage import WorkerThread
 
@@ -29,6 +31,9 @@ pid = os.getpid()
 exiting = False
 
 open_lines: weakref.WeakSet[Closable] = weakref.WeakSet()
+
+writers: dict[threading.Thread, Callable[[], None]] = {}
+"""The threads that have a recording open, each with what asks it to finish."""
 
 
 def join(threads: Iterable[WorkerThread], sink: Sink, interrupted: bool) -> None:
@@ -67,6 +72,19 @@ def _close_all() -> None:
         line.abandoned = True
         with contextlib.suppress(Exception):
             line.close(interrupted=True)
+    # No line has waited for these: it is in `fn` on a daemon thread, or Ctrl-C came twice.
+    # guard: exit-waits-for-recordings
+    for thread, finish in writers.copy().items():
+        while thread.is_alive():  # which a parent's thread is not
+            finish()
+            h5py_lock.wait_without(thread.join, _INTERRUPT_GRACE)
+
+
+@functools.cache
+def close_before(library: object) -> None:
+    """End the lines at exit before a library that has been imported takes itself apart."""
+    # guard: lines-end-before-their-library
+    atexit.register(_close_all)  # the last to be registered runs first
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -15,6 +15,7 @@ from gapless._core.markers import END, PENDING, SKIP
 from gapless._core.sizes import MIB
 from gapless._devices import waiting
 from gapless._devices.device import Device
+from gapless._engine import closing
 from gapless._engine.item import Source
 from gapless._engine.stage import WorkerThread
 from gapless._formats.appender import Appender
@@ -124,6 +125,7 @@ class Recorder:
     # On its thread
 
     def _run(self) -> None:
+        closing.writers[threading.current_thread()] = self._end
         try:
             with contextlib.ExitStack() as stack:
                 for appender, _ in self._recording.files:
@@ -135,13 +137,14 @@ class Recorder:
             self._error = error
         self._ended = True
         self._rows.clear()
+        del closing.writers[threading.current_thread()]
         if self._wakeup is not None:
             self._wakeup.wake()
 
     def _close_file(self, appender: Appender) -> None:
         appender.close(durably=self._complete and 0 < self._written == self._added)
 
-    def _write_all(self, closing: contextlib.ExitStack) -> None:
+    def _write_all(self, held: contextlib.ExitStack) -> None:
         while self._rows or not self._ending:
             # Read first, because the news comes just ahead of its row.
             adding = self._adding
@@ -154,20 +157,20 @@ class Recorder:
             if self._written and not self._ending:
                 self._hurry.wait(_GATHERING)
             if not self._written:
-                self._begin(self._rows[0], closing)
+                self._begin(self._rows[0], held)
             self._write([self._rows.popleft() for _ in range(len(self._rows))])
             if self._full and self._wakeup is not None:
                 self._wakeup.wake()
         if self._complete and not self._written:
             # Nothing says what the items would have been like.
-            self._begin([np.empty(())] * len(self._recording.tracks), closing)
+            self._begin([np.empty(())] * len(self._recording.tracks), held)
 
-    def _begin(self, row: Row, closing: contextlib.ExitStack) -> None:
+    def _begin(self, row: Row, held: contextlib.ExitStack) -> None:
         self._recording.check_paths()
         for appender, numbers in self._recording.files:
             with access.kept(appender.place):
                 appender.begin([row[number] for number in numbers])
-            closing.enter_context(locks.recording(appender.place))
+            held.enter_context(locks.recording(appender.place))
 
     def _write(self, rows: list[Row]) -> None:
         start = time.perf_counter()

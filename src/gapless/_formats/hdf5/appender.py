@@ -29,7 +29,7 @@ from gapless._formats.appender import (
 from gapless._formats.boxes import whole_box
 from gapless._formats.hdf5 import labels as hdf5_labels
 from gapless._formats.hdf5.chunks import CHUNK, coding_for, filters
-from gapless._formats.hdf5.files import library, open_file
+from gapless._formats.hdf5.files import library, open_file, open_through
 from gapless._formats.plain import start_writeback, sync_path
 from gapless._formats.request import Request
 from gapless._formats.storage_chunks import storage_chunks
@@ -64,7 +64,7 @@ class Hdf5Appender(Appender):
         self._codings = [v.coding if f else None for v, f in zip(firsts, kept, strict=True)]
         with replacing(self.place) as new:
             self._disk = OrderedFile(new)
-            with library().File(self._disk, "w", **_OPTIONS) as file:
+            with open_through(self._disk, "w", **_OPTIONS) as file:
                 for each in zip(self._names, firsts, kept, self._requests, strict=True):
                     _create(file, *each)
             self._disk.commit(())
@@ -100,7 +100,7 @@ class Hdf5Appender(Appender):
 
     def _open(self) -> None:
         h5py = library()
-        self._file = h5py.File(self._disk, "r+", **_OPTIONS)
+        self._file = open_through(self._disk, "r+", **_OPTIONS)
         self._datasets = [self._file[name] for name in self._names]
         self._headers = {h5py.h5o.get_info(dataset.id).addr for dataset in self._datasets}
 

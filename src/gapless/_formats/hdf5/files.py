@@ -1,23 +1,33 @@
 """Opening HDF5 files, and saying why one cannot be read."""
 
+import atexit
 import contextlib
+import functools
 import importlib
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gapless._core.extras import install_command, installed, require
+from gapless._engine import closing
 from gapless._formats.locations import inode
 from gapless._formats.urls import Url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
+# Each with the process that opened it. A callback in Python would swallow a Ctrl-C.
+_through_python: dict[int, tuple[weakref.ref[Any], int]] = {}
+
 
 def library() -> Any:
-    return require("h5py", "hdf5", "An HDF5 file")
+    h5py = require("h5py", "hdf5", "An HDF5 file")
+    # At exit it calls HDF5 without its lock, which crashes any thread that is in there.
+    closing.close_before(h5py)
+    return h5py
 
 
 def superblock(path: Path) -> bytes | None:
@@ -40,7 +50,7 @@ def open_file(path: Path, swmr: bool = False) -> Any:
     h5py = library()
     try:
         if isinstance(path, Url):
-            return h5py.File(path.open(), "r")
+            return open_through(path.open(), "r")
         # guard: visited-file-is-not-opened-again
         for file in _open_files() if _is_visiting() else ():
             if file.mode != "r" and file_inode(file) == inode(path):
@@ -68,6 +78,24 @@ def open_file(path: Path, swmr: bool = False) -> Any:
                 "so far. If the writer is gone, run h5clear -s on the file."
             ) from None
         raise ValueError(f"{path} is truncated or damaged ({error}). Copy it again.") from None
+
+
+def open_through(file: Any, mode: str, **options: Any) -> Any:
+    """Open HDF5 over a Python object, which must itself write nothing in a forked child."""
+    opened = library().File(file, mode, **options)
+    forget = functools.partial(_through_python.pop, id(opened))
+    _through_python[id(opened)] = weakref.ref(opened, forget), os.getpid()
+    return opened
+
+
+# guard: forked-child-closes-hdf5-in-time
+@atexit.register
+def _close_inherited() -> None:
+    """HDF5 would close these once Python has gone, and crash as it called their objects."""
+    for reference, pid in list(_through_python.values()):
+        if pid != os.getpid() and (file := reference()) is not None:
+            with contextlib.suppress(Exception):
+                file.close()
 
 
 def flush(dataset: Any) -> bool:
