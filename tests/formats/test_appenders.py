@@ -10,6 +10,7 @@ from support import assert_same, random_array
 
 import gapless as gl
 from gapless._formats import table
+from gapless._formats.hdf5 import nexus
 from gapless._formats.request import request_of
 
 SUFFIXES = [".h5", ".zarr", ".npy", ".raw"]
@@ -111,3 +112,32 @@ def test_an_append_that_fails_at_any_write_adds_nothing_and_can_be_repeated(
                 appender.close(durably=False)
         assert_same(read(path, x), x)
     assert 3 < nth < 19
+
+
+@pytest.mark.parametrize("earlier", [0, 64])
+def test_an_hdf5_file_that_grows_while_it_is_being_opened_opens(earlier, tmp_path, monkeypatch):
+    appender, x = appender_at(path := tmp_path / "y.h5"), random_array((130, 9000), "f8")
+    appender.begin([x[0]])
+    if earlier:
+        appender.append([x[:earlier]])
+    look = nexus.signal
+
+    def grow_first(*arguments):
+        if appender.count < len(x):
+            appender.append([x[earlier:]])
+        return look(*arguments)
+
+    monkeypatch.setattr(nexus, "signal", grow_first)
+    try:
+        assert_same(gl.open(path)[...], x)
+    finally:
+        appender.close(durably=False)
+
+
+def test_a_growing_hdf5_file_opens_while_the_user_has_it_open_too(tmp_path):
+    appender, x = appender_at(path := tmp_path / "y.h5"), random_array((3, 9000), "f8")
+    appender.begin([x[0]])
+    appender.append([x])
+    with pytest.importorskip("h5py").File(path):
+        assert_same(gl.open(path)[...], x)
+    appender.close(durably=False)

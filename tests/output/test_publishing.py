@@ -13,9 +13,10 @@ from sample_files import SUFFIXES, load
 from support import assert_same, random_array, run_quietly, wait_until
 
 import gapless as gl
+from gapless._formats import recording_lock
 from gapless._formats.hdf5 import in_place
 from gapless._formats.hdf5.output import Hdf5
-from gapless._output import drafts, locks
+from gapless._output import drafts
 
 h5py = pytest.importorskip("h5py")
 
@@ -182,7 +183,7 @@ def test_a_result_that_cannot_be_published_stays_until_another_is(monkeypatch, s
 def start_recording(path):
     stream = gl.stream(np.positive, X, out=path)
     next(stream)
-    wait_until(lambda: locks.is_being_recorded(Path(path)), 0.01)
+    wait_until(lambda: recording_lock.is_held(Path(path)), 0.01)
     return stream
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from gapless._core.dtypes import Layout, Shape
 from gapless._core.errors import Error, annotate
 from gapless._core.spelling import option
-from gapless._formats import locations
+from gapless._formats import locations, recording_lock
 from gapless._formats.carrying import Carried
 from gapless._formats.format import Address
 from gapless._formats.locations import Location
@@ -233,7 +233,7 @@ class Draft:
     def _check_target(self) -> bool:
         replaces = target.check(self.format, self.named)
         # guard: live-recording-is-not-replaced
-        if locks.is_being_recorded(self.place):
+        if recording_lock.is_held(self.place):
             raise ValueError(
                 f"A stream is recording in {self.place}, and its later items would be lost. "
                 "Wait for it to end, close it, or pass another out."

@@ -18,9 +18,10 @@ from gapless._devices.device import Device
 from gapless._engine import closing
 from gapless._engine.item import Source
 from gapless._engine.stage import WorkerThread
+from gapless._formats import recording_lock
 from gapless._formats.appender import Appender
 from gapless._native import Transfer, Wakeup
-from gapless._output import access, locks
+from gapless._output import access
 from gapless._output.recording import Recording
 
 # A kill loses what waits in memory. So an item waits this long for others to share its write, and
@@ -144,7 +145,7 @@ class Recorder:
     def _close_file(self, appender: Appender) -> None:
         appender.close(durably=self._complete and 0 < self._written == self._added)
 
-    def _write_all(self, held: contextlib.ExitStack) -> None:
+    def _write_all(self, stack: contextlib.ExitStack) -> None:
         while self._rows or not self._ending:
             # Read first, because the news comes just ahead of its row.
             adding = self._adding
@@ -157,20 +158,20 @@ class Recorder:
             if self._written and not self._ending:
                 self._hurry.wait(_GATHERING)
             if not self._written:
-                self._begin(self._rows[0], held)
+                self._begin(self._rows[0], stack)
             self._write([self._rows.popleft() for _ in range(len(self._rows))])
             if self._full and self._wakeup is not None:
                 self._wakeup.wake()
         if self._complete and not self._written:
             # Nothing says what the items would have been like.
-            self._begin([np.empty(())] * len(self._recording.tracks), held)
+            self._begin([np.empty(())] * len(self._recording.tracks), stack)
 
-    def _begin(self, row: Row, held: contextlib.ExitStack) -> None:
+    def _begin(self, row: Row, stack: contextlib.ExitStack) -> None:
         self._recording.check_paths()
         for appender, numbers in self._recording.files:
             with access.kept(appender.place):
                 appender.begin([row[number] for number in numbers])
-            held.enter_context(locks.recording(appender.place))
+            stack.enter_context(recording_lock.held(appender.place))
 
     def _write(self, rows: list[Row]) -> None:
         start = time.perf_counter()

@@ -4,6 +4,7 @@ Its own remedy, SWMR, leaves a file that no reader opens before `h5clear` has ru
 through `OrderedFile`, which lets no change reach the disk before all that it refers to.
 """
 
+import contextlib
 import io
 import os
 from collections.abc import Collection, Sequence
@@ -17,6 +18,7 @@ from gapless._codecs.coding import Bitshuffle, Coding, Lz4Blocks
 from gapless._core.dtypes import Layout
 from gapless._core.extras import require
 from gapless._core.sizes import MIB
+from gapless._formats import recording_lock
 from gapless._formats.appender import (
     Appender,
     Column,
@@ -58,6 +60,7 @@ class Hdf5Appender(Appender):
                 )
         self._disk: OrderedFile | None = None
         self._file: Any = None
+        self._lock = contextlib.ExitStack()
 
     def begin(self, firsts: Sequence[Any]) -> None:
         kept = list(map(_kept_filter, firsts, self._requests))
@@ -68,6 +71,8 @@ class Hdf5Appender(Appender):
                 for each in zip(self._names, firsts, kept, self._requests, strict=True):
                     _create(file, *each)
             self._disk.commit(())
+            # Before the file has its name: a reader asks only once whether it will grow.
+            self._lock.enter_context(recording_lock.held(new))
 
     def append(self, columns: Sequence[Column]) -> None:
         assert self._disk is not None
@@ -92,7 +97,7 @@ class Hdf5Appender(Appender):
     def close(self, durably: bool) -> None:
         if self._disk is None:
             return
-        with self._disk.file as file:
+        with self._lock, self._disk.file as file:
             self._abandon()
             if durably:
                 os.fsync(file.fileno())

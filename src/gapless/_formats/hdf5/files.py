@@ -14,6 +14,7 @@ from typing import Any
 
 from gapless._core.extras import install_command, installed, require
 from gapless._engine import closing
+from gapless._formats import recording_lock
 from gapless._formats.locations import inode
 from gapless._formats.urls import Url
 
@@ -56,6 +57,11 @@ def open_file(path: Path, swmr: bool = False) -> Any:
             if file.mode != "r" and file_inode(file) == inode(path):
                 # To close a second handle would flush the file.
                 return type("Borrowed", (h5py.File,), {"close": lambda _: None})(file.id)
+        # guard: growing-recording-is-followed
+        if recording_lock.is_held(path):
+            # Only in this mode does HDF5 read past the end that the file had as it was opened.
+            with contextlib.suppress(OSError):  # this process has it open in another
+                return h5py.File(path, "r", swmr=True)
         try:
             return h5py.File(path, "r", swmr=swmr)
         except OSError as error:
