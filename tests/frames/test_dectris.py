@@ -12,6 +12,7 @@ import gapless as gl
 from gapless._codecs import card as card_decoder
 from gapless._codecs import host as host_decoder
 from gapless._frames import dectris_connection, dectris_messages
+from gapless._frames import messages as zeromq
 
 cbor2 = pytest.importorskip("cbor2")
 
@@ -288,3 +289,15 @@ def test_any_change_to_a_message_is_read_or_refused(data):
 def test_options_that_do_not_suit_a_detector_are_refused(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         gl.frames("dectris://127.0.0.1:1", **options)
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.filterwarnings("ignore:There has been no connection")
+def test_a_detector_that_goes_during_a_series_is_an_error_after_its_frames(monkeypatch, no_leaks):
+    monkeypatch.setattr(zeromq, "_LONG_ABSENCE", 0.05)
+    x = counts(5)
+    with detector(series(x)[:3]) as address:
+        results = gl.stream(lambda item: item[1], gl.frames(address), device="cpu")
+        assert_same(np.array([next(results), next(results)]), x[:2])
+    with pytest.raises(gl.FrameError, match=r"was lost before frame 2.*Check the detector"):
+        next(results)

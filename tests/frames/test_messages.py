@@ -7,6 +7,7 @@ from senders import pushing, sending
 from support import LARGE, PATIENCE, assert_same, random_array, wait_until
 
 import gapless as gl
+from gapless._frames import messages
 
 zmq = pytest.importorskip("zmq")
 
@@ -150,3 +151,35 @@ def test_options_of_other_sources_are_refused(options):
 def test_a_socket_that_cannot_receive_is_refused():
     with pushing() as (socket, _), pytest.raises(ValueError, match="type PUSH"):
         gl.frames(socket, 3, "f8")
+
+
+@pytest.mark.timeout(PATIENCE)
+def test_each_absence_of_the_sender_is_a_warning_and_the_wait_goes_on(monkeypatch, recwarn):
+    monkeypatch.setattr(messages, "_LONG_ABSENCE", 0.05)
+    with pushing() as (_, address):
+        frames = gl.frames(address, 1, "f8")
+
+    def warned(number):
+        return sum(f"frame {number} goes on" in str(each.message) for each in recwarn)
+
+    def send_once_missed():
+        for number in range(2):
+            wait_until(lambda: warned(number), 0.01)  # noqa: B023
+            with zmq.Context() as context, context.socket(zmq.PUSH) as sender:
+                sender.bind(address.replace("zmq", "tcp"))
+                sender.send(np.full(1, number, "f8"))
+
+    (thread := threading.Thread(target=send_once_missed, daemon=True)).start()
+    with frames:
+        assert [x[0] for x in itertools.islice(frames, 2)] == [0, 1]
+    thread.join()
+    assert (warned(0), warned(1)) == (1, 1)
+
+
+def test_a_sender_that_is_only_silent_is_not_absent():
+    with pushing() as (sender, address), gl.frames(address, 1, "f8") as frames:
+        threading.Thread(target=sender.send, args=[np.ones(1)]).start()
+        reading = iter(frames)
+        assert next(reading) == 1
+        assert not frames._pass.messages._peer.take_absence()
+        reading.close()

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gapless._core.errors import FrameError
 from gapless._core.markers import END, PENDING
 from gapless._engine import closing
 from gapless._engine.stage import WorkerThread
@@ -40,7 +41,7 @@ class Connection(Messages):
         """Counts its users, so that an earlier one cannot end a later one's series."""
         self.in_series = False
         """Whether a start message has been taken, and its end message has not."""
-        self._had_series = False
+        self._had_series = self._awaits_images = False
         self._start: memoryview | None = None
         self._keeper: tuple[WorkerThread, threading.Lock] | None = None
 
@@ -57,13 +58,13 @@ class Connection(Messages):
     def receive_start(self, wakeup: Wakeup, wanted: str) -> Any:
         """As `receive`, but pass over the rest of a series that was left early."""
         with self._lock:
-            message, self._start = self._start, None
+            message, self._start, self._awaits_images = self._start, None, False
             if message is None:
                 message = self.receive(wakeup, wanted)
             if message is END or message is PENDING:
                 return message
             if self._begins_series(message):
-                self.in_series = self._had_series = True
+                self.in_series = self._had_series = self._awaits_images = True
                 return message
         wakeup.wake()
         return PENDING
@@ -87,6 +88,16 @@ class Connection(Messages):
                 return
             self.closed = True
         self.close()
+
+    def _report_absence(self, wanted: str) -> None:
+        # guard: detector-lost-in-a-series-is-error
+        if self._awaits_images:
+            raise FrameError(
+                f"The connection to {self.name} was lost before {wanted}, and has not come back, "
+                "so the series may never end. Check the detector and its network, or pass a "
+                "timeout to wait longer."
+            )
+        super()._report_absence(wanted)
 
     def _take(self, timeout: float | None) -> bool:
         with self._lock:

@@ -6,6 +6,7 @@ import operator
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from gapless._frames.watcher import Watcher
 from gapless._native import Wakeup
 
 _RECEIVERS = ("PULL", "SUB", "XSUB", "PAIR", "DEALER")
+_LONG_ABSENCE = 10.0  # seconds without a peer, for which libzmq would go on trying in silence
 
 
 def library() -> Any:
@@ -155,6 +157,20 @@ class Messages:
                     f"Nothing came from {self.name} for {self._timeout:g} s, while waiting for "
                     f"{wanted}. Check the sender, or pass a longer timeout."
                 )
+        # guard: absent-sender-is-reported
+        elif peer is not None and (absent_since := peer.absent_since) is not None:
+            if now < absent_since + _LONG_ABSENCE:
+                due.append(absent_since + _LONG_ABSENCE)
+            elif peer.take_absence():
+                self._report_absence(wanted)
         if due:
             watcher.wake_by(min(due))
         return PENDING
+
+    def _report_absence(self, wanted: str) -> None:
+        warnings.warn(
+            f"There has been no connection to {self.name} for {_LONG_ABSENCE:g} s, and the wait "
+            f"for {wanted} goes on. Check the address and the sender, or pass a timeout.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
