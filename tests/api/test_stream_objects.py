@@ -45,6 +45,14 @@ WRAPPERS = {
     "namespace": lambda b: types.SimpleNamespace(data=b),
     "nested": lambda b: {"frame": (1, Plain({"parts": [Slotted(b.T)]}))},
     "DataArray": lambda b: pytest.importorskip("xarray").DataArray(b),
+    "Dataset": lambda b: pytest.importorskip("xarray").Dataset(
+        {"a": (("y", "x"), b)}, coords={"y": [1, 2], "x": [1, 2, 3]}, attrs={"unit": "K"}
+    ),
+    "DataFrame": lambda b: pytest.importorskip("pandas").DataFrame(b, copy=False),
+    "columns": lambda b: pytest.importorskip("pandas").DataFrame(
+        {"a": b[0], "b": b[1]}, copy=False
+    ),
+    "Series": lambda b: pytest.importorskip("pandas").Series(b[0], copy=False),
 }
 
 
@@ -332,3 +340,31 @@ def test_reduce_combines_the_variables_of_a_dataset(combine):
         return xr.Dataset({"s": (("y", "x"), chunk.sum(0))})
 
     assert gl.reduce(fn, x, combine=combine, chunk=10, device="cpu").identical(fn(x))
+
+
+@pytest.mark.parametrize("source", [list, iter, put_all], ids=["list", "iterator", "feed"])
+@pytest.mark.parametrize(
+    "options", [{}, {"batch": 4}, {"batch": 4, "before": same}], ids=["plain", "batch", "before"]
+)
+def test_a_dataset_that_every_item_names_may_accumulate(device, source, options):
+    sums = pytest.importorskip("xarray").Dataset({"a": ("x", np.zeros(3))})
+
+    def fn(item):
+        for each in item if options else [item]:
+            each["a"].values += 1
+        return item
+
+    first = gl.stream(fn, source([sums] * 40), after=same, device=device, **options)
+    gl.stream(same, (each for each in first), device=device).run()
+    assert sums["a"].values.tolist() == [40] * 3
+
+
+def test_a_table_may_change_once_pandas_has_no_other_view_of_it(device):
+    table = pytest.importorskip("pandas").DataFrame(np.zeros((3, 2)))
+
+    def change(number):
+        table.iloc[0, 0] = number
+        return table.copy(deep=False)
+
+    results = gl.stream(lambda view: int(view.iloc[0, 0]), map(change, range(200)), device=device)
+    assert list(results) == list(range(200))

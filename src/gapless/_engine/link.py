@@ -22,7 +22,7 @@ from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.choice import adapter_for
-from gapless._frameworks.refills import UNWATCHED, Watch
+from gapless._frameworks.refills import UNWATCHED, Watch, standing_for
 from gapless._native import Event, HostView
 
 INLINE = 64 * KIB
@@ -159,7 +159,7 @@ class Link:
                 return leaf
             self._taken.see(leaf, item.index)
             item.foreign = item.foreign or leaves.on_gpu(leaf)
-            return leaves.keep(leaf)
+            return standing_for(leaf, leaves.keep(leaf))
         item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
         # guard: item-is-staged
         return self.device.stage(array)
@@ -178,7 +178,8 @@ class Link:
             return leaf
         if not isinstance(leaf, np.ndarray):
             watch.see(leaf, index)
-            return leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
+            copy = leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
+            return standing_for(leaf, copy)
         plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
         if plain and leaf.nbytes > SMALL and leaf.dtype.kind in "biufc":
             # guard: large-array-is-duplicated
@@ -208,7 +209,7 @@ class Link:
             item.nbytes, item.coded = item.nbytes + leaf.layout.nbytes, True
             return CodedLeaf(leaf, [self._send(item, alone, part) for part in leaf.parts])
         # `fn` may change it, and with no snapshot it is still the caller's own.
-        return leaf if item.owned else leaves.copy_other(leaf)
+        return leaf if item.owned else standing_for(leaf, leaves.copy_other(leaf))
 
     def _upload(self, item: Item, host: Host, alone: bool) -> DeviceLeaf:
         item.nbytes += host.nbytes
@@ -362,7 +363,7 @@ class Link:
             if type(leaf) in leaves.INERT:
                 return leaf
             self._returned.see(leaf, item.index)
-            return leaves.copy_other(leaf)
+            return standing_for(leaf, leaves.copy_other(leaf))
         item.nbytes += layout.nbytes
         # A file is left to the writer, so that `fn` need not wait for the disk.
         if not isinstance(target, np.ndarray):

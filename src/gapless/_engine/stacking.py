@@ -17,6 +17,7 @@ from gapless._devices.views import view_of
 from gapless._engine import branches
 from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
+from gapless._frameworks.refills import standing_for
 from gapless._native import HostView, Transfer
 
 WORTH_THE_MOVER = 32 * KIB
@@ -166,4 +167,7 @@ def _is_on_device(leaf: Any) -> bool:
 def _listed(values: Sequence[Any]) -> list[Any]:
     if IMMUTABLE.issuperset(map(type, values)):
         return list(values)
-    return [each.value if type(each) is HostOnly else leaves.copy_other(each) for each in values]
+    return [
+        each.value if type(each) is HostOnly else standing_for(each, leaves.copy_other(each))
+        for each in values
+    ]

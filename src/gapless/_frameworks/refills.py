@@ -26,15 +26,19 @@ from gapless._core import nests
 from gapless._frameworks import leaves, tensors
 
 _MOST_PARTS = 32  # that are looked at in one item
-_MOST_LEVELS = 2  # of objects around a buffer, as a DataArray and its Variable are
+_MOST_LEVELS = 3  # of objects around a buffer, as a DataFrame, its manager and a block are
 _SAMPLED = 256  # values of a buffer that are compared, so that a large constant costs little
 
+_WRAPPERS = ("object", "dataset")
 _CONTAINERS = (tuple, list, dict)
 # To list what one of these refers to is to list all its entries.
 _LARGE = (*_CONTAINERS, set, frozenset, collections.deque, np.ndarray)
 # These lead to the whole program.
 _CLOSED = (types.ModuleType, types.FrameType, types.GeneratorType, Callable)
 _DEVICE_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__")
+
+# By id, what each living Dataset shares with the shallow copies that stand for it in later stages.
+_lineages: dict[int, tuple[weakref.ref[Any], object]] = {}
 
 
 class _Sighting(NamedTuple):
@@ -51,12 +55,12 @@ class Watch(threading.local):
         self._passed = passed  # the index of the first item in flight, or None if none runs ahead
         self._index, self._left = -1, 0
         # An id keeps nothing of the user's alive. One that is used again can only hide a refill.
-        self._holders: collections.OrderedDict[int, int] = collections.OrderedDict()
+        self._holders: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
         self._seen: collections.OrderedDict[Hashable, _Sighting] = collections.OrderedDict()
 
     def see(self, leaf: Any, index: int) -> None:
         """Raise if a leaf of an item holds a buffer of an item in flight, with other values."""
-        if self._passed is None or _role(type(leaf)) != "object":  # type: ignore[arg-type]
+        if self._passed is None or _role(type(leaf)) not in _WRAPPERS:  # type: ignore[arg-type]
             return
         if index != self._index:
             self._begin(index, self._passed())
@@ -90,18 +94,35 @@ class Watch(threading.local):
             if (role := _role(type(part))) == "buffer":  # type: ignore[arg-type]
                 yield part
                 continue
-            level += role == "object"
-            if level <= _MOST_LEVELS and self._is_new(part):
+            level += role in _WRAPPERS
+            name = _lineage(part) if role == "dataset" else id(part)
+            if level <= _MOST_LEVELS and self._is_new(name):
                 waiting.extend((each, level) for each in _parts_of(part))
 
-    def _is_new(self, holder: Any) -> bool:
-        known = self._holders.pop(id(holder), None)
-        self._holders[id(holder)] = self._index
+    def _is_new(self, holder: Hashable) -> bool:
+        known = self._holders.pop(holder, None)
+        self._holders[holder] = self._index
         # guard: same-object-may-change
         return known is None
 
 
 UNWATCHED = Watch()
+
+
+def standing_for(leaf: Any, copy: Any) -> Any:
+    """Return a leaf's copy. That of a Dataset is shallow, and must not pass for a new wrapper."""
+    # guard: datasets-copy-is-no-new-wrapper
+    if copy is not leaf and _role(type(leaf)) == "dataset":  # type: ignore[arg-type]
+        _lineage(copy, _lineage(leaf))
+    return copy
+
+
+def _lineage(dataset: Any, inherited: object = None) -> object:
+    if id(dataset) not in _lineages:
+        # A callback in Python would swallow a Ctrl-C.
+        reference = weakref.ref(dataset, functools.partial(_lineages.pop, id(dataset)))
+        _lineages[id(dataset)] = reference, inherited or object()
+    return _lineages[id(dataset)][1]
 
 
 def _sight(buffer: Any, index: int) -> _Sighting:
@@ -130,7 +151,7 @@ def _compare(earlier: _Sighting, now: _Sighting, leaf: Any) -> _Sighting:
 
 @functools.lru_cache(maxsize=512)
 def _role(kind: type) -> str | None:
-    """Return "buffer", "container", "object", or None for what is not looked at."""
+    """Return "buffer", "container", "dataset", "object", or None for what is not looked at."""
     # Not their subclasses, whose own code would run.
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     if kind in (np.ndarray, bytearray, memoryview, tensor) or issubclass(kind, ctypes.Array):
@@ -140,8 +161,9 @@ def _role(kind: type) -> str | None:
     # guard: large-container-is-not-listed
     if kind in leaves.INERT or issubclass(kind, (*_LARGE, *_CLOSED, np.generic)):  # type: ignore[arg-type]
         return None
-    # Each item gets a shallow copy of a Dataset, which would pass for a new wrapper.
-    is_ours = nests.is_dataset(kind) or str(kind.__module__).startswith("gapless.")
+    if nests.is_dataset(kind) and kind.__weakrefoffset__:
+        return "dataset"
+    is_ours = str(kind.__module__).startswith("gapless.")
     return None if is_ours or any(hasattr(kind, name) for name in _DEVICE_PROTOCOLS) else "object"
 
 
@@ -152,6 +174,9 @@ def _parts_of(holder: Any) -> list[Any]:
             parts = list(itertools.islice(holder.values() if kind is dict else holder, _MOST_PARTS))
         except RuntimeError:
             return []  # another thread is changing it
+    elif _role(kind) == "dataset":  # type: ignore[arg-type]
+        # Past its variables, which are freed as it is copied, so that their ids say nothing.
+        parts = gc.get_referents(*_parts_of(getattr(holder, "_variables", {})))
     else:
         parts = gc.get_referents(holder)[:_MOST_PARTS]
     return [part for part in parts if _role(type(part))]  # type: ignore[arg-type]
