@@ -9,11 +9,11 @@ import numpy as np
 
 from gapless._arrays import rounding, targets
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut import symptoms
 from gapless._arrays.geometry import index_along
 from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import Output, Placement, Region, spanning
 from gapless._arrays.runner import Runner
+from gapless._arrays.tiles import rebatching
 from gapless._arrays.variation import TRIES, Variation, variation
 from gapless._core.dtypes import Array, Layout, Shape
 from gapless._core.spelling import option
@@ -82,6 +82,9 @@ class SavedWork:
             cause = self._runner.perform(step) if results else Variation.NONE
             if cause is Variation.STATE:
                 return _carried(what)
+            # guard: other-batches-are-no-change
+            if cause is Variation.NONE and self._is_from_other_batches(index, key, result, saved):
+                continue
             # guard: random-function-goes-on
             if cause is Variation.NONE:
                 return _changed(what, problem)
@@ -90,6 +93,18 @@ class SavedWork:
                 return _started_over(what)
             self._random.add(key)
         return None
+
+    def _is_from_other_batches(self, index: int, key: Any, result: Array, saved: Array) -> bool:
+        others = []
+        for start, batch in rebatching.other_ways(self._call.plan, index):
+            other = self._computed(index, start, batch).get(key)
+            if other is not None and other.shape == saved.shape:
+                # guard: blend-is-repeated-as-it-ran
+                if not self._difference(index, other, saved):
+                    return True
+                others.append(other)
+        marks = rounding.unexplained(result, saved, _inputs(self._call, index))
+        return rebatching.explains(result, saved, marks, others)
 
     def _beyond_chance(self, key: Any) -> Obstacle | None:
         """One saved chunk may hold a rare draw, however far off it is. Several do not."""
@@ -123,8 +138,10 @@ class SavedWork:
 
     def _difference(self, index: int, result: Array, saved: Array) -> str | None:
         marks = rounding.unexplained(result, saved, _inputs(self._call, index))
-        # Blended by itself, a group has other batches, and sums in another order.
-        if not marks.any() or (self._call.options.blend and _are_flips(marks, saved)):
+        if not marks.any():
+            return None
+        # guard: blend-excuses-only-a-few-flips
+        if self._call.options.blend and rebatching.are_few_flips(result, saved, marks):
             return None
         return agreement.describe(result.astype(saved.dtype), saved, marks)
 
@@ -149,8 +166,9 @@ class SavedWork:
         stored = self._drafts[key].format.storable(Layout(result.shape, result.dtype))
         return bool(np.can_cast(stored.dtype, self._arrays[key].dtype, "equiv"))
 
-    def _computed(self, index: int) -> Results:
-        step = functools.partial(recompute, index=index, keys=list(self._arrays))
+    def _computed(self, index: int, start: int | None = None, batch: int | None = None) -> Results:
+        keys = list(self._arrays)
+        step = functools.partial(recompute, index=index, keys=keys, start=start, batch=batch)
         results: Results = self._runner.perform(step)
         return results
 
@@ -166,8 +184,8 @@ class SavedWork:
 
 def _changed(what: str, problem: str) -> Obstacle:
     return Obstacle(
-        f"{what} is not the one that was saved ({problem}), so fn, before, after or a value that "
-        "they use has changed, or they carry state from chunk to chunk"
+        f"{what} is not the one that was saved ({problem}), so fn, before, after, finish or a "
+        "value that they use has changed, or they carry state from chunk to chunk"
     )
 
 
@@ -185,12 +203,6 @@ def _started_over(what: str) -> Obstacle:
         "has started over, so later chunks would repeat the numbers of the saved ones",
         "Seed one for each chunk, with numpy.random.default_rng([seed, gapless.current().index])",
     )
-
-
-def _are_flips(marks: Array, saved: Array) -> bool:
-    """By the values' ranks, which are compared with no tolerance."""
-    ranks = np.unique(agreement.numbers(saved), return_inverse=True)[1].reshape(saved.shape)
-    return symptoms.are_flips(np.where(marks, -1, ranks), ranks)
 
 
 def _inputs(call: ChunkedCall, index: int) -> Iterator[Array]:
@@ -219,20 +231,30 @@ def _variation(
     return variation(call, compute, result, functools.partial(_differ, call, index))
 
 
-def recompute(call: ChunkedCall, *, index: int, keys: Sequence[Any]) -> Results:
-    """Take one chunk through `before`, `fn` and `after`, wherever `fn` runs."""
+def recompute(
+    call: ChunkedCall, *, index: int, keys: Sequence[Any], start: int | None = None,
+    batch: int | None = None,
+) -> Results:  # fmt: skip
+    """Take one chunk through the callbacks, wherever `fn` runs, after those from `start` on."""
     quiet = call.quiet()
-    outputs = {key: _OneResult() for key in keys}
-    run, sink = range(index, index + 1), quiet.sink(outputs, positional=True)
+    quiet.plan = rebatching.with_batch(call.plan, batch)
+    outputs = {key: _LastResult() for key in keys}
+    run = range(index if start is None else start, index + 1)
+    sink = quiet.sink(outputs, positional=True)
     with sink.taking(run):
         quiet.run(run, sink)
     return {key: output.publish() for key, output in outputs.items() if sink.has_results}
 
 
-class _OneResult(Output):
+class _LastResult(Output):
+    _starts: Shape = ()
+
     def _region(self, placement: Placement, starts: Shape, lengths: Sequence[int]) -> Region:
-        self._array = np.empty(*placement.layout)
-        return Region(Operand(self._array, "out"), (slice(None),) * self._array.ndim)
+        array = np.empty(*placement.layout)
+        # The zeros of a skipped chunk may be placed after the next one's result.
+        if starts > self._starts:
+            self._starts, self._array = starts, array
+        return Region(Operand(array, "out"), (slice(None),) * array.ndim)
 
     def join(self, device: Device) -> None:
         pass

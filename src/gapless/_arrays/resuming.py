@@ -67,6 +67,7 @@ def open_journal(runner: Runner, outputs: Mapping[Any, Output]) -> Journal:
     except CannotResume as refusal:
         if not call.options.overwrite:
             _explain_unpacking(journal, refusal.saved_call, [*call.inputs, *call.wholes])
+            _explain_groups(journal, refusal.saved_call, call.plan)
             raise
         journal.forget()
         return journal
@@ -93,19 +94,22 @@ def _saved_steps(draft: Draft, identity: dict[str, Any]) -> Any:
 
 def _follow(call: ChunkedCall, steps: Any) -> None:
     """What "auto" picks depends on the release, on `memory` and on `decode`."""
-    if isinstance(call.plan, GroupPlan):
-        call.follow(call.grouping.as_saved(steps))
+    plan, memory = call.plan, call.settings.memory
+    if not isinstance(plan, GroupPlan):
+        # guard: automatic-chunk-is-the-journals
+        plan = planning.with_steps(call.plan, steps)
+        needed = planning.chunk_bytes(call.inputs, plan.cuts, [cut.step for cut in plan.cuts])
+    elif saved := call.grouping.as_saved(steps):
+        plan, needed = saved
+    else:
         return
-    # guard: automatic-chunk-is-the-journals
-    plan, memory = planning.with_steps(call.plan, steps), call.settings.memory
-    needed = planning.chunk_bytes(call.inputs, plan.cuts, [cut.step for cut in plan.cuts])
     if call.options.memory is None or memory is None or needed <= memory:
         call.follow(plan)
     elif not call.options.overwrite:
         raise CannotResume(
             f"The interrupted run had chunks of {format_size(needed)}, which is more than "
-            f"{option('memory', call.options.memory)}. Its work is kept. Pass more memory, or "
-            f"{option('overwrite', True)} to start afresh."
+            f"{option('memory', call.options.memory)}. Its work is kept. Pass more memory, at "
+            f"least {option('memory', needed)}, or {option('overwrite', True)} to start afresh."
         )
 
 
@@ -145,6 +149,20 @@ def _explain_unpacking(
                 f"it read the stored numbers of {operand.name}, which are now unpacked",
                 f" To go on with the stored numbers, open it with {option('unpack', False)}.",
             ) from None
+
+
+def _explain_groups(journal: Journal, saved_call: Mapping[str, Any], plan: Plan) -> None:
+    """These options show in a journal mainly by the groups that follow from them."""
+    is_grouped = isinstance(plan, GroupPlan)
+    then, now = saved_call.get("blend"), plan.blend if isinstance(plan, GroupPlan) else None
+    if saved_call and then != now:
+        raise journal.refusal(f"{option('blend')} was {then!r} and is now {now!r}") from None
+    if saved_call and ("blend" in saved_call) != is_grouped:
+        either = f"{option('batch')} or {option('finish')}"
+        had = (
+            f"no {either}, and this call has" if is_grouped else f"{either}, and this call has not"
+        )
+        raise journal.refusal(f"it had {had}") from None
 
 
 def _behind(operands: Sequence[Operand]) -> str:

@@ -43,8 +43,8 @@ def refuse_table(options: MapOptions) -> None:
         if getattr(options, name) not in (None, False):
             raise ValueError(
                 f"{option('out_axis', options.out_axis)} joins the tiles' results end to end, and "
-                f"{name} needs results that lie where their tiles do. Leave out {name}, or pass "
-                "one axis for each cut axis."
+                f"{option(name)} needs results that lie where their tiles do. Leave out "
+                f"{option(name)}, or pass one axis for each cut axis."
             )
 
 
@@ -147,19 +147,18 @@ class Grouping:
             raise _too_little(options.memory, sizing) from None
         return plan
 
-    def as_saved(self, saved: Any) -> GroupPlan:
-        """Return the plan of an interrupted run, from its `sizes`, if it could be this call's."""
+    def as_saved(self, saved: Any) -> tuple[GroupPlan, int] | None:
+        """Return the plan that an interrupted run's `sizes` describe, and the memory it needs."""
         with contextlib.suppress(TypeError, LookupError, ValueError):
             tiles = planning.with_steps(self._sizing.tiles, saved["tile"])
             sizing, counts = replace(self._sizing, tiles=tiles), list(map(int, saved["group"]))
-            if min(counts) > 0:
+            if min(counts) > 0 and saved["tile"] == [cut.step for cut in tiles.cuts]:
                 plan = sizing.plan_of(counts, range(len(counts)).index(saved["sweep"]))
                 # A larger batch than the groups were sized for need not cost the saved work.
                 while plan.batch > 1 and not sizing.holds(plan, 1):
                     plan = replace(sizing, batch=plan.batch // 2).plan_of(counts, plan.sweep)
-                if self._options.memory is None or sizing.holds(plan, 1):
-                    return plan
-        return self._sizing.plan()
+                return plan, plan.working + plan.each
+        return None
 
     def restart_only_if(self, allowed: Callable[[], bool]) -> None:
         """Keep to the groups, however large the first results are, unless `allowed` then holds."""
