@@ -361,7 +361,7 @@ threading.Thread(target=results.run, daemon=True).start()
 stuck.wait()
 """
     path, expected = tmp_path / f"y{suffix}", np.ones((3, 9000))
-    run_quietly(program, path)
+    run_quietly(program, path, timeout=PATIENCE)
     assert_same(read(path, expected), expected)
 
 
@@ -369,6 +369,7 @@ def test_the_exit_finishes_a_recording_before_h5py_takes_itself_apart(tmp_path):
     pytest.importorskip("h5py")
     program = """
 import atexit, sys, threading, numpy as np, gapless as gl
+gl.stream(abs, [], device="cpu").run()
 import h5py
 # This runs just ahead of h5py's own.
 atexit.register(lambda: print("gapless-record" in [t.name for t in threading.enumerate()]))

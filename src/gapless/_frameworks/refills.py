@@ -29,7 +29,7 @@ _MOST_PARTS = 32  # that are looked at in one item
 _MOST_LEVELS = 3  # of objects around a buffer, as a DataFrame, its manager and a block are
 _SAMPLED = 256  # values of a buffer that are compared, so that a large constant costs little
 
-_WRAPPERS = ("object", "dataset")
+_WRAPPERS: tuple[str | None, ...] = ("object", "dataset")
 _CONTAINERS = (tuple, list, dict)
 # To list what one of these refers to is to list all its entries.
 _LARGE = (*_CONTAINERS, set, frozenset, collections.deque, np.ndarray)
