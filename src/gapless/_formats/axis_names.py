@@ -10,13 +10,12 @@ import numpy as np
 
 from gapless._core.dtypes import Shape
 from gapless._formats import length_units
+from gapless._formats.calendars import same_calendar
 from gapless._formats.labels import labelled, unpacked_values
 from gapless._formats.metadata import Coordinate, Metadata
 
 IMAGE_AXES = "tczyx"
 _MIDNIGHT = re.compile(r"[ T]00?:00?(:00?(\.0*)?)?$")  # which xarray drops from the unit of times
-_SINCE = re.compile(r" since +(\d+)-")
-_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 MEANING = {"units", "calendar", "scale_factor", "add_offset"}
 """The attributes that say what a coordinate's numbers stand for."""
 _LETTERS = {"time": "t", "channel": "c", "channels": "c", "band": "c"}
@@ -107,8 +106,8 @@ def _suits(found: Dimension | None, length: int, axis: Metadata) -> bool:
         return all(_has_spacing(found.coordinate, axis, name) for name in axis.spacing)
     (own,) = axis.coordinates.values()
     both = [one.without(one.attrs.keys() - MEANING) for one in (found.coordinate, own)]
-    units = {_units(one.attrs) for one in both if "units" in one.attrs}
-    if len(units) > 1 or not np.array_equal(found.coordinate.values, own.values):
+    is_alike = _same_units(found.coordinate.attrs, own.attrs)
+    if not is_alike or not np.array_equal(found.coordinate.values, own.values):
         return False
     # Zarr keeps a scale factor in double precision, whatever it was.
     one, other = map(unpacked_values, both)
@@ -117,14 +116,11 @@ def _suits(found: Dimension | None, length: int, axis: Metadata) -> bool:
     )
 
 
-def _units(attrs: Mapping[str, Any]) -> tuple[str, str]:
-    """Return the unit and the calendar, each in one spelling."""
-    unit, calendar = str(attrs["units"]), str(attrs.get("calendar", "standard")).lower()
-    since = _SINCE.search(unit)
-    # xarray writes this calendar for NumPy's dates. It is the standard one since 1582.
-    if calendar == "proleptic_gregorian" and since and int(since[1]) > 1582:
-        calendar = "standard"
-    return _MIDNIGHT.sub("", unit), _CALENDARS.get(calendar, calendar)
+def _same_units(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    if "units" not in first or "units" not in second:
+        return True
+    units = {_MIDNIGHT.sub("", str(attrs["units"])) for attrs in (first, second)}
+    return len(units) == 1 and same_calendar(first, second)
 
 
 def _has_spacing(coordinate: Coordinate, axis: Metadata, name: str) -> bool:

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gapless._core.extras import installed
+from gapless._formats.calendars import calendar_of, same_calendar
 from gapless._formats.labels import labelled
 from gapless._formats.metadata import RANGES, Coordinate, Metadata, Spacing
 
 _QUANTITY = ("units", "standard_name", "long_name", "channel_names")
-_SAME_CALENDAR = {"None": "standard", "gregorian": "standard", "365_day": "noleap"}
 
 
 def stacked(metadata: Metadata) -> Metadata:
@@ -84,14 +84,14 @@ def _concatenated(labels: Sequence[Coordinate | None]) -> Coordinate | None:
 
 def counted_as(first: Coordinate, label: Coordinate) -> Coordinate | None:
     """Return a label in the first's units, if it can be. Each file may count from its own date."""
-    (units, calendar, *packing), (own_units, *own) = map(_meaning, (first, label))
-    if own != [calendar, *packing]:
+    (units, *packing), (own_units, *own) = map(_meaning, (first, label))
+    if own != packing or not same_calendar(first.attrs, label.attrs):
         return None
     if own_units == units:
         return label
     if packing != ["None", "None"] or not installed("cftime"):  # it comes with netCDF4
         return None
-    cftime = importlib.import_module("cftime")
+    cftime, calendar = importlib.import_module("cftime"), calendar_of(first.attrs)
     try:
         dates = cftime.num2date(label.values, own_units, calendar)
         values = cftime.date2num(dates, units, calendar)
@@ -101,6 +101,4 @@ def counted_as(first: Coordinate, label: Coordinate) -> Coordinate | None:
 
 
 def _meaning(label: Coordinate) -> list[str]:
-    keys = ("units", "calendar", "scale_factor", "add_offset")
-    units, calendar, *packing = (str(label.attrs.get(key)) for key in keys)
-    return [units, _SAME_CALENDAR.get(calendar, calendar), *packing]
+    return [str(label.attrs.get(key)) for key in ("units", "scale_factor", "add_offset")]
