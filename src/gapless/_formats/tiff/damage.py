@@ -5,10 +5,10 @@ tifffile goes on with what it finds and only logs the rest, so the file itself i
 
 import contextlib
 import math
-import struct
 from collections.abc import Iterator
 from typing import Any
 
+from gapless._formats.tiff.directories import entries
 from gapless._formats.tiff.metadata import parse_ome
 
 # Without one of these the pixels are misread: their type, place and coding, and the descriptions
@@ -22,12 +22,21 @@ def has_inferred_pages(tiff: Any) -> bool:
     return bool(tiff.is_scanimage and not tiff.is_bigtiff and tiff.filehandle.size < _WRAPS)
 
 
+def is_wrongly_uniform(tiff: Any) -> bool:
+    """Tell whether tifffile has met a page unlike the few from which it judged them all alike."""
+    try:
+        _ = tiff.series
+    except RuntimeError:
+        return bool(tiff.is_uniform)
+    return False
+
+
 def damage(tiff: Any) -> Iterator[str]:
     """Yield what is wrong. Each check may rely on those before it."""
     if not tiff.series or not _chain_ends(tiff):
         yield "its chain of pages breaks off"
     for series in tiff.series:
-        if series.keyframe.parent is tiff and (lost := _lost_tags(tiff, series.keyframe)):
+        if series.keyframe.parent is tiff and (lost := _lost_tags(series.keyframe)):
             yield f"the value of its tag {min(lost)} is missing"
     for described, held in _image_counts(tiff):
         # guard: tiff-holds-what-it-describes
@@ -43,14 +52,8 @@ def _chain_ends(tiff: Any) -> bool:
     return bool(file.read(tiff.tiff.offsetsize) == bytes(tiff.tiff.offsetsize))
 
 
-def _lost_tags(tiff: Any, page: Any) -> set[int]:
-    form, file = tiff.tiff, tiff.filehandle
-    file.seek(page.offset)
-    (count,) = struct.unpack(form.tagnoformat, file.read(form.tagnosize))
-    entries = struct.iter_unpack(
-        f"{form.byteorder}H{form.tagsize - 2}x", file.read(count * form.tagsize)
-    )
-    return {code for (code,) in entries if code in _NEEDED_TAGS and code not in page.tags}
+def _lost_tags(page: Any) -> set[int]:
+    return {code for code in entries(page) if code in _NEEDED_TAGS and code not in page.tags}
 
 
 def _image_counts(tiff: Any) -> Iterator[tuple[int, int]]:

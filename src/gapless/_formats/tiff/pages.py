@@ -24,7 +24,15 @@ from gapless._formats.pinned import Pinned
 from gapless._formats.plain import FileArray, packed
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import StoredArray
-from gapless._formats.tiff.segments import Decode, decoder, may_be_sparse, segment_shape
+from gapless._formats.tiff.directories import with_own_tags
+from gapless._formats.tiff.segments import (
+    Decode,
+    decoder,
+    may_be_sparse,
+    no_data,
+    obstacle,
+    segment_shape,
+)
 from gapless._formats.urls import Url
 
 # By TIFF's numbers for kinds of compression.
@@ -66,7 +74,7 @@ class Page(NamedTuple):
                 "Copy it again."
             )
         # A lone plain strip needs no count, and some programs give none.
-        if key.is_final and len(offsets) == 1 and not any(counts):
+        if key.is_final and len(offsets) == 1 and offsets[0] and not any(counts):
             counts, end = (key.nbytes,), offsets[0] + key.nbytes
         _require_segments(path, key, offsets, counts)
         if key.is_final and all(offsets) and sum(counts) == end - offsets[0] == key.nbytes:
@@ -74,10 +82,15 @@ class Page(NamedTuple):
             return cls(path, shape, dtype, (1, 1, rows, *shape[3:]), offsets[:1], (), None, 0, ())
         decoders, alike = {} if decoders is None else decoders, (key.hash, page.jpegtables)
         if alike not in decoders:
+            if reason := obstacle(key):
+                raise ValueError(
+                    f"{path} is stored with {reason}, which tifffile and imagecodecs cannot "
+                    "decode. Save it with Deflate and no predictor, as with gdal_translate."
+                )
             decoders[alike] = decoder(key, page.jpegtables)
         return cls(
             path, shape, dtype, segment_shape(key), np.array(offsets, np.int64),
-            np.array(counts, np.int64), decoders[alike], key.nodata, _steps(key),
+            np.array(counts, np.int64), decoders[alike], no_data(key), _steps(key),
         )  # fmt: skip
 
     @property
@@ -285,7 +298,8 @@ def contiguous_offset(series: list[Any]) -> int | None:
     elsewhere = series[0].is_multifile or series[0].keyframe.parent is not series[0].parent
     if len(series) > 1 or elsewhere:
         return None
-    return 0 if 0 in series[0].shape else series[0].dataoffset
+    # A lone strip that was left out has the offset 0.
+    return 0 if 0 in series[0].shape else series[0].dataoffset or None
 
 
 def pages_of(series: list[Any]) -> list[Page]:
@@ -299,7 +313,7 @@ def pages_of(series: list[Any]) -> list[Page]:
             pages += [first._replace(offsets=(start,)) for start in starts]
         else:
             decoders: dict[Any, Any] = {}
-            pages += [Page.of(page, one.parent, decoders) for page in one]
+            pages += [Page.of(page, one.parent, decoders) for page in with_own_tags(one)]
     return pages
 
 

@@ -13,7 +13,7 @@ from gapless._formats.locations import Location
 from gapless._formats.metadata import Metadata
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import SeveralArrays, StoredArray, only_array
-from gapless._formats.tiff.damage import damage, has_inferred_pages
+from gapless._formats.tiff.damage import damage, has_inferred_pages, is_wrongly_uniform
 from gapless._formats.tiff.metadata import Description, all_axes, files_named, is_in_one_file
 from gapless._formats.tiff.segments import library
 from gapless._formats.urls import Url
@@ -88,7 +88,10 @@ def _opened(path: Path, **flags: bool) -> Iterator[Any]:
         try:
             tiff = stack.enter_context(_tiff_file(path, **flags))
             if has_inferred_pages(tiff):
-                tiff = stack.enter_context(_tiff_file(path, **flags, is_scanimage=False))
+                flags["is_scanimage"] = False
+                tiff = stack.enter_context(_tiff_file(path, **flags))
+            if is_wrongly_uniform(tiff):
+                tiff = stack.enter_context(_tiff_file(path, **flags, is_uniform=False))
             cause = next(damage(tiff), None)
         except (ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
             cause = str(error)
@@ -113,7 +116,7 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
     if location.name in named:
         chosen = [named[location.name]]
     else:
-        chosen = [one for one in tiff.series if not one.keyframe.is_reduced] or tiff.series
+        chosen = list(filter(_is_image, tiff.series)) or tiff.series
         if location.name is None and (places := _interleaved(chosen)):
             key = chosen[0].keyframe
             return Layout((len(places), *key.shape), key.dtype.newbyteorder(tiff.byteorder)), chosen
@@ -130,11 +133,15 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
     return Layout(tuple(shape), first.dtype.newbyteorder(tiff.byteorder)), chosen
 
 
+def _is_image(series: Any) -> bool:
+    """A thumbnail, an overview or a mask only goes with one."""
+    return not (series.keyframe.is_reduced or series.keyframe.is_mask)
+
+
 def _interleaved(series: list[Any]) -> list[Any]:
     """Return where the pages of a stack lie, if tifffile has sorted them by how they are stored."""
     kinds = {(one.kind, one.keyframe.shaped, one.keyframe.dtype) for one in series}
     if len(series) < 2 or len(kinds) > 1 or series[0].kind != "generic":
         return []
-    places = [page.treeindex for one in series for page in one]
     # guard: tiff-pages-keep-their-order
-    return places if places != sorted(places) else []
+    return [page.treeindex for one in series for page in one]

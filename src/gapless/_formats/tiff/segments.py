@@ -1,6 +1,8 @@
 """Decoding one strip or tile. tifffile and some codecs fill up a short one, so it is measured."""
 
+import contextlib
 import copy
+import decimal
 import math
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +20,9 @@ Decode = Callable[[bytes, int], Array]
 # TIFF's numbers for kinds of compression.
 _JPEG = {7, 33007, 34892}
 _READS_PAST_ITS_END = {2, 3, 4, 22610, 34934}  # CCITT and JPEG XR
-_GDAL_TAGS = (33550, 33922, 34264, 34735, 42112, 42113)
+_LERC = 34887
+_NO_DATA = 42113
+_GDAL_TAGS = (33550, 33922, 34264, 34735, 42112, _NO_DATA)
 
 
 def library() -> Any:
@@ -36,12 +40,49 @@ def may_be_sparse(key: Any) -> bool:
     return bool(key.is_tiled) or any(code in key.tags for code in _GDAL_TAGS)
 
 
+def no_data(key: Any) -> Any:
+    """Return what GDAL gives for a segment that was left out. tifffile has 0 for the extremes."""
+    text = str(key.tags.valueof(_NO_DATA, 0)).replace(",", ".")
+    with contextlib.suppress(ValueError, decimal.InvalidOperation), np.errstate(over="ignore"):
+        if key.dtype.kind not in "iu":
+            return key.dtype.type(float(text))
+        # A float would round the large ones.
+        number, limits = decimal.Decimal(text), np.iinfo(key.dtype)
+        within = min(max(number, decimal.Decimal(limits.min)), decimal.Decimal(limits.max))
+        return int(within.to_integral(decimal.ROUND_HALF_UP))
+    return 0
+
+
+def obstacle(key: Any) -> str | None:
+    """Return what tifffile cannot decode in a page, however sound it is."""
+    known, kind = library().TIFF, key.compression
+    if kind not in known.DECOMPRESSORS:
+        require("imagecodecs", "tiff", "A compressed TIFF file")
+        return f"the compression {getattr(kind, 'name', kind)}"
+    if key.predictor != 1 and key.dtype.kind == "c":
+        return "a predictor of complex numbers"
+    if key.is_subsampled and kind not in known.IMAGE_COMPRESSIONS:
+        return "subsampled colours"
+    return None
+
+
+def _changed(key: Any, **fields: int) -> Any:
+    other = copy.copy(key)
+    for cached in ("decode", "hash"):
+        vars(other).pop(cached, None)
+    for name, value in fields.items():
+        setattr(other, name, value)
+    return other
+
+
 def decoder(key: Any, jpegtables: bytes | None) -> Decode:
     """Return the decoder for the pages that are stored as `key` is."""
     known, kind = library().TIFF, key.compression
     is_image = kind in known.IMAGE_COMPRESSIONS or kind in _READS_PAST_ITS_END
-    if not is_image and kind in known.DECOMPRESSORS and not key.is_subsampled:
+    if not is_image:
         return _Bytes(key)
+    if kind in _JPEG and key.shaped[0] > 1:
+        key = _changed(key, photometric=1)  # each plane is a grey image
     decode = partial(key.decode, jpegtables=jpegtables, jpegheader=key.jpegheader)
     # With a shared header, segments are cut out of one JPEG image, and have no end mark.
     return partial(
@@ -63,12 +104,10 @@ class _Bytes:
     """Decompresses and counts the bytes, and has tifffile read them as an uncompressed page's."""
 
     def __init__(self, key: Any) -> None:
-        plain = copy.copy(key)
-        for cached in ("decode", "hash"):
-            vars(plain).pop(cached, None)
-        plain.compression = plain.fillorder = 1
-        self._unpack = plain.decode
+        self._unpack = _changed(key, compression=1, fillorder=1).decode
         self._decompress = library().TIFF.DECOMPRESSORS[key.compression]
+        if key.compression == _LERC:
+            self._decompress = partial(_lerc, self._decompress, key.shaped[4])
         self._reversed, self._tiled = key.fillorder == 2, key.is_tiled
         self._shape, self._segment = key.shaped, segment_shape(key)
         bits = key.bitspersample
@@ -97,6 +136,20 @@ class _Bytes:
 
     def _nbytes(self, depth: int, rows: int, columns: int) -> int:
         return depth * rows * -(-columns * int(self._pixel_bits) // 8)
+
+
+def _lerc(decompress: Any, samples: int, data: bytes, out: int) -> Array:
+    """LERC keeps NaN, or a colour's alpha, in a mask, which tifffile drops."""
+    values, mask = decompress(data, masks=True)
+    if values.dtype.kind == "f" and mask is not None:
+        # guard: lerc-keeps-its-nan
+        values[~mask] = np.nan
+        # Samples that have masks of their own are stored one after the other.
+        values = np.moveaxis(values, 0, -1) if mask.ndim == 3 and samples > 1 else values
+    elif values.dtype == np.uint8 and np.atleast_3d(values).shape[-1] == samples - 1:
+        alpha = np.full(values.shape[:2], True) if mask is None else mask
+        values = np.dstack([values, alpha * np.uint8(255)])
+    return np.ascontiguousarray(values)
 
 
 def _reverse_bits(data: bytes) -> bytes:
