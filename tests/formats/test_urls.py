@@ -2,9 +2,12 @@
 
 import base64
 import itertools
+import json
+import multiprocessing
 import os
 import pickle
 import shutil
+import ssl
 import threading
 import traceback
 
@@ -15,7 +18,7 @@ from web_server import Server
 
 import gapless as gl
 from gapless._core import url_text
-from gapless._formats import remote, urls
+from gapless._formats import remote, url_failures, urls
 
 fsspec = pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -179,6 +182,9 @@ def test_a_store_that_refuses_what_it_lacks_is_read(server):
 
 def test_a_server_that_ignores_ranges_gives_no_wrong_numbers(server):
     stored = gl.open(f"{server.url}/{save(server.folder, 'c.npy', LARGE).name}")
+    server.fault = lambda _: "short"
+    with pytest.raises(OSError, match="bytes for a part of"):
+        stored[3]
     server.honours_ranges = False
     with pytest.raises(OSError, match="ignores ranges"):
         stored[3]
@@ -307,3 +313,140 @@ def test_chunks_from_a_url_are_decoded_on_the_device(server, card):
     shutil.make_archive(server.folder / "x.zarr", "zip", server.folder / "x.zarr")
     for path in (f"{server.url}/x.zarr", server.folder / "x.zarr.zip"):
         assert_equal(mapped(gl.open(path, decode="device"), card, chunk=4), X)
+
+
+def sharded(folder):
+    zarr = pytest.importorskip("zarr")
+    zarr.create_array(folder / "x.zarr", data=LARGE, chunks=(5, 32, 64), shards=(20, 64, 64))
+    return "x.zarr"
+
+
+@pytest.mark.parametrize("kind", ["c.npy", "gzip.h5", "deflate.tif", "plain.h5"])
+@pytest.mark.parametrize("new", ["as long", "shorter"])
+def test_a_file_that_was_replaced_is_not_sliced_by_its_old_header(server, kind, new):
+    path = save(server.folder, kind, LARGE)
+    os.utime(path, (0, 0))
+    stored = gl.open(f"{server.url}/{kind}")
+    save(server.folder, kind, LARGE.view("f4") if new == "as long" else X)
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        stored[30]
+
+
+def test_an_archive_that_was_replaced_is_not_called_damaged(server):
+    store = server.folder / sharded(server.folder)
+    os.utime(shutil.make_archive(store, "zip", store), (0, 0))
+    stored = gl.open(f"{server.url}/x.zarr.zip")
+    shutil.make_archive(store, "zip", server.folder, "x.zarr")
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        stored[30]
+
+
+def test_a_file_with_the_same_etag_has_not_changed(server):
+    save(server.folder, "c.npy", X)
+    stored, count = gl.open(f"{server.url}/c.npy"), itertools.count()
+    server.labels = lambda etag: {"ETag": f"W/{etag}", "Last-Modified": next(count)}
+    assert_equal(mapped(stored, chunk=4), X)
+
+
+@pytest.mark.parametrize("written", [np.s_[:], np.s_[4:]], ids=["all", "not the first"])
+def test_a_store_that_does_not_say_that_it_is_nested_gives_no_zeros(server, written):
+    array = pytest.importorskip("zarr").create_array(
+        server.folder / "x.zarr", shape=X.shape, dtype=X.dtype, chunks=(4, 5, 12), fill_value=0,
+        zarr_format=2, chunk_key_encoding={"name": "v2", "separator": "/"},
+    )  # fmt: skip
+    array[written] = X[written]
+    document = server.folder / "x.zarr/.zarray"
+    metadata = json.loads(document.read_text())
+    del metadata["dimension_separator"]
+    document.write_text(json.dumps(metadata))
+    assert_equal(mapped(f"{server.url}/x.zarr"), array[:])
+
+
+def test_a_server_that_likes_to_compress_is_read(server):
+    server.compresses = True
+    for name in (save(server.folder, "c.npy", LARGE).name, sharded(server.folder)):
+        assert_equal(gl.open(f"{server.url}/{name}"), LARGE)
+
+
+def test_shards_are_read_from_a_server_that_cannot_count_from_the_end(server):
+    server.fault = lambda request: "all" if "=-" in request.headers.get("Range", "") else None
+    assert_equal(gl.open(f"{server.url}/{sharded(server.folder)}"), LARGE)
+
+
+def test_a_whole_shard_is_not_fetched_for_its_table(server):
+    stored = gl.open(f"{server.url}/{sharded(server.folder)}")
+    server.honours_ranges = False
+    # Whoever reads the body finds it cut.
+    server.fault = lambda request: "cut" if is_data(request) else None
+    with pytest.raises(OSError, match="The server ignores ranges"):
+        stored[0]
+
+
+@pytest.mark.parametrize("kind", ["c.npy", "v3.zarr"])
+@pytest.mark.parametrize("redirected", [False, True])
+def test_a_signed_query_arrives_as_it_was_spelled(server, kind, redirected):
+    query = "?name=a%2Fb%3B%20c%2A&signature=d%2Be%3D"
+
+    def guard(request):
+        if "?" not in request.path:
+            return request.path + query
+        return None if request.path.endswith(query) else 403
+
+    save(server.folder, kind, X)
+    server.fault = guard
+    assert_equal(gl.open(f"{server.url}/{kind}{'' if redirected else query}"), X)
+
+
+@pytest.mark.parametrize("kind", ["c.npy", "v3.zarr"])
+def test_a_url_may_have_spaces_and_a_fragment(server, kind):
+    name = save(server.folder, kind, X, "é +").name
+    assert_equal(gl.open(f"{server.url}/{name}#top"), X)
+    assert_equal(gl.open(f"{server.url}/{name}?for=é b"), X)
+
+
+def test_options_may_stand_under_the_protocols_name(server):
+    save(server.folder, "c.npy", X)
+    server.fault = lambda request: None if SECRET in str(request.headers) else 401
+    options = {"http": {"client_kwargs": {"headers": {"Authorization": SECRET}}}}
+    assert_equal(gl.open(f"{server.url}/c.npy", storage_options=options), X)
+
+
+@pytest.mark.timeout(60)
+def test_a_server_that_stalls_is_given_up(server, monkeypatch):
+    save(server.folder, "v3.zarr", X)
+    monkeypatch.setattr("gapless._formats.web._PATIENCE", 1)
+    stored = gl.open(f"{server.url}/v3.zarr", storage_options={"headers": {"A": "new session"}})
+    over = threading.Event()
+    server.fault = lambda request: "hang up" if is_data(request) and over.wait() else None
+    try:
+        with pytest.raises(OSError, match="stopped answering"):
+            stored[0, 0, 0]
+    finally:
+        over.set()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("kind", ["c.npy", "v3.zarr"])
+def test_a_forked_child_reads_what_its_parent_opened(server, kind):
+    stored = gl.open(f"{server.url}/{save(server.folder, kind, X).name}")
+    child = multiprocessing.get_context("fork").Process(target=assert_equal, args=(stored, X))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    assert_equal(stored, X)
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.zarr/zarr.json"])
+def test_a_login_page_is_called_one(server, name):
+    (server.folder / name).parent.mkdir(exist_ok=True)
+    (server.folder / name).write_text("\n<!DOCTYPE html><title>Sign in</title>")
+    with pytest.raises(ValueError, match="a web page"):
+        gl.open(f"{server.url}/{name.partition('/')[0]}")
+
+
+def test_a_failure_of_tls_is_called_one(server):
+    with pytest.raises(OSError, match="no https"):
+        gl.open(f"{server.url.replace('http', 'https')}/x.npy")
+    untrusted = url_failures.failure(server.url, ssl.SSLCertVerificationError(1, "self-signed"))
+    assert "SSL_CERT_FILE" in str(untrusted)

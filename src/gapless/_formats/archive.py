@@ -1,5 +1,6 @@
 """The members of a ZIP archive, on a disk or behind a URL, read many at a time."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from gapless._codecs import threads
 from gapless._formats.plain import close_with
-from gapless._formats.remote import Wanted, read_ranges
+from gapless._formats.remote import Wanted, read_ranges, unchanged
 from gapless._formats.stored import Unreadable, changed
 from gapless._formats.urls import Request, Url
 from gapless._formats.versions import version
@@ -55,7 +56,6 @@ class Archive:
         return self.path.version() if isinstance(self.path, Url) else self._local_version()
 
     def _local_version(self) -> Hashable:
-        """It is asked at each read, for which a request to a server would be too slow."""
         return None if isinstance(self.path, Url) else version(self.file.fileno())
 
     def require_same(self) -> None:
@@ -72,9 +72,10 @@ class Archive:
         """None stands for a member that is not there."""
         present = [one for one in wanted if one.key in self.members]
         in_part = [one for one in present if one.start is not None and self._is_stored(one.key)]
-        parts = dict(zip(in_part, self._parts(in_part), strict=True))
-        names = list(dict.fromkeys(one.key for one in present if one not in parts))
-        wholes = dict(zip(names, self._wholes(names), strict=True))
+        with unchanged(self.path) if isinstance(self.path, Url) else contextlib.nullcontext():
+            parts = dict(zip(in_part, self._parts(in_part), strict=True))
+            names = list(dict.fromkeys(one.key for one in present if one not in parts))
+            wholes = dict(zip(names, self._wholes(names), strict=True))
         self.require_same()
         return [
             wholes[one.key][one.start : one.stop] if one.key in wholes else parts.get(one)

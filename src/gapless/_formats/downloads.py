@@ -11,7 +11,7 @@ from gapless._codecs.batch import DamagedChunk
 from gapless._codecs.chunks import MISSING, WHOLE_FILE, Chunks, Keys, Part
 from gapless._core.dtypes import Array, native
 from gapless._formats.boxes import Box, lengths
-from gapless._formats.remote import Read, RemoteArray, Wanted, read_ranges
+from gapless._formats.remote import Read, RemoteArray, Wanted, read_ranges, unchanged
 from gapless._formats.urls import Request
 
 _LONGEST = 1 << 31  # native sizes have 31 bits
@@ -81,8 +81,9 @@ class RemoteChunks(RemoteArray):
         return values.astype(self.dtype, copy=False)
 
     def _downloaded(self, box: Box) -> list[Part]:
-        parts = self.locate(box)
-        found = with_bytes([part.chunks for part in parts], self._read)
+        with unchanged(self.url):
+            parts = self.locate(box)
+            found = with_bytes([part.chunks for part in parts], self._read)
         return [part._replace(chunks=chunks) for part, chunks in zip(parts, found, strict=True)]
 
     def _read(self, wanted: Sequence[Wanted]) -> list[bytes | None]:

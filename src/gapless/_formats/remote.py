@@ -1,5 +1,6 @@
 """Arrays behind URLs. All the ranges of bytes behind a box are asked for at once."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -62,6 +63,24 @@ def _part(reply: bytes | None, asked: Request, wanted: Request) -> bytes | None:
     return reply[wanted.start - asked.start : wanted.stop - asked.start]
 
 
+@contextlib.contextmanager
+def unchanged(url: Url) -> Iterator[None]:
+    """Read by what a file's header said. No descriptor keeps a file that has been replaced."""
+    try:
+        yield
+    except (OSError, ValueError):
+        with contextlib.suppress(OSError):  # the first failure says more
+            _require_same(url)
+        raise
+    # guard: bytes-of-a-replaced-url-are-refused
+    _require_same(url)
+
+
+def _require_same(url: Url) -> None:
+    if url.has_changed():
+        raise changed(url)
+
+
 class RemoteArray(StoredArray):
     """An array in the file behind one URL."""
 
@@ -97,10 +116,12 @@ class RemotePlain(RemoteArray):
 
     def read(self, box: Box) -> Array:
         values, runs = np.empty(lengths(box), self.dtype), self._runs(box)
-        while some := list(itertools.islice(runs, _AT_ONCE)):
-            for run, data in zip(some, require_all(list(map(self._request, some))), strict=True):
-                part = np.ndarray(lengths(run), self.dtype, data, 0, self._strides)
-                values[within(run, box)] = part
+        with unchanged(self.url):
+            while some := list(itertools.islice(runs, _AT_ONCE)):
+                replies = require_all(list(map(self._request, some)))
+                for run, data in zip(some, replies, strict=True):
+                    part = np.ndarray(lengths(run), self.dtype, data, 0, self._strides)
+                    values[within(run, box)] = part
         return values
 
     def _request(self, box: Box) -> Request:

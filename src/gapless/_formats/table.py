@@ -21,6 +21,7 @@ from gapless._formats.series_output import Series, is_pattern, suits_series
 from gapless._formats.stored import Wrapped
 from gapless._formats.tiff.ome_output import OmeTiff
 from gapless._formats.tiff.output import Tiff
+from gapless._formats.url_failures import WEB_PAGE
 from gapless._formats.urls import Url
 from gapless._formats.zarr.ome_output import OmeZarr
 from gapless._formats.zarr.output import Zarr
@@ -54,6 +55,7 @@ _FOREIGN = {
     "a PNG image": rb"\x89PNG\r\n",
     "a JPEG image": rb"\xff\xd8\xff(\xe0..JFIF|\xe1..Exif|\xee..Adobe|\xdb\x00[\x43\x84]\x00)",
     "a Git LFS pointer": rb"version https://git-lfs",
+    "a web page, as a server sends for a login or a preview": WEB_PAGE,
 }
 
 

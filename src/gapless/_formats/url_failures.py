@@ -7,6 +7,12 @@ from types import ModuleType
 from gapless._core.errors import MissingExtra
 from gapless._core.extras import install_command
 
+WEB_PAGE = rb"(?i)\s*<(!doctype html|html[\s>])"
+
+
+class IgnoredRange(ValueError):
+    """A server has begun to send all of a file for a part of it."""
+
 
 def require_protocol(fsspec: ModuleType, protocol: str) -> None:
     try:
@@ -23,17 +29,27 @@ def require_protocol(fsspec: ModuleType, protocol: str) -> None:
 
 def failure(url: str, error: BaseException) -> OSError:
     """Say why, from an error's type and numbers alone. EIO stands for a failure that may pass."""
-    from http import HTTPStatus  # slow to import
+    import ssl  # these are slow to import
+    from http import HTTPStatus
 
     # Over HTTP, fsspec reports any failure to look at a file as its absence.
     cause = (
         error.__cause__ if url.startswith("http") and isinstance(error, FileNotFoundError) else None
     )
     error = cause or error
+    if isinstance(error, IgnoredRange):
+        return OSError(errno.ENOTSUP, "The server ignores ranges. Download the file", url)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        fix = "Check the host's name, or name its authority's certificate in SSL_CERT_FILE"
+        return OSError(errno.EPROTO, f"The server's certificate is not trusted. {fix}", url)
     status, number = getattr(error, "status", None), getattr(error, "errno", 0)
     reason = type(error).__name__
     if status in list(HTTPStatus):
         reason = f"{status} {HTTPStatus(status).phrase}"
+    elif isinstance(error, TimeoutError):
+        reason = "the server has stopped answering"
+    elif isinstance(error, ssl.SSLError):  # its number is not the system's
+        reason = "an error of TLS, as from a server that has no https"
     elif number in errno.errorcode:
         reason = os.strerror(number)
     if status == 404 or isinstance(error, FileNotFoundError):

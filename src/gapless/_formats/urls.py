@@ -3,6 +3,7 @@
 import errno
 import functools
 import io
+import os
 import posixpath
 import re
 import time
@@ -25,7 +26,7 @@ _VALIDATORS = {
     "created", "content-md5", "digest",
 }  # fmt: skip
 _PAUSES = (0.1, 0.5, 2.0)  # seconds, before each new try
-_THREADS, _CONNECTIONS = 32, 256
+_THREADS = 32
 _BLOCK, _BLOCKS_KEPT = 128 * KIB, 32  # for headers, which are read a few bytes at a time
 
 
@@ -51,6 +52,8 @@ class Url:
     def __init__(self, text: str, options: Mapping[str, Any]) -> None:
         self._text, self._options = text, dict(options)
         self._blocks: dict[int, bytes] = {}
+        # A forked child cannot use its parent's store, and would close its sockets by dropping it.
+        self._by_process: dict[int, tuple[Any, str]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Url, (self._text, self._options)
@@ -67,13 +70,18 @@ class Url:
         if "://" in key:
             raise ValueError(f"A name in {self} leads to another URL. Open that one yourself.")
         first, *others = LINK.split(self._text)
-        base, mark, query = first.partition("?") if self.is_web else (first, "", "")
-        joined = base + ("" if base.endswith("/") or not key else "/") + key + mark + query
+        base, query = self._split(first)
+        joined = base + ("" if base.endswith("/") or not key else "/") + key + query
         child = Url("::".join([joined, *others]), self._options)
-        if "_opened" in self.__dict__:
-            base, mark, query = self.key.partition("?") if self.is_web else (self.key, "", "")
-            child._opened = self.store, posixpath.join(base, key) + mark + query
+        if self._by_process:
+            base, query = self._split(self.key)
+            child._by_process[os.getpid()] = self.store, posixpath.join(base, key) + query
         return child
+
+    def _split(self, link: str) -> tuple[str, str]:
+        """Return the part that names the file, and the query or fragment after it."""
+        base = re.split("[?#]", link)[0] if self.is_web else link
+        return base, link[len(base) :]
 
     @property
     def is_root(self) -> bool:
@@ -84,7 +92,7 @@ class Url:
         if self.is_web and self.is_root:
             return self
         first, *others = LINK.split(self._text)
-        query = "".join(first.partition("?")[1:]) if self.is_web else ""
+        _, query = self._split(first)
         folder = self.bare.rpartition("/")[0]
         return Url("::".join([folder + "/" * folder.endswith("/") + query, *others]), self._options)
 
@@ -102,8 +110,7 @@ class Url:
     @property
     def bare(self) -> str:
         """The part that names the file. It is not for showing."""
-        first = LINK.split(self._text)[0]
-        return (re.split("[?#]", first)[0] if self.is_web else first).rstrip("/")
+        return self._split(LINK.split(self._text)[0])[0].rstrip("/")
 
     @property
     def name(self) -> str:
@@ -113,15 +120,26 @@ class Url:
     def suffix(self) -> str:
         return posixpath.splitext(self.bare)[1]
 
-    @functools.cached_property
+    @property
     def _opened(self) -> tuple[Any, str]:
+        if (process := os.getpid()) not in self._by_process:
+            self._by_process[process] = self._find_store()
+        return self._by_process[process]
+
+    def _find_store(self) -> tuple[Any, str]:
         fsspec = require("fsspec", "url", "A URL")
         for link in LINK.split(self._text):
             require_protocol(fsspec, link.partition("://")[0].rpartition("::")[2])
-        is_http = self._text.startswith(("http:", "https:"))
-        options = {"get_client": _web_client, **self._options} if is_http else self._options
-        store, key = self.ask(lambda: fsspec.url_to_fs(self._text, **options), again=False)
-        return store, key
+        if not self._text.startswith(("http:", "https:")):
+            store, key = self.ask(
+                lambda: fsspec.url_to_fs(self._text, **self._options), again=False
+            )
+            return store, key
+        from gapless._formats.web import WebStore
+
+        options = dict(self._options)
+        options |= options.pop(self._text.partition(":")[0], {})  # as fsspec does
+        return self.ask(lambda: WebStore(**options), again=False), self._text
 
     def connect(self) -> None:
         """Find its file system now, so that the URLs below it need not."""
@@ -242,18 +260,14 @@ class Url:
             raise ValueError(f"The server of {self} does not send parts of a file. Download it.")
 
 
-async def _web_client(**options: Any) -> Any:
-    """aiohttp's own limit of 100 requests would leave a fast network waiting."""
-    aiohttp = require("aiohttp", "url", "A URL")
-    if "connector" not in options:
-        options["connector"] = aiohttp.TCPConnector(limit=_CONNECTIONS)
-    return aiohttp.ClientSession(**options)
-
-
 def _marks(info: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    """An ETag overrules a time, which may be that of the request, or differ between mirrors."""
     if info is None:
         return ()
-    return info.get("size"), *(str(info[key]) for key in sorted(info) if key.lower() in _VALIDATORS)
+    found = {key.lower(): str(info[key]) for key in sorted(info) if key.lower() in _VALIDATORS}
+    # A proxy may mark an ETag as weak.
+    marks = [found["etag"].removeprefix("W/")] if info.get("ETag") else found.values()
+    return info.get("size"), *marks
 
 
 class _File(VirtualFile):

@@ -18,7 +18,7 @@ from gapless._formats.hdf5.library import try_chunks
 from gapless._formats.hdf5.numbers import as_numbers, dtype_of
 from gapless._formats.locations import Location
 from gapless._formats.parts import part_of, read_naming
-from gapless._formats.remote import RemoteArray, plain_array
+from gapless._formats.remote import RemoteArray, plain_array, unchanged
 from gapless._formats.stored import StoredArray
 
 
@@ -64,7 +64,7 @@ class LibraryDataset(RemoteArray):
 
     def read(self, box: Box) -> Array:
         name = str(self.location)
-        with open_file(self.location.path) as file:
+        with unchanged(self.url), open_file(self.location.path) as file:
             dataset = file[self.location.name]
             try_chunks(dataset, box, name)
             values = read_naming(dataset.__getitem__, box, self.chunks, name)

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import posixpath
+import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -24,12 +25,14 @@ from gapless._formats.locations import Location
 from gapless._formats.parts import read_naming, read_parts
 from gapless._formats.remote import Wanted, read_ranges
 from gapless._formats.stored import StoredArray, Unreadable
+from gapless._formats.url_failures import WEB_PAGE
 from gapless._formats.urls import Request, Url, at_once
 from gapless._formats.zarr import nodes as zarr_nodes
 from gapless._formats.zarr.library import library, regular_chunks, with_folders
 from gapless._formats.zarr.parts import chunks_of
 
 _METADATA = (*zarr_nodes.DOCUMENTS, ".zattrs", ".zmetadata")
+_FLAT_KEY = re.compile(r"\d+(\.\d+)+")
 
 
 class Objects(abc.ABC):
@@ -52,6 +55,10 @@ class Objects(abc.ABC):
 
     def documents(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.read(list(map(Wanted, keys)))
+
+    def has_folders(self, folder: str, ndim: int) -> bool:
+        """Until zarr 2.8, the reader had to know that a store was nested."""
+        return any(name.isdigit() for name in self.keys(folder))
 
 
 class _Zipped(Objects):
@@ -87,8 +94,31 @@ class _Remote(Objects):
     def __init__(self, url: Url) -> None:
         url.connect()
         self._url, self.can_list = url, not url.is_web
+        self._may_be_nested: set[str] = set()
+
+    def has_folders(self, folder: str, ndim: int) -> bool:
+        if self.can_list:
+            return super().has_folders(folder, ndim)
+        # Its first chunk may never have been written.
+        self._may_be_nested.add(folder)
+        with contextlib.suppress(PermissionError):
+            return self.read([Wanted(posixpath.join(folder, *"0" * ndim))]) != [None]
+        return False
 
     def read(self, wanted: Sequence[Wanted]) -> list[bytes | None]:
+        found = dict(zip(wanted, self._read(wanted), strict=True))
+        # guard: absent-chunk-is-sought-in-folders-too
+        again = {one: key for one in found if found[one] is None and (key := self._nested(one))}
+        found.update(zip(again, self._read(list(again.values())), strict=True))
+        return [found[one] for one in wanted]
+
+    def _nested(self, wanted: Wanted) -> Wanted | None:
+        folder, name = posixpath.split(wanted.key)
+        if folder not in self._may_be_nested or not _FLAT_KEY.fullmatch(name):
+            return None
+        return wanted._replace(key=posixpath.join(folder, *name.split(".")))
+
+    def _read(self, wanted: Sequence[Wanted]) -> list[bytes | None]:
         urls = {key: self._url / key for key in {one.key for one in wanted}}
         return read_ranges([Request(urls[key], start, stop) for key, start, stop in wanted])
 
@@ -164,21 +194,18 @@ class _Nodes:
         return None
 
     def _open(self, key: str, zarray: bytes | None) -> Any:
+        if re.match(WEB_PAGE, self._store.documents[posixpath.join(key, "zarr.json")] or b""):
+            raise ValueError(
+                f"{self._path} gives a web page for Zarr's metadata, as a server does for a login "
+                "or a preview. Pass the URL of the files themselves, with any credentials."
+            )
         try:
             node = library().open(self._store, path=key, mode="r")
             unstated = zarray and not json.loads(zarray).get("dimension_separator")
         except (ValueError, TypeError, LookupError) as error:
             raise zarr_nodes.damaged(self._path, error) from None
-        return with_folders(node) if unstated and self._has_folders(key, node.ndim) else node
-
-    def _has_folders(self, key: str, ndim: int) -> bool:
-        """Until zarr 2.8, the reader had to know that a store was nested."""
-        if self._objects.can_list:
-            return ndim > 1 and any(name.isdigit() for name in self._objects.keys(key))
-        with contextlib.suppress(PermissionError):
-            first = posixpath.join(key, *"0" * ndim)
-            return ndim > 1 and self._objects.read([Wanted(first)]) != [None]
-        return False
+        is_nested = unstated and node.ndim > 1 and self._objects.has_folders(key, node.ndim)
+        return with_folders(node) if is_nested else node
 
 
 class ObjectArray(StoredArray):
