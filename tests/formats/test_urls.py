@@ -206,8 +206,11 @@ def test_a_file_that_changes_is_noticed(server):
     stored = gl.open(f"{server.url}/c.npy")
     with pytest.raises(ValueError, match="changed while"):
         gl.map(lambda x: os.utime(path, (0, 0)) or x, stored, chunk=3, device="cpu")
+    asked = set()
+    server.fault = lambda request: asked.add(request.command)
     with pytest.raises(ValueError, match="changed since it was opened"):
         mapped(stored)
+    assert asked == {"HEAD"}
 
 
 @pytest.mark.parametrize("kind", ["c.npy", "v3.zarr"])
