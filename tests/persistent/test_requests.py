@@ -205,6 +205,9 @@ def doubler(interpreted):
         np.frombuffer(bytes(range(17)), "f4", 4, 1),
         np.broadcast_to(np.float32(3), 4),
         [1, 2.5, 3, 4],
+        [np.float32(1.5), 0.5, 0, True],
+        [2**70, 0, 0, 0],
+        range(4),
     ],
 )
 def test_any_layout_and_any_safe_dtype_is_taken(doubler, x):
@@ -221,6 +224,9 @@ def test_any_layout_and_any_safe_dtype_is_taken(doubler, x):
         ([np.ones(4, "M8[s]")], TypeError, "datetime"),
         ([np.ma.ones(4, "f4")], TypeError, "masked"),
         ([[1e300, 0, 0, 0]], ValueError, "out of the range"),
+        ([[np.ma.ones((), "f4"), 0, 0, 0]], TypeError, "masked"),
+        ([[np.float64(1), 0, 0, 0]], TypeError, "float64.*safely"),
+        ([[[1, 2], 0, 0, 0]], TypeError, "no array"),
         ([[1j, 0, 0, 0]], TypeError, "complex"),
         ([None], TypeError, "None"),
         ([], TypeError, "has 0 arrays"),
@@ -232,6 +238,60 @@ def test_a_wrong_request_is_refused_and_the_kernel_goes_on(doubler, arrays, erro
         with pytest.raises(error, match=words):
             send(*arrays)
     assert doubler([1, 2, 3, 4]).tolist() == [2, 4, 6, 8]
+
+
+def copy(x, y):
+    for i in gl.spread(len(y)):
+        y[i] = x[i]
+
+
+def test_integers_are_taken_for_doubles_only_if_none_is_rounded():
+    pair = gl.Spec(2, "f8")
+    with gl.Persistent(copy, inputs=pair, outputs=pair, device="cpu") as kernel:
+        assert kernel(np.array([-(2**53), 2**60])).tolist() == [-(2**53), 2**60]
+        for times in (np.array([0, 2**53 + 1]), np.array([0, 2**64 - 1], "u8")):
+            for request in (times, list(times)):
+                with pytest.raises(TypeError, match=r"int64.*safely.*float64"):
+                    kernel(request)
+
+
+def test_pythons_integers_are_taken_over_the_whole_range():
+    pair = gl.Spec(2, "u8")
+    with gl.Persistent(copy, inputs=pair, outputs=pair, device="cpu") as kernel:
+        assert kernel([2**64 - 1, 0]).tolist() == [2**64 - 1, 0]
+        for outside in ([2**64, 0], [0, -1]):
+            with pytest.raises(ValueError, match="out of the range of uint64"):
+                kernel(outside)
+
+
+def test_a_fraction_for_a_state_that_began_as_an_integer_is_refused_with_the_fix():
+    def step(x, y, gain):
+        y[0] = gain
+
+    with (
+        gl.Persistent(step, inputs=FOUR, outputs=FOUR, state={"gain": 1}, device="cpu") as kernel,
+        pytest.raises(TypeError, match="Give its first value in state that dtype"),
+    ):
+        kernel.set(gain=0.5)
+
+
+def test_the_exceptions_of_dropped_tickets_do_not_pile_up(monkeypatch):
+    class Failure(Exception):
+        pass
+
+    def step(x, y):
+        raise Failure
+
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    with gl.Persistent(step, inputs=FOUR, outputs=FOUR, device="cpu") as kernel:
+        first = kernel.submit(range(4))
+        for _ in range(3000):
+            kernel.submit(range(4))
+        with pytest.raises(Failure):
+            kernel(range(4))
+        assert sum(type(one) is Failure for one in gc.get_objects()) < 1100
+        with pytest.raises(RuntimeError, match="The step raised"):
+            first.result()
 
 
 def test_out_is_filled_and_returned_even_if_it_is_the_input(doubler):

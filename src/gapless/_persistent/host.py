@@ -1,8 +1,10 @@
 """The backend without a GPU: a host thread runs the step, compiled if Numba is there."""
 
 import ctypes
+import functools
 import inspect
 import os
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ from gapless._persistent.layout import INBOX_OFFSET, Field, KernelLayout
 
 _HostStep = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3, ctypes.c_uint64)
 _SPIN_WITH_GIL, _SPIN = 20e-6, 60e-6
+_MOST_UNREAD = 1024  # exceptions
 
 
 class HostBackend(KernelBackend):
@@ -36,8 +39,8 @@ class HostBackend(KernelBackend):
         self._layout = layout
         self._memory: Any = pages(layout.memory_size, None)
         self.memory = self._memory.ctypes.data
-        self._failures: dict[int, BaseException] = {}
-        self._report = self._failures.__setitem__
+        self._failures: OrderedDict[int, BaseException] = OrderedDict()
+        self._report = functools.partial(_keep, self._failures, layout.depth + _MOST_UNREAD)
         # On one core, the side that spins keeps the other from running.
         self._spin = _SPIN if machine.cores() > 1 else 0.0
         if _compiles(fields):
@@ -105,6 +108,16 @@ class HostBackend(KernelBackend):
             return False
 
         return _HostStep(run)
+
+
+def _keep(
+    failures: OrderedDict[int, BaseException], most: int, sequence: int, error: BaseException
+) -> None:
+    """Nobody asks for the exception of a ticket that was dropped."""
+    failures[sequence] = error
+    # guard: unread-exceptions-do-not-pile-up
+    if len(failures) > most:
+        failures.popitem(last=False)
 
 
 def _compiles(fields: dict[str, Field]) -> bool:

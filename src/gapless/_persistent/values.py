@@ -14,6 +14,8 @@ from gapless._persistent.layout import Field
 
 # Python's numbers have no width of their own, so they fit any dtype of their kind or a later one.
 _KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
+_PYTHONS = {bool: 0, int: 1, float: 2, complex: 3}
+_FIX = "Pass a number, or an array of numbers in host memory."
 
 
 def specs(name: str, given: Any) -> tuple[Spec, ...]:
@@ -63,20 +65,13 @@ def initial_state(state: Any) -> dict[str, Array | np.generic]:
 def conform(field: Field, value: Any) -> Array:
     """Return `value` as a C-contiguous array of the field's shape and dtype."""
     label = f"state {field.name!r}" if field.place == "memory" else field.name
-    array = _numbers(label, value)
+    array = _converted(label, value, field)
     if array.shape != field.shape:
         raise ValueError(
             f"{label} has shape {array.shape}, but the kernel was built for {field.shape}. "
             "Reshape it, or make another Persistent for this shape."
         )
-    if _is_pythons(value) and _KINDS[array.dtype.kind] <= _KINDS[field.dtype.kind]:
-        return _narrow(label, value, array, field.dtype)
-    if not np.can_cast(array.dtype, field.dtype, "safe"):
-        raise TypeError(
-            f"{label} has dtype {array.dtype}, which does not cast safely to the kernel's "
-            f"{field.dtype}. If the loss is intended, pass np.asarray(value, {field.dtype.name!r})."
-        )
-    return np.asarray(array, field.dtype, order="C")
+    return array
 
 
 def check_out(fields: tuple[Field, ...], out: Any, single: bool) -> tuple[Array, ...]:
@@ -99,31 +94,71 @@ def check_out(fields: tuple[Field, ...], out: Any, single: bool) -> tuple[Array,
 
 
 def _numbers(label: str, value: Any) -> Array:
-    fix = "Pass a number, or an array of numbers in host memory."
-    if isinstance(value, np.ma.MaskedArray):
+    if any(isinstance(entry, np.ma.MaskedArray) for entry in _entries(value)):
         raise TypeError(f"{label} is a masked array, whose mask would be lost. Pass its filled().")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{label} is {show.repr(value)}, which is no array. {fix}") from error
+        raise _no_array(label, value, error) from error
     if not is_number_type(array.dtype):
-        raise TypeError(f"{label} is {show.repr(value)}, of dtype {array.dtype}. {fix}")
+        raise TypeError(f"{label} is {show.repr(value)}, of dtype {array.dtype}. {_FIX}")
     return array
 
 
-def _is_pythons(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_pythons, value))
-    return type(value) in (bool, int, float, complex)
+def _no_array(label: str, value: Any, error: Exception) -> TypeError:
+    return TypeError(f"{label} is {show.repr(value)}, which is no array ({error}). {_FIX}")
 
 
-def _narrow(label: str, value: Any, array: Array, dtype: DType) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = array.astype(dtype)
-    kept = np.isfinite(narrow) == np.isfinite(array) if dtype.kind in "fc" else narrow == array
-    if not np.all(kept):
+def _entries(value: Any) -> list[Any]:
+    """Return what nested lists hold. In one array their numbers would all be of one dtype."""
+    if not isinstance(value, list | tuple | range):
+        return [value]
+    if set(map(type, value)) <= _PYTHONS.keys():
+        return list(value)
+    return [entry for part in value for entry in _entries(part)]
+
+
+def _converted(label: str, value: Any, field: Field) -> Array:
+    dtype, entries = field.dtype, _entries(value)
+    fitting = {kind for kind, rank in _PYTHONS.items() if rank <= _KINDS[dtype.kind]}
+    arrays = [_numbers(label, entry) for entry in entries if type(entry) not in fitting]
+    for array in arrays:
+        _require_no_loss(label, array, field)
+    # An object's own conversion need not take a dtype.
+    given = arrays[0] if arrays and entries[0] is value else value
+    try:
+        # NumPy 1 would let them wrap around.
+        if dtype.kind in "iu" and (integers := [n for n in entries if type(n) is int]):
+            limits = np.iinfo(dtype)
+            if min(integers) < limits.min or max(integers) > limits.max:
+                raise OverflowError
+        with np.errstate(over="raise", under="ignore"):
+            return np.asarray(given, dtype, order="C")
+    except (OverflowError, FloatingPointError):
         raise ValueError(
             f"{label} is {show.repr(value)}, which is out of the range of {dtype}. "
             "Pass a smaller value, or build the kernel for a wider dtype."
-        )
-    return narrow
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise _no_array(label, value, error) from error
+
+
+def _require_no_loss(label: str, array: Array, field: Field) -> None:
+    dtype = field.dtype
+    # guard: large-integers-are-not-rounded
+    if np.can_cast(array.dtype, dtype, "safe") and not _is_rounded(array, dtype):
+        return
+    source = "first value in state" if field.place == "memory" else "Spec"
+    raise TypeError(
+        f"{label} has dtype {array.dtype}, which does not cast safely to the kernel's {dtype}. "
+        f"Give its {source} that dtype or, if the loss is intended, pass "
+        f"np.asarray(value, {dtype.name!r})."
+    )
+
+
+def _is_rounded(array: Array, dtype: DType) -> bool:
+    """NumPy takes a double to be safe for integers of 64 bits, of which it holds 53."""
+    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or dtype.kind not in "fc":
+        return False
+    large = array[np.abs(array.astype("f8")) >= 2**53]
+    return any(float(number) != number for number in large.tolist())
