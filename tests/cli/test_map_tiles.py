@@ -43,3 +43,15 @@ def test_one_uneven_halo_holds_for_every_axis(tmp_path, monkeypatch, halo, shape
     flags = f"--axis 0,1 --chunk 4 --halo {halo} --boundary edge --device cpu"
     assert main(f"map steps.py:count x.npy -o y.npy {flags}".split()) == 0
     assert divmod(np.load("y.npy")[0, 0], 10) == shape
+
+
+def test_each_output_may_have_its_own_out_axis(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", x := np.arange(64).reshape(8, 8))
+    (tmp_path / "steps.py").write_text("def both(x):\n    return x, x[0, :1]")
+    words = "map steps.py:both x.npy --axis 0,1 --chunk 4 --out-axis 0,1 --out-axis 0 --device cpu"
+    assert main(f"{words} -o image.npy -o table.npy".split()) == 0
+    np.testing.assert_array_equal(np.load("image.npy"), x)
+    assert np.load("table.npy").tolist() == [0, 4, 32, 36]
+    assert main(f"{words} -o one.npy".split()) == 1
+    assert "--out-axis is given 2 times, and -o 1" in capsys.readouterr().err

@@ -27,7 +27,7 @@ from gapless._frameworks.choice import FRAMEWORKS
 from gapless._output.drafts import Draft
 
 _PASSED_ON = (
-    "axis", "chunk", "multiple_of", "boundary", "tail", "crop", "scale", "out_axis",
+    "axis", "chunk", "multiple_of", "boundary", "tail", "crop", "scale",
     "memory", "progress", "resume", "workers", "depth", "using", "device", "batch", "blend",
     "graph",
 )  # fmt: skip
@@ -70,13 +70,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--axis", type=axes, help="the axis to cut, by number or name (default: 0)")
     add("--chunk", type=_listed(_chunk, "a length or auto"), help="its length (default: auto)")
     add("--multiple-of", type=integers, metavar="N", help="auto picks a multiple of this")
-    add("--halo", type=_halos, help="extra elements: N or LOW:HIGH")
+    add("--halo", type=_each(_halo, "N or LOW:HIGH"), help="extra elements: N or LOW:HIGH")
     modes = ", ".join(filter(None, BOUNDARIES))
     add("--boundary", type=_listed(_boundary, f"one of {modes}"), help=f"at the ends: {modes}")
     add("--tail", choices=("short", "pad"), help="pad gives every chunk one shape")
     add("--crop", action=argparse.BooleanOptionalAction, help="cut the halo off (default: yes)")
     add("--scale", type=_listed(Fraction, "a ratio"), help="result over input length: 2 or 1/4")
-    add("--out-axis", type=axes, metavar="AXIS", help="the axis to join along")
+    joining = "the axis to join along; once, or once for each output"
+    add("--out-axis", type=axes, action="append", metavar="AXIS", help=joining)
     add("--batch", type=int, metavar="N", help="give the function so many at once, stacked")
     add("--blend", choices=BLENDS[1:], help="average the halos instead of cutting them off")
     add("--memory", metavar="SIZE", help="the most device memory for chunks, such as 2GB")
@@ -111,6 +112,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: given[name] for name in _PASSED_ON if given[name] is not None}
     if arguments.halo is not None:
         options["halo"] = _for_axes(arguments.halo, arguments.axis)
+    if arguments.out_axis is not None:
+        options["out_axis"] = _for_outputs(arguments.out_axis, len(arguments.output))
     options |= {name: _load(given[name]) for name in ("before", "finish", "after") if given[name]}
     out = arguments.output[0] if len(arguments.output) == 1 else tuple(arguments.output)
     tracing: Any = contextlib.nullcontext() if arguments.trace is None else gapless.trace()
@@ -170,16 +173,21 @@ def _gpus(text: str) -> str | list[int]:
     return text if text == "all" else [int(number) for number in text.split(",")]
 
 
-def _listed(read: Callable[[str], Any], what: str) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _each(read: Callable[[str], Any], what: str) -> Callable[[str], tuple[Any, ...]]:
+    def parse(text: str) -> tuple[Any, ...]:
         try:
-            values = tuple(read(entry.strip()) for entry in text.split(","))
+            return tuple(read(entry.strip()) for entry in text.split(","))
         except (ValueError, ZeroDivisionError):
             problem = f"{text!r} is not {what}, or several with commas between them"
             raise argparse.ArgumentTypeError(problem) from None
-        return values[0] if len(values) == 1 else values
 
     return parse
+
+
+def _listed(read: Callable[[str], Any], what: str) -> Callable[[str], Any]:
+    """Do as `_each` does, but give a single value by itself."""
+    parse = _each(read, what)
+    return lambda text: values if len(values := parse(text)) > 1 else values[0]
 
 
 def _axis(text: str) -> int | str:
@@ -199,17 +207,22 @@ def _halo(text: str) -> int | tuple[int, int]:
     return (int(low), int(high)) if colon else int(low)
 
 
-def _halos(text: str) -> list[Any]:
-    """Return a list even of one, since a lone LOW:HIGH would look like one halo for each axis."""
-    halos = _listed(_halo, "N or LOW:HIGH")(text)
-    return list(halos) if "," in text else [halos]
-
-
-def _for_axes(halos: list[Any], axis: Any) -> Any:
+def _for_axes(halos: tuple[Any, ...], axis: Any) -> Any:
+    """A lone LOW:HIGH would look like one halo for each of two axes."""
     if len(halos) > 1:
-        return tuple(halos)
+        return halos
     is_pair_for_tiles = isinstance(halos[0], tuple) and isinstance(axis, tuple)
-    return tuple(halos * len(axis)) if is_pair_for_tiles else halos[0]
+    return halos * len(axis) if is_pair_for_tiles else halos[0]
+
+
+def _for_outputs(out_axes: list[Any], outputs: int) -> Any:
+    if len(out_axes) not in (1, outputs):
+        raise ValueError(
+            f"--out-axis is given {len(out_axes)} times, and -o {outputs}. Pass it once, or once "
+            "for each -o, with commas between the axes of tiles."
+        )
+    # A tuple of the axes of two tables would look like the axes of one image.
+    return dict(enumerate(out_axes)) if len(out_axes) > 1 else out_axes[0]
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
