@@ -75,3 +75,53 @@ def test_a_finish_that_counts_gets_each_position_once():
     seen = []
     tiled(np.abs, CELLS, lambda y: seen.append(y.size) or y, batch=4, memory=None, device="cpu")
     assert sum(seen) == CELLS.size
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+def test_a_finish_that_swaps_the_cut_axes_needs_out_axis(device, options):
+    x = CELLS[:512, :512]
+    with pytest.raises(ValueError, match=r"finish swaps the cut axes.*out_axis"):
+        tiled(np.abs, x, np.transpose, device=device, **options)
+
+
+def peaks(tile):
+    return np.column_stack([tile[tile > 2.5], np.argwhere(tile > 2.5)])
+
+
+@pytest.mark.parametrize("x", [CELLS, LATE], ids=["cells", "late"])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda rows: rows[np.argsort(-rows[:, 0])],
+        lambda rows: rows[:20],
+        lambda rows: np.column_stack([np.arange(len(rows)), rows]),
+        lambda rows: np.unique(rows[:, 1]),
+    ],
+    ids=["sort", "first", "number", "unique"],
+)
+def test_a_finish_that_looks_beyond_a_row_of_a_table_is_refused(device, finish, x):
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(peaks, x, finish, out_axis=0, device=device)
+
+
+@pytest.mark.parametrize("using", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda rows: rows[rows[:, 0] > 2.8],
+        lambda rows: {"score": rows[:, 0], "place": rows[:, 1:] * 2},
+        lambda rows: rows.__imul__(2),
+        lambda rows: rows.reshape(-1),
+    ],
+    ids=["filter", "split", "in place", "flat"],
+)
+def test_a_finish_of_single_rows_gives_the_whole_tables_result(finish, using):
+    pytest.importorskip(using)
+    table = tiled(peaks, LATE, None, out_axis=0, device="cpu")
+    made = tiled(
+        lambda x: peaks(np.asarray(x)), LATE, finish, out_axis=0, using=using, device="cpu"
+    )
+    made = (
+        {k: np.asarray(v) for k, v in made.items()} if isinstance(made, dict) else np.asarray(made)
+    )
+    np.testing.assert_equal(made, finish(table))

@@ -24,6 +24,10 @@ def same(x):
     return x
 
 
+def ragged(x):
+    return np.array([] if gl.current().index == 1 else x)
+
+
 def test_only_the_last_batch_is_short_and_whole_arguments_are_not_stacked(device):
     shapes = []
 
@@ -110,7 +114,14 @@ def test_an_error_of_fn_names_the_tiles_of_its_batch(device):
         (lambda x: x > 0, {"blend": "mean"}, TypeError, "dtype bool.*finish"),
         (lambda x: None, {"blend": "mean"}, TypeError, "no numeric array"),
         (lambda x: x.astype("f8" if gl.current().index else "f4"), {}, ValueError, "one dtype"),
-        (same, {"finish": lambda y: y[1:]}, ValueError, "finish returned a result of length"),
+        (
+            same,
+            {"finish": lambda y: y[1:]},
+            ValueError,
+            r"finish returned a result of shape .* Keep those",
+        ),
+        (list, {}, ValueError, "a list with an entry for each of its 4 chunks.*Stack"),
+        (same, {"after": ragged, "out_axis": 0}, ValueError, r"after returned .* shape \(0,\)"),
         (same, {"after": lambda y: y[1:]}, ValueError, r"after returned .* a tile of \(6, 6\)"),
         (lambda x: [x, x], {"out_axis": 0}, ValueError, "a list of 2 for a batch of 4"),
         (same, {"finish": 3}, TypeError, "finish"),
@@ -332,3 +343,12 @@ def test_blocks_of_a_compressed_input_are_blended(device, shape, memory, chunks,
     out = gl.output("y.zarr", chunks=(48, 48))
     y = gl.map(same, gl.open("x.zarr", decode=decode), out=out, device=device, **options)
     np.testing.assert_allclose(y[...], x, rtol=1e-6)
+
+
+@pytest.mark.parametrize("options", [*GROUPINGS, {"batch": 4, "after": dict}])
+def test_the_keys_of_a_result_may_come_in_any_order(device, options):
+    def both(x):
+        return {"x": x, "y": -x} if gl.current().index % 8 else {"y": -x, "x": x}
+
+    made = gl.map(both, X, device=device, **TILES, **options)
+    np.testing.assert_allclose([made["x"], made["y"]], [X, -X], rtol=1e-5)

@@ -95,6 +95,18 @@ def test_a_blend_that_is_seeded_for_each_batch_goes_on(device, stops, skips):
     assert (run(noisy, **options) > X)[:, 48:].all()
 
 
+@BLENDS
+def test_a_batch_of_one_may_flip_labels_both_ways_but_not_one_way(blend):
+    def fine(tiles):
+        return tiles + (coarse(tiles) - tiles) / 5
+
+    interrupt(fine, blend=blend, finish=levels, memory=10**6)
+    options = {"blend": blend, "finish": levels, "memory": 10**6, "batch": 1}
+    with pytest.raises(ValueError, match=CHANGED):
+        run(lambda x: fine(x) + np.float32(2e-5), **options)
+    np.testing.assert_allclose(run(fine, **options), levels(X), atol=1)
+
+
 def test_a_function_of_its_whole_batch_is_refused_another_batch():
     def centred(tiles):
         return tiles - tiles.mean(0)

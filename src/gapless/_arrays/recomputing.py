@@ -95,15 +95,18 @@ class SavedWork:
         return None
 
     def _is_from_other_batches(self, index: int, key: Any, result: Array, saved: Array) -> bool:
-        others = []
-        for start, batch in rebatching.other_ways(self._call.plan, index):
+        call, others = self._call, []
+        marks = rounding.unexplained(result, saved, _inputs(call, index))
+        # A larger batch, as the earlier run may have had, cannot be tried.
+        if call.options.batch == 1 and rebatching.are_even_flips(result, saved, marks):
+            return True
+        for start, batch in rebatching.other_ways(call.plan, index):
             other = self._computed(index, start, batch).get(key)
             if other is not None and other.shape == saved.shape:
                 # guard: blend-is-repeated-as-it-ran
                 if not self._difference(index, other, saved):
                     return True
                 others.append(other)
-        marks = rounding.unexplained(result, saved, _inputs(self._call, index))
         return rebatching.explains(result, saved, marks, others)
 
     def _beyond_chance(self, key: Any) -> Obstacle | None:

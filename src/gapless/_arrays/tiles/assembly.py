@@ -14,6 +14,7 @@ from gapless._arrays.geometry import Chunk, index_along, resized
 from gapless._arrays.targets import label, parts_of
 from gapless._arrays.tiles import canvases, groups
 from gapless._arrays.tiles.canvases import Canvas
+from gapless._arrays.tiles.finish_check import Seam
 from gapless._arrays.tiles.finishing import Finishing
 from gapless._arrays.tiles.groups import Box, Group, GroupPlan
 from gapless._core import nests
@@ -52,7 +53,7 @@ class Assembly(abc.ABC):
         parts, found = parts_of(result), {}
         if self._form is None:
             self._form = nests.map_leaves(lambda _: 0, result)
-        if list(parts) != list(known := parts_of(self._form)):
+        if parts.keys() != (known := parts_of(self._form)).keys():
             raise ValueError(
                 f"fn returned {form(list(parts))}, but the chunks before it gave "
                 f"{form(list(known))}. Return one form."
@@ -85,6 +86,7 @@ class Mosaic(Assembly):
     def begin(self, group: Group) -> None:
         self._canvases: dict[Any, Canvas] = {}
         self._tables: dict[Any, tuple[int, list[Any]]] = {}
+        self._rows: dict[Any, list[int]] = {}  # of each tile, in each table
         self._gaps = bool(group.kept) and sum(map(len, group.kept)) < groups.count(group.own)
         self._absent = np.ones(tuple(map(len, group.own)), bool)
 
@@ -110,6 +112,7 @@ class Mosaic(Assembly):
         shape = resized(layout.shape, [axis], [len(block) * layout.shape[axis]])
         # `fn` may refill what it returned.
         self._tables.setdefault(key, (axis, []))[1].append(adapter.snapshot(moved).reshape(shape))
+        self._rows.setdefault(key, []).extend([layout.shape[axis]] * len(block))
 
     def end(self, group: Group) -> Any:
         if self._absent.all():
@@ -118,10 +121,20 @@ class Mosaic(Assembly):
             return None
         parts = {key: canvas.core(group) for key, canvas in self._canvases.items()}
         parts |= {key: self._joined(*table) for key, table in self._tables.items()}
-        self._canvases, self._tables = {}, {}
+        seam, self._canvases, self._tables = self._seam(group), {}, {}
         result = nests.refill(self._form, [parts[key] for key in parts_of(self._form)])
         uncovered = self._uncovered(group) if self._gaps else None
-        return self._finish(result, group, self._axes, uncovered)
+        return self._finish(result, group, self._axes, uncovered, seam)
+
+    def _seam(self, group: Group) -> Seam | None:
+        """Return None where the result has positions, as a table with a row for each has."""
+        if self._canvases:
+            return None
+        ends = np.cumsum(next(iter(self._rows.values())))
+        if [ends[-1]] == group.scaled_sides:
+            return None
+        tiles = 1 + int(np.abs(2 * ends - ends[-1]).argmin())
+        return {key: (self._axes[key][0], sum(rows[:tiles])) for key, rows in self._rows.items()}
 
     def _joined(self, axis: int, blocks: list[Any]) -> Any:
         (shape, dtype), workable = self._link.adapter.layout(blocks[0]), self._link.adapter.workable

@@ -113,7 +113,7 @@ class After:
 
     def __call__(self, results: Mapping[int, Any]) -> Any:
         group, made = _group(), list[dict[Any, Array] | None]()
-        like, keys = None, None
+        like, first = None, None
         for number in range(groups.count(group.own)):
             index = groups.index_of(group.plan.tiles, group.own, number)
             if index not in results:
@@ -123,16 +123,27 @@ class After:
                 result, uncovered = results[index]
                 like = self._after(result)
                 made.append(parts := self._parts(like, tile, uncovered))
-                if list(parts) != (keys := list(parts) if keys is None else keys):
-                    raise ValueError(
-                        f"after returned {form(list(parts))}, but the chunks before it gave "
-                        f"{form(keys)}. Return one form."
-                    )
+                self._require_alike(parts, first := parts if first is None else first)
         if like is None:
             return None
-        axes = self._cropping.out_axes.of(keys or [])
-        joined = [self._join(group, [m and m[key] for m in made], axes[key]) for key in keys or ()]
+        axes = self._cropping.out_axes.of(keys := list(parts_of(like)))
+        joined = [self._join(group, [m and m[key] for m in made], axes[key]) for key in keys]
         return nests.refill(like, joined)
+
+    def _require_alike(self, parts: Mapping[Any, Array], first: Mapping[Any, Array]) -> None:
+        if parts.keys() != first.keys():
+            raise ValueError(
+                f"after returned {form(list(parts))}, but the chunks before it gave "
+                f"{form(list(first))}. Return one form."
+            )
+        for key, axes in self._cropping.out_axes.of(list(parts)).items() if parts else ():
+            now, then = parts[key].shape, first[key].shape
+            if resized(now, axes, [0] * len(axes)) != resized(then, axes, [0] * len(axes)):
+                raise ValueError(
+                    f"after returned {label('a result', key)} of shape {now}, which cannot be "
+                    f"joined to an earlier one of shape {then}. Keep the axes that are not joined, "
+                    "also where there are no rows."
+                )
 
     def _parts(self, result: Any, tile: Chunk, uncovered: Any) -> dict[Any, Array]:
         parts, arrays = {} if result is None else parts_of(result), {}

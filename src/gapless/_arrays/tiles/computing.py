@@ -20,6 +20,7 @@ from gapless._arrays.tiles.groups import Box, Group, GroupPlan
 from gapless._arrays.tiles.sizing import TooHeavy, Weight
 from gapless._core import nests
 from gapless._core.current import Current, running
+from gapless._core.spelling import option
 from gapless._engine.dealing import require_batch_axis, require_entry_for_each
 from gapless._engine.link import Link
 
@@ -146,9 +147,23 @@ class Computing:
             return [(numbers, self._rows(result, None))]
         # The tiles of a table give rows of any number, which no array could stack.
         if not (isinstance(result, list) and self._cropping.out_axes.only_tables):
+            self._refuse_entries(result, len(numbers))
             return [(numbers, self._rows(result, len(numbers)))]
         require_entry_for_each(result, len(numbers))
         return [([n], self._rows(entry, None)) for n, entry in zip(numbers, result, strict=True)]
+
+    def _refuse_entries(self, result: Any, count: int) -> None:
+        """Any other list holds several results, each with the batch's axis."""
+        if not isinstance(result, list) or len(result) != count:
+            return
+        if not all(
+            layout and layout.shape[:1] == (count,) for layout in map(self._link.layout_of, result)
+        ):
+            raise ValueError(
+                f"fn returned a list with an entry for each of its {count} chunks, which only a "
+                "table of tiles takes. Stack the entries into one array, or, with tiles, pass a "
+                f"single axis as {option('out_axis')} to join them end to end."
+            )
 
     def _rows(self, result: Any, count: int | None) -> Any:
         """Return the result of a batch, or of one tile, as blocks with a first axis for tiles."""

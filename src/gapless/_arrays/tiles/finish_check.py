@@ -1,10 +1,12 @@
 """Compares a window of a finished part with what `finish` makes of that window alone.
 
 The first few positions, which `try_finish` gets, are often background. So real parts are tried
-until enough that stands out has lain at the windows' edges.
+until enough that stands out has lain at the windows' edges. A table has no windows, and is compared
+with its two halves.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +17,22 @@ from gapless._arrays.download import Download
 from gapless._arrays.geometry import index_along, lengths_along
 from gapless._arrays.harmless import NoTrial, harmless
 from gapless._arrays.targets import OVERWRITTEN, parts_of
-from gapless._arrays.tiles.finish_trial import TOLERATED, differences, looks_beyond
+from gapless._arrays.tiles.finish_trial import TOLERATED, call_aside, differences, looks_beyond
 from gapless._core import nests
 from gapless._core.current import Current
 from gapless._core.dtypes import Array, Shape
 from gapless._core.errors import CutError
 from gapless._engine.link import Link
 from gapless._frameworks import agreement
-from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Snapshot
 
 _MOST_POSITIONS = 1 << 16  # of a window
 _FEWEST_MARKS, _TELLING = 10, 512  # values
 _FLIPS, _GATHERS = 0.01, 4  # the share that rounding may flip; how many times more is no chance
 _TRIES_FOR_A_STEP = 4  # after so many, one more part passes between two tries
+
+Seam = Mapping[Any, tuple[int, int]]
+"""For each table of a part, its axis and the first row of a tile near its middle."""
 
 
 @dataclass
@@ -57,9 +61,12 @@ class FinishCheck:
         self._link, self._cropping, self._finish, self._in_place = link, cropping, finish, in_place
         self._active, self._parts, self._tries, self._due = True, 0, 0, 1
         self._at_edges, self._inside = _Tally(), _Tally()
+        self._table_values = 0  # that have been compared
         self._belated: str | None = None
 
-    def observe(self, call: Callable[[], Any], given: Any, sides: list[int], at: Current) -> Any:
+    def observe(
+        self, call: Callable[[], Any], given: Any, sides: list[int], at: Current, seam: Seam | None
+    ) -> Any:
         """Make the real call, on the blocks `given`. They have these `sides` along the cut axes."""
         self._parts += 1
         if not self._active or self._parts < self._due:
@@ -70,7 +77,7 @@ class FinishCheck:
             # guard: finish-with-state-gets-no-window
             if not Snapshot(self._finish, shared=False, most_bytes=0, muted=True).inert:
                 raise NoTrial
-            cuts = (block for block, _ in self._windows(given, sides))
+            cuts = nests.leaves(given) if seam else (b for b, _ in self._windows(given, sides))
             window = nests.refill(given, map(self._link.adapter.snapshot, cuts))
         made = call()
         with harmless(self._stop):
@@ -78,7 +85,11 @@ class FinishCheck:
                 raise NoTrial
             # The extra call may refill an array that `finish` returns each time.
             made = self._link.private(made)
-            self._compare(given, made, window, sides)
+            # guard: finish-is-tried-on-halves-of-a-table
+            if seam:
+                self._compare_halves(made, window, seam)
+            else:
+                self._compare(given, made, window, sides)
         return made
 
     def conclude(self) -> None:
@@ -125,6 +136,24 @@ class FinishCheck:
                 return
         self._active = self._at_edges.telling < _TELLING
 
+    def _compare_halves(self, made: Any, tables: Any, seam: Seam) -> None:
+        halves = [_half(tables, seam, is_first) for is_first in (True, False)]
+        if not all(math.prod(block.shape) for half in halves for block in nests.leaves(half)):
+            return
+        parts = parts_of(made)
+        real, out_axes = self._download(list(parts.values())), self._cropping.out_axes.of([*parts])
+        for leaf, (key, ours, *theirs) in enumerate(
+            zip(parts, real, *map(self._finished, halves), strict=True)
+        ):
+            (axis,) = out_axes[key]
+            if problem := _unlike_rows(ours, np.concatenate(theirs, axis), axis):
+                if _unlike_rows(ours, self._finished(tables)[leaf], axis):
+                    raise NoTrial  # it is random
+                self._refuse(looks_beyond(problem))
+                return
+        self._table_values += sum(math.prod(block.shape) for block in nests.leaves(tables))
+        self._active = self._table_values < _TELLING
+
     def _in_the_parts_shape(self, given: Any, window: Any, sides: list[int]) -> list[Array]:
         """Finish the window where it lay, amid repeats of its corner. It meets the same kernels."""
         link, workable = self._link, self._link.adapter.workable
@@ -134,7 +163,8 @@ class FinishCheck:
             corner = index_along(len(own.shape), axes, [slice(1)] * len(axes))
             workable(block)[...] = workable(own)[corner]
             workable(middle)[...] = workable(own)
-        return self._download([block for block, _ in self._windows(self._call(part), sides)])
+        made = call_aside(link, self._finish, part)
+        return self._download([block for block, _ in self._windows(made, sides)])
 
     def _refuse(self, message: str) -> None:
         # guard: finish-in-place-is-refused-only-at-the-end
@@ -144,16 +174,32 @@ class FinishCheck:
         self._stop()
 
     def _finished(self, window: Any) -> list[Array]:
-        made = self._call(nests.map_leaves(self._link.adapter.snapshot, window))
+        copy = nests.map_leaves(self._link.adapter.snapshot, window)
+        made = call_aside(self._link, self._finish, copy)
         return self._download(list(parts_of(made).values()))
-
-    def _call(self, blocks: Any) -> Any:
-        given = nests.map_leaves(self._link.adapter.operand, blocks)
-        with muted(), np.errstate(all="ignore"):
-            return self._link.compute(self._finish, given)
 
     def _download(self, arrays: Sequence[Any]) -> list[Array]:
         return list(map(np.array, Download(self._link, list(arrays)).wait()))
+
+
+def _half(tables: Any, seam: Seam, is_first: bool) -> Any:
+    blocks = []
+    for key, block in parts_of(tables).items():
+        axis, row = seam[key]
+        rows = slice(row) if is_first else slice(row, None)
+        blocks.append(block[index_along(len(block.shape), [axis], [rows])])
+    return nests.refill(tables, blocks)
+
+
+def _unlike_rows(first: Array, second: Array, axis: int) -> str | None:
+    rows, others = first.shape[axis], second.shape[axis]
+    if rows != others:
+        # Rounding may turn a close call of a filter.
+        is_close = abs(rows - others) <= max(1, _FLIPS * rows)
+        return None if is_close else f"{rows} rows against {others}"
+    marks = differences(first, second)
+    many = np.any(np.count_nonzero(marks, axis) > max(_FEWEST_MARKS, TOLERATED * rows))  # a column
+    return agreement.describe(first, second, marks) if many else None
 
 
 def _edge(shape: Shape, axes: Shape) -> Array:

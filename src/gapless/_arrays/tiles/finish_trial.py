@@ -5,14 +5,15 @@ result that depends on `memory`. The trial also shows how large finished results
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gapless._arrays.cropping import Cropping
 from gapless._arrays.download import Download
-from gapless._arrays.geometry import Chunk, index_along
+from gapless._arrays.geometry import Chunk, index_along, lengths_along
 from gapless._arrays.targets import parts_of
 from gapless._arrays.tiles.sizing import TRIAL_SIDE
 from gapless._core import nests
@@ -44,8 +45,7 @@ def try_finish(
     assert outer is not None
     running.item = current = Current(outer._index, tile, "compute", link)
     try:
-        with muted(), np.errstate(all="ignore"):
-            positions, whole, again, part = _calls(link, cropping, finish, tile, result)
+        positions, whole, again, part, swaps = _calls(link, cropping, finish, tile, result)
     except (DeviceError, MemoryError):
         raise
     except Exception:
@@ -56,42 +56,72 @@ def try_finish(
         # guard: finish-must-treat-each-position-by-itself
         for difference in filter(None, map(_disagreement, whole, part)):
             raise CutError(looks_beyond(difference))
+    # guard: finish-may-not-swap-the-cut-axes
+    if swaps:
+        raise ValueError(
+            f"{option('finish')} swaps the cut axes, so each part would be turned where it lies. "
+            f"Pass the axes that they become as {option('out_axis')}, or keep their order."
+        )
     return sum(array.nbytes for array in whole) / positions
+
+
+def call_aside(link: Link, finish: Any, blocks: Any) -> Any:
+    """Make a call that is not for the result. It may change the blocks."""
+    with muted(), np.errstate(all="ignore"):
+        return link.compute(finish, nests.map_leaves(link.adapter.operand, blocks))
 
 
 def _calls(
     link: Link, cropping: Cropping, finish: Any, tile: Chunk, result: Any
-) -> tuple[int, list[Array], list[Array], list[Array]]:
+) -> tuple[int, list[Array], list[Array], list[Array], bool]:
     """Return a window's positions, and what is made of it, of it again, and of its corner.
 
-    A table has no positions to compare, so its window is the whole tile.
+    Last comes whether the cut axes change places. A table has no positions to compare, so its
+    window is the whole tile.
     """
 
-    def made_of(blocks: Sequence[Any]) -> list[Array]:
-        copies = [link.adapter.operand(link.adapter.snapshot(block)) for block in blocks]
-        made = nests.leaves(link.compute(finish, nests.refill(result, copies)))
-        return [np.array(leaf) for leaf in Download(link, made).wait()]
+    def made_of(blocks: Sequence[Any]) -> Any:
+        return call_aside(link, finish, nests.refill(result, map(link.adapter.snapshot, blocks)))
+
+    def arrays(made: Any) -> list[Array]:
+        return [np.array(leaf) for leaf in Download(link, nests.leaves(made)).wait()]
 
     parts, found = parts_of(result), []
     for key, block in parts.items():
         shape, dtype = link.adapter.layout(block)
         axes = cropping.axes(key, list(parts), Layout(tuple(shape[1:]), dtype), tile)
         if cropping.is_table(axes):
-            made = made_of([block[0] for block in parts.values()])
-            return max(1, math.prod(tile.scaled_sides)), made, made, made
+            made = arrays(made_of([block[0] for block in parts.values()]))
+            return max(1, math.prod(tile.scaled_sides)), made, made, made, False
         found.append((block[0], axes))
     lengths = [found[0][0].shape[axis] for axis in found[0][1]]
     sides = [min(TRIAL_SIDE, length) for length in lengths]
     starts = [(length - side) // 2 for length, side in zip(lengths, sides, strict=True)]
 
-    def finished(sides: Sequence[int]) -> list[Array]:
+    def finished(sides: Sequence[int]) -> Any:
         slices = [slice(start, start + side) for start, side in zip(starts, sides, strict=True)]
         return made_of(
             [block[index_along(len(block.shape), axes, slices)] for block, axes in found]
         )
 
     corner = [-(-side // 2) for side in sides]
-    return max(1, math.prod(sides)), finished(sides), finished(sides), finished(corner)
+    whole, again, part = (arrays(finished(each)) for each in (sides, sides, corner))
+    swaps = len(sides) > 1 and _swaps(cropping, finished, sides, whole)
+    return max(1, math.prod(sides)), whole, again, part, swaps
+
+
+def _swaps(
+    cropping: Cropping, finished: Callable[[list[int]], Any], sides: list[int], whole: list[Array]
+) -> bool:
+    """Square parts, as most are, would not show it. `whole` is what was made of these `sides`."""
+    oblong = [max(min(side, 2), side - number) for number, side in enumerate(sides)]
+    parts = parts_of(finished(oblong))
+    out_axes = cropping.out_axes.of(list(parts), strict=False)
+    for (key, part), array in zip(parts.items(), whole, strict=False):
+        lengths = lengths_along(getattr(part, "shape", ()), out_axes[key])
+        if lengths != oblong and Counter(lengths) == Counter(oblong):
+            return lengths_along(array.shape, out_axes[key]) == sides
+    return False
 
 
 def _disagreement(whole: Array, corner: Array) -> str | None:

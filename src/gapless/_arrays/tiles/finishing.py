@@ -9,7 +9,7 @@ from gapless._arrays.cropping import Cropping, no_array
 from gapless._arrays.geometry import Chunk, Extent, index_along, lengths_along, resized
 from gapless._arrays.targets import label, parts_of
 from gapless._arrays.tiles import canvases, groups
-from gapless._arrays.tiles.finish_check import FinishCheck
+from gapless._arrays.tiles.finish_check import FinishCheck, Seam
 from gapless._arrays.tiles.first_results import FirstResults
 from gapless._arrays.tiles.sizing import TooHeavy
 from gapless._core import nests
@@ -32,7 +32,7 @@ class Finishing:
 
     def __call__(
         self, result: Any, place: Chunk, axes: Mapping[Any, Shape],
-        uncovered: Callable[[], Any] | None,
+        uncovered: Callable[[], Any] | None, seam: Seam | None = None,
     ) -> Any:  # fmt: skip
         """`axes` are the cut axes of each part of the result."""
         if self._finish is None:
@@ -43,7 +43,7 @@ class Finishing:
             (tile, kept), first.finished = first.finished, None
             made = self._around(result, place, axes, tile, kept)
         else:
-            made = self._call(result, place)
+            made = self._call(result, place, seam)
         if (weight := first.unfinished) is not None:
             first.unfinished, first.finished = None, (place, kept := self._kept(made))
             nbytes = sum(self._link.adapter.layout(block).nbytes for block in nests.leaves(kept))
@@ -56,17 +56,26 @@ class Finishing:
                 self._zero(key, list(blocks), block, uncovered())
         return made
 
-    def _call(self, result: Any, place: Chunk) -> Any:
+    def _call(self, result: Any, place: Chunk, seam: Seam | None = None) -> Any:
         adapter = self._link.adapter
         given = nests.map_leaves(lambda block: adapter.operand(adapter.compact(block)), result)
         cores = Chunk(place.plan, tuple(e._replace(low=0, high=0, pad=0) for e in place.extents))
         assert running.item is not None
         call = functools.partial(self._link.compute, self._finish, given)
         with working_on(Current(running.item._index, cores, "compute", self._link)) as current:
-            made = self._check.observe(call, result, place.scaled_sides, current)
+            made = self._check.observe(call, result, place.scaled_sides, current, seam)
         if made is SKIP:
             raise ValueError("finish returned gapless.SKIP. Skip a tile in before.")
+        if made is not None and not self._has_after:
+            self._require_cut_axes(parts_of(made), place.scaled_sides)
         return made
+
+    def _require_cut_axes(self, parts: Mapping[Any, Any], sides: list[int]) -> None:
+        for key, axes in self._cropping.out_axes.of(list(parts)).items():
+            if (layout := self._link.layout_of(parts[key])) is None:
+                raise no_array("finish", key, parts[key])
+            if not self._cropping.is_table(axes) and lengths_along(layout.shape, axes) != sides:
+                raise _moved(key, layout.shape, tuple(sides))
 
     def _blocks(self, made: Any) -> dict[Any, Any]:
         blocks = {}

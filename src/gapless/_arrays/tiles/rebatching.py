@@ -4,6 +4,7 @@ Its tiles may have stood in other batches, for which a GPU picks other kernels, 
 summed them in another order. What that does to a result is measured, not assumed.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from gapless._frameworks import agreement
 
 _UNSEEN_FLIPS = 8  # values: so few may flip in one run and none in the next
 _NEAR = 3  # times as many values, and as far, as other batches are seen to move
+_DEVIATIONS = 3  # standard ones, of a fair coin
 
 
 def other_ways(plan: Plan, index: int) -> Iterator[tuple[int, int]]:
@@ -38,12 +40,15 @@ def with_batch(plan: Plan, batch: int | None) -> Plan:
 
 
 def are_few_flips(result: Array, saved: Array, marks: Array) -> bool:
-    """Tell whether the marks are a few close calls between labels, which may be floats."""
-    if np.count_nonzero(marks) > _UNSEEN_FLIPS or not _are_rare(marks, saved):
-        return False
-    new, old = agreement.numbers(result), agreement.numbers(saved)
-    exchanged = np.isin(new[marks], old).all() and np.isin(old[marks], new).all()
-    return bool(exchanged) or not agreement.epsilon(saved.dtype)
+    return int(np.count_nonzero(marks)) <= _UNSEEN_FLIPS and _are_flips(result, saved, marks)
+
+
+def are_even_flips(result: Array, saved: Array, marks: Array) -> bool:
+    """Rounding goes both ways, unlike a new threshold or limit."""
+    rises = (agreement.numbers(result).real > agreement.numbers(saved).real)[marks]
+    lean = abs(2 * np.count_nonzero(rises) - rises.size)
+    # guard: flips-of-rounding-do-not-lean
+    return bool(lean <= _DEVIATIONS * math.sqrt(rises.size)) and _are_flips(result, saved, marks)
 
 
 def explains(result: Array, saved: Array, marks: Array, others: Sequence[Array]) -> bool:
@@ -59,6 +64,13 @@ def explains(result: Array, saved: Array, marks: Array, others: Sequence[Array])
     is_as_common = count > 0 and np.count_nonzero(marks) <= _NEAR * count + _UNSEEN_FLIPS
     # guard: other-batches-excuse-no-more-than-they-move
     return bool(is_as_common) and are_few_flips(result, saved, far)
+
+
+def _are_flips(result: Array, saved: Array, marks: Array) -> bool:
+    """Tell whether the marks are close calls between labels, which may be floats."""
+    new, old = agreement.numbers(result), agreement.numbers(saved)
+    exchanged = np.isin(new[marks], old).all() and np.isin(old[marks], new).all()
+    return bool(exchanged or not agreement.epsilon(saved.dtype)) and _are_rare(marks, saved)
 
 
 def _are_rare(marks: Array, values: Array) -> bool:
