@@ -12,7 +12,16 @@ import numpy as np
 import pytest
 from formats.test_appenders import SUFFIXES, read
 from senders import compress, counts, image, sending, series
-from support import LARGE, PATIENCE, assert_same, notes, random_array, run_quietly, wait_until
+from support import (
+    LARGE,
+    PATIENCE,
+    assert_same,
+    notes,
+    random_array,
+    run_python,
+    run_quietly,
+    wait_until,
+)
 
 import gapless as gl
 from gapless._devices import waiting
@@ -380,3 +389,23 @@ for _ in range(3):
     path, expected = tmp_path / "y.h5", np.ones((3, 9000))
     assert run_quietly(program, path) == "False"
     assert_same(read(path, expected), expected)
+
+
+def test_ctrl_c_during_the_exit_does_not_cut_a_recording_short(tmp_path):
+    program = """
+import sys, threading, numpy as np, gapless as gl
+from gapless._core import h5py_lock
+from gapless._formats.packed_appender import PackedAppender
+append, waits, let_through = PackedAppender.append, [], threading.Event()
+PackedAppender.append = lambda *arguments: let_through.wait() and append(*arguments)
+def interrupted(wait, *arguments):
+    waits.append(wait)
+    if len(waits) <= 5:
+        raise KeyboardInterrupt
+    let_through.set()
+results = gl.stream(lambda x: x, np.ones((9, 4)), out=sys.argv[1], device="cpu")
+next(results)
+h5py_lock.wait_without = interrupted
+"""
+    run_python(program, tmp_path / "y.npy", timeout=PATIENCE)
+    assert_same(np.load(tmp_path / "y.npy"), np.ones((1, 4)))

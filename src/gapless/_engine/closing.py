@@ -17,6 +17,7 @@ from gapless._engine.stage import WorkerThread
 
 # Seconds that closing waits for a thread in the user's code before leaving it behind.
 _GRACE, _READER_GRACE, _INTERRUPT_GRACE = 1.0, 0.1, 0.05
+_LOOK_AGAIN = 0.005  # seconds
 
 
 class Closable(Protocol):
@@ -32,8 +33,8 @@ exiting = False
 
 open_lines: weakref.WeakSet[Closable] = weakref.WeakSet()
 
-writers: dict[threading.Thread, Callable[[], None]] = {}
-"""The threads that have a recording open, each with what asks it to finish."""
+recordings: set[Callable[[], None]] = set()
+"""For each recording that a thread has open, what asks that thread to finish."""
 
 
 def join(threads: Iterable[WorkerThread], sink: Sink, interrupted: bool) -> None:
@@ -61,6 +62,7 @@ def drop_locals(interrupt: BaseException) -> None:
 def _note_fork() -> None:
     global pid
     pid = os.getpid()
+    recordings.clear()
 
 
 # guard: open-lines-are-closed-at-exit
@@ -68,16 +70,26 @@ def _note_fork() -> None:
 def _close_all() -> None:
     global exiting
     exiting = True
-    for line in list(open_lines):
-        line.abandoned = True
-        with contextlib.suppress(Exception):
-            line.close(interrupted=True)
-    # No line has waited for these: it is in `fn` on a daemon thread, or Ctrl-C came twice.
+    try:
+        for line in list(open_lines):
+            line.abandoned = True
+            with contextlib.suppress(Exception):
+                line.close(interrupted=True)
+    finally:
+        _finish_recordings()
+
+
+def _finish_recordings() -> None:
+    """No line has waited for these: it is in `fn` on a daemon thread, or Ctrl-C came twice."""
     # guard: exit-waits-for-recordings
-    for thread, finish in writers.copy().items():
-        while thread.is_alive():  # which a parent's thread is not
-            finish()
-            h5py_lock.wait_without(thread.join, _INTERRUPT_GRACE)
+    while recordings:
+        # To leave a thread inside HDF5 would hang the exit, or crash it.
+        # guard: interrupt-at-exit-spares-recording
+        with contextlib.suppress(KeyboardInterrupt):
+            for finish in recordings.copy():
+                finish()
+            # Not `join`: once it has been interrupted, Python 3.11 takes the thread for ended.
+            h5py_lock.wait_without(time.sleep, _LOOK_AGAIN)
 
 
 @functools.cache

@@ -126,7 +126,7 @@ class Recorder:
     # On its thread
 
     def _run(self) -> None:
-        closing.writers[threading.current_thread()] = self._end
+        closing.recordings.add(self._end)
         try:
             with contextlib.ExitStack() as stack:
                 for appender, _ in self._recording.files:
@@ -138,7 +138,7 @@ class Recorder:
             self._error = error
         self._ended = True
         self._rows.clear()
-        del closing.writers[threading.current_thread()]
+        closing.recordings.discard(self._end)
         if self._wakeup is not None:
             self._wakeup.wake()
 
