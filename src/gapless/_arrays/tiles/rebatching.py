@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gapless._arrays.cut import symptoms
 from gapless._arrays.geometry import Plan
 from gapless._arrays.tiles.groups import GroupPlan, neighbours
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
 _UNSEEN_FLIPS = 8  # values: so few may flip in one run and none in the next
+_RARE = 0.01  # of the values that are not background
 _NEAR = 3  # times as many values, and as far, as other batches are seen to move
 _DEVIATIONS = 3  # standard ones, of a fair coin
 
@@ -74,6 +74,4 @@ def _are_flips(result: Array, saved: Array, marks: Array) -> bool:
 
 
 def _are_rare(marks: Array, values: Array) -> bool:
-    """By the values' ranks, which are compared with no tolerance."""
-    ranks = np.unique(agreement.numbers(values), return_inverse=True)[1].reshape(values.shape)
-    return symptoms.are_flips(np.where(marks, -1, ranks), ranks)
+    return bool(np.count_nonzero(marks) <= _RARE * np.count_nonzero(agreement.foreground(values)))
