@@ -302,3 +302,36 @@ def test_a_source_that_raises_a_base_exception_does_not_pass_for_ended():
 
     with pytest.raises(Abort):
         run(main())
+
+
+def test_a_task_that_is_cancelled_as_it_leaves_a_stream_has_returned_the_items(monkeypatch):
+    feed, closing, gate, discard = gl.Feed(), threading.Event(), threading.Event(), Line._discard
+
+    def held(line, interrupted):
+        closing.set()
+        gate.wait(PATIENCE)
+        discard(line, interrupted)
+
+    async def take_one():
+        async with gl.stream(abs, feed, device="cpu") as results:
+            await anext(results)
+
+    async def main():
+        consumer = asyncio.create_task(take_one())
+        await asyncio.to_thread(closing.wait, PATIENCE)
+        for _ in range(5):
+            consumer.cancel()
+            await asyncio.sleep(0)
+        assert not consumer.done()
+        gate.set()
+        await asyncio.wait([consumer])
+        return consumer.cancelled(), [x[0] for x in feed]
+
+    monkeypatch.setattr(Line, "_discard", held)
+    with feed:
+        for number in range(5):
+            feed.put(np.full(2, number))
+    try:
+        assert run(main()) == (True, [1, 2, 3, 4])
+    finally:
+        gate.set()

@@ -116,6 +116,13 @@ async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
     except RuntimeError:  # the system has no thread to give
         close()
     h5py_lock.lend_until(closed)
-    await closed
+    # Until then the feed lacks the items that return, and a recording its last ones.
+    # guard: cancelled-closing-is-waited-for
+    while not closed.done():
+        try:
+            await asyncio.wait([closed])
+        except asyncio.CancelledError as cancellation:
+            if not errors:
+                errors.insert(0, cancellation)
     if errors:
         raise errors.pop()
