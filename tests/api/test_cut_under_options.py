@@ -4,6 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 from api.test_cut import memory_for, run
 from api.test_cut_at_borders import CHUNKS, LENGTH, STEP, despiked, with_spike
 from api.test_cut_by_chance import holding_state, in_blocks, noise
@@ -180,7 +181,7 @@ def on_host(fn):
     return lambda x: np.asarray(fn(x))
 
 
-def test_a_compiled_function_is_checked_in_its_one_shape():
+def test_a_compiled_function_is_checked_in_its_usual_shape():
     jax = pytest.importorskip("jax")
     held = jax.jit(lambda x: x.at[1:].set(jax.numpy.where(x[1:] > 9, x[:-1], x[1:])))
     smooth = on_host(held)
@@ -188,13 +189,50 @@ def test_a_compiled_function_is_checked_in_its_one_shape():
         run(smooth, with_spike(17 * STEP), step=STEP, device="cpu")
     x = with_spike(17 * STEP + 1)
     np.testing.assert_equal(run(smooth, x, step=STEP, device="cpu")[17 * STEP + 1], x[17 * STEP])
-    assert held._cache_size() == 1
+    assert held._cache_size() == 2  # one shorter chunk shows whether it divides by the length
     x, step = shaped("table", COURSES["fade"])
     with pytest.raises(gl.CutError, match="from far off"):
         run(on_host(jax.jit(dim)), x, step=step, device="cpu")
 
 
-def test_so_is_a_compiled_count():
+BY_LENGTH = {
+    "gradient of a mean": lambda jax: jax.grad(lambda x: (x**2).mean()),
+    "root": lambda jax: lambda x: x / len(x) ** 0.5,
+    "offset": lambda jax: lambda x: x + len(x),
+}
+
+
+@pytest.mark.parametrize("rows", [1800, 1801, 2000, 2399])
+@pytest.mark.parametrize("halo", [0, 3])
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_a_compiled_function_of_the_length_is_refused(name, halo, rows):
+    jax = pytest.importorskip("jax")
+    x = np.random.default_rng(0).random((rows, 16), "f4")
+    with pytest.raises(gl.CutError):
+        run(on_host(jax.jit(BY_LENGTH[name](jax))), x, halo=halo, step=600, device="cpu")
+
+
+def test_the_last_chunks_shape_serves_for_that():
+    jax = pytest.importorskip("jax")
+    fn, x = jax.jit(lambda x: x * 2), np.random.default_rng(0).random((2000, 16), "f4")
+    np.testing.assert_equal(run(on_host(fn), x, step=600, device="cpu"), x * 2)
+    assert fn._cache_size() == 2
+
+
+def test_pytorch_compiles_nothing_more_for_it():
+    graphs, x = [], np.random.default_rng(0).random((1800, 16), "f4")
+
+    def compiled(fn):
+        fn = torch.compile(fn, backend=lambda graph, _: graphs.append(graph) or graph)
+        return lambda x: fn(torch.from_numpy(x)).numpy()
+
+    with pytest.raises(gl.CutError):
+        run(compiled(lambda x: x / len(x)), x, step=600, device="cpu")
+    np.testing.assert_equal(run(compiled(lambda x: x * 2), x, step=600, device="cpu"), x * 2)
+    assert len(graphs) == 2
+
+
+def test_a_compiled_count_is_checked_too():
     jax = pytest.importorskip("jax")
     jumps = jax.jit(lambda x: (x[1:] - x[:-1] > 9).sum())
     with pytest.raises(gl.CutError, match=f"around the cut at {17 * STEP},"):

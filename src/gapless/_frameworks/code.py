@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 # The parts of the standard library that compute, and touch nothing outside their arguments.
 _PURE = frozenset({
-    "abc", "array", "bisect", "builtins", "cmath", "collections", "contextlib", "copy",
-    "dataclasses", "datetime", "decimal", "enum", "fractions", "functools", "heapq", "itertools",
-    "json", "math", "numbers", "operator", "posixpath", "random", "re", "statistics", "string",
-    "struct", "time", "types", "typing", "warnings", "weakref", "zlib",
+    "abc", "array", "bisect", "builtins", "cmath", "collections", "configparser", "contextlib",
+    "copy", "dataclasses", "datetime", "decimal", "enum", "fractions", "functools", "heapq",
+    "itertools", "json", "math", "numbers", "operator", "posixpath", "random", "re", "statistics",
+    "string", "struct", "time", "types", "typing", "warnings", "weakref", "zlib",
 })  # fmt: skip
 # Libraries that have generators of their own, and leave Python's alone.
 _NUMERIC = frozenset(
@@ -28,6 +28,8 @@ _OUTWARD = frozenset({
     "mlflow", "mrcfile", "netCDF4", "redis", "requests", "rich", "tensorboardX", "tensorstore",
     "tifffile", "tqdm", "wandb", "zarr", "zmq",
 })  # fmt: skip
+# Other processes take part in their calls, and would wait for an extra one or mistake it.
+_COLLECTIVE = ("cupy_backends.cuda.libs.nccl.", "torch._C._distributed", "torch.distributed.")
 # Builtins that act outside the program, or reach what the code does not name.
 _OUTWARD_BUILTINS = frozenset(
     {"__import__", "breakpoint", "eval", "exec", "globals", "input", "open", "print"}
@@ -37,11 +39,13 @@ _WRITERS = frozenset({
     "dump", "imsave", "imshow", "imwrite", "memmap", "open_memmap", "print", "save", "save_file",
     "save_image", "save_npz", "savefig", "savemat", "savetxt", "savez", "savez_compressed",
     "to_csv", "to_hdf", "to_netcdf", "to_parquet", "to_pickle", "to_zarr", "tofile", "write",
-    "write_bytes", "write_text", "writeto",
+    "write_bytes", "write_text", "writelines", "writeto",
 })  # fmt: skip
 # What only looks, in the parts of the standard library that can also act.
 _LOOKING = {
     "argparse": {"Namespace"},
+    "gc": {"collect"},
+    "inspect": {"Parameter", "Signature", "_empty", "signature"},
     "os": {
         "cpu_count", "environ", "fspath", "getenv", "getpid", "path", "process_cpu_count",
         "sched_getaffinity",
@@ -52,7 +56,7 @@ _LOOKING = {
     "threading": {"Lock", "RLock", "current_thread", "get_ident"},
 }  # fmt: skip
 # Without `copy`, which is far more often an array's.
-_PATH_WRITERS = frozenset({
+PATH_WRITERS = frozenset({
     "chmod", "copy_into", "hardlink_to", "mkdir", "move", "move_into", "open", "rename", "replace",
     "rmdir", "symlink_to", "touch", "unlink",
 })  # fmt: skip
@@ -132,7 +136,7 @@ def is_library(module: object) -> bool:
 def acts_outward(module: object, name: object = None) -> bool:
     """Tell whether a library, or its function of this name, may act outside the program."""
     package = package_of(module)
-    if package in _OUTWARD or name in _WRITERS:
+    if package in _OUTWARD or name in _WRITERS or f"{module}.".startswith(_COLLECTIVE):
         return True
     if package == "builtins":
         return name in _OUTWARD_BUILTINS
@@ -147,11 +151,7 @@ def may_use_random(module: object) -> bool:
 
 
 def only_logs(module: object, name: object) -> bool:
-    return module == "logging" and name in _LOGGING
-
-
-def writes_to_paths(attributes: Iterable[str]) -> bool:
-    return not _PATH_WRITERS.isdisjoint(attributes)
+    return name in {"logging": _LOGGING, "sys": ("stderr", "stdout")}.get(str(module), ())
 
 
 @functools.lru_cache(maxsize=4096)

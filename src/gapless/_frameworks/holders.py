@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gapless._frameworks import leaves, tensors
+from gapless._frameworks.libraries import is_a
 
 ABSENT: Any = object()
 
@@ -39,13 +40,13 @@ def global_generators() -> Iterator[Any]:
 
 
 def generator_contents(value: Any) -> Contents | None:
-    if _is(value, "random", "Random") and not _is(value, "random", "SystemRandom"):
+    if is_a(value, "random", "Random") and not is_a(value, "random", "SystemRandom"):
         return Contents(0, value.getstate, value.setstate)
-    if _is(value, "numpy.random", "RandomState"):
+    if is_a(value, "numpy.random", "RandomState"):
         return Contents(0, lambda: _Arrays(value.get_state(False)), lambda s: value.set_state(s.of))
-    if _is(value, "numpy.random", "BitGenerator"):
+    if is_a(value, "numpy.random", "BitGenerator"):
         return Contents(0, lambda: _Arrays(value.state), lambda s: setattr(value, "state", s.of))
-    if _is(value, "torch", "Generator"):
+    if is_a(value, "torch", "Generator"):
         return Contents(0, lambda: _Arrays(value.get_state()), lambda s: value.set_state(s.of))
     return None
 
@@ -58,6 +59,8 @@ def array_contents(value: Any) -> Contents | None:
         return Contents(size, lambda: bytes(value), functools.partial(_refill, value))
     if isinstance(value, np.ndarray):
         return _contents(value, value.nbytes, np.asarray, np.copyto)
+    if isinstance(value, np.void):  # a record, which may be a view of its table
+        return _contents(value, value.nbytes, np.array, _set_record)
     if tensors.is_tensor(value):
         cost = value.nbytes * (1 if value.is_cpu else _DOWNLOAD_COST)
         return _contents(value, cost, lambda t: tensors.as_array(t.detach().cpu()), _set_tensor)
@@ -68,6 +71,15 @@ def array_contents(value: Any) -> Contents | None:
         cost = value.nbytes * _DOWNLOAD_COST
         return _contents(value, cost, lambda a: a.copy_to_host(), lambda a, b: a.copy_to_device(b))
     return None
+
+
+def table_contents(value: Any) -> Contents | None:
+    """Describe a table or a column of pandas, whose arrays lie in native objects."""
+    if not (is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series")):
+        return None
+    return Contents(
+        8 * value.size, lambda: _Table(value.copy()), lambda saved: value.__init__(saved.of.copy())
+    )
 
 
 def contents_in_place(value: Any) -> Contents:
@@ -118,6 +130,14 @@ class _Arrays:
         return isinstance(other, _Arrays) and _plain(self.of) == _plain(other.of)
 
 
+class _Table:
+    def __init__(self, copy: Any) -> None:
+        self.of = copy
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Table) and bool(self.of.equals(other.of))
+
+
 class _Copy:
     """An array's values in one axis, which `==` compares by their bytes."""
 
@@ -153,6 +173,11 @@ def _refill(buffer: Any, saved: bytes) -> None:
         buffer[:] = saved if isinstance(buffer, bytearray) else array.array(buffer.typecode, saved)
 
 
+def _set_record(record: Any, values: Any) -> None:
+    for name in record.dtype.names or ():
+        record[name] = values[name]
+
+
 def _set_tensor(tensor: Any, values: Any) -> None:
     _copy_into(tensor, tensors.as_tensor(values))
 
@@ -164,7 +189,3 @@ def _copy_into(tensor: Any, source: Any) -> None:
 
 def _set_cupy(target: Any, values: Any) -> None:
     target[...] = sys.modules["cupy"].asarray(values)
-
-
-def _is(value: Any, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))

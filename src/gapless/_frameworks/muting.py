@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 # Python 3.11's `print` borrows `sys.stdout`, so another thread may still be using a retired one.
-_retired: collections.deque[Any] = collections.deque(maxlen=256)
+_retired: collections.deque[Any] = collections.deque(maxlen=512)
 
 
 class _Output:
-    """Stands in for `sys.stdout`, and passes on what the other threads write."""
+    """Stands in for `sys.stdout` or `sys.stderr`, and passes on what the other threads write."""
 
     def __init__(self, real: Any, muted: set[int]) -> None:
         self._real, self._muted = real, muted
@@ -31,7 +31,7 @@ def muted() -> Iterator[None]:
     """If a hook is replaced meanwhile, ours stays beneath it, and then passes everything on."""
     import logging  # slow to import
 
-    threads, real, make = {threading.get_ident()}, sys.stdout, logging.getLogRecordFactory()
+    threads, make = {threading.get_ident()}, logging.getLogRecordFactory()
 
     def make_record(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make(*arguments, **options)
@@ -39,15 +39,17 @@ def muted() -> Iterator[None]:
             record.levelno = logging.NOTSET - 1  # below the level of every handler
         return record
 
-    sys.stdout = output = _Output(real, threads)
+    outputs = {name: _Output(getattr(sys, name), threads) for name in ("stdout", "stderr")}
+    vars(sys).update(outputs)
     logging.setLogRecordFactory(make_record)
     try:
         yield
     finally:
         threads.clear()
-        _retired.append(output)
-        if sys.stdout is output:
-            sys.stdout = real
+        _retired.extend(outputs.values())
+        for name, output in outputs.items():
+            if getattr(sys, name) is output:
+                setattr(sys, name, output._real)
         if logging.getLogRecordFactory() is make_record:
             logging.setLogRecordFactory(make)
 

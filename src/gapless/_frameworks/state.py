@@ -12,7 +12,8 @@ import numpy as np
 from gapless._core.dtypes import Array
 from gapless._frameworks import holders, leaves, tensors
 from gapless._frameworks.holders import ABSENT
-from gapless._frameworks.survey import MOST_BYTES, VALUES, Survey
+from gapless._frameworks.notes import VALUES
+from gapless._frameworks.survey import MOST_BYTES, Survey
 
 Place = int | tuple[int, Any]
 """A holder, by its id, or one entry of it."""
@@ -33,7 +34,7 @@ class Snapshot(Survey):
     def again(self) -> "Snapshot":
         return Snapshot(
             *self._roots, shared=self._shared, most_bytes=self._most_bytes, muted=self._muted,
-            theirs=self._theirs, room=self._room,
+            theirs=self._theirs, room=self._room, fixed=self._fixed,
         )  # fmt: skip
 
     def is_unchanged(self) -> bool:

@@ -7,27 +7,26 @@ import collections
 import enum
 import functools
 import gc
-import itertools
 import os
 import sys
 import types
 import typing
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gapless._core.sizes import MIB
-from gapless._frameworks import code, holders, leaves, tensors
-from gapless._frameworks.holders import Contents
+from gapless._frameworks import code, holders, libraries, tensors
+from gapless._frameworks.notes import MOST_OBJECTS, VALUES, Notes
+from gapless._frameworks.paths import WHOLE, End, Path, Paths, follow, paths_in
 
 MOST_BYTES = 32 * MIB
-_MOST_OBJECTS, _OBJECT_COST = 50_000, 4096
+_OBJECT_COST = 4096
 
-VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
 _FIXED = (
-    enum.Enum, np.dtype, np.ufunc, types.CodeType, type(...), type(NotImplemented),
+    enum.Enum, np.dtype, types.CodeType, type(...), type(NotImplemented),
     types.UnionType, typing.TypeVar,
 )  # fmt: skip
 _WRAPPERS = (
@@ -38,17 +37,10 @@ _DESCRIPTORS = (
     types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType,
     types.WrapperDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
 )  # fmt: skip
-# Their objects hold caches of compiled code, and otherwise only the function that they wrap.
-_COMPILERS = ("jax.", "jaxlib.", "torch._dynamo.", "numba.", "triton.", "cupy.", "cupy_backends.")
-_COMPILE_EACH_SHAPE = ("jax.", "jaxlib.", "torch._dynamo.")
-# Their native objects keep nothing from one call to the next that a result could show.
-_NATIVE = (
-    "numpy", "scipy", "torch", "cupyx", "builtins", "operator", "functools", "re", "abc", "thread",
-)  # fmt: skip
 # Their code calls no method of the user's objects but those that it defines itself.
 _NO_CALLERS = (
     "builtins.", "abc.", "typing.", "types.", "argparse.", "collections.", "functools.",
-    "torch.nn.",
+    "enum.", "torch.nn.",
 )  # fmt: skip
 # Their wrappers call more of the user's code than what they wrap, as `singledispatch` does.
 _GLUE = ("builtins", "contextlib", "functools", "operator")
@@ -71,45 +63,44 @@ _ANNOTATIONS = (
 )  # fmt: skip
 
 
-class Survey:
+class Survey(Notes):
     """What `roots` reach through closures, defaults, named globals, attributes and containers.
 
     Without `shared`, the libraries' global generators are left out. `muted` is for a caller that
     will drop what is printed or logged, so that neither counts as acting outside the program.
     `theirs` are attributes that other code uses meanwhile, and that count only if this names them.
-    Large arrays on a GPU are copied there, while they fit into `room` bytes.
+    The `fixed` arrays are ones that nothing may change.
     """
 
     def __init__(
         self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False,
-        theirs: Container[str] = (), room: int = 0,
+        theirs: Container[str] = (), room: int = 0, fixed: Sequence[Any] = (),
     ) -> None:  # fmt: skip
-        self.unknown: str | None = None
-        """Why a call could change something that this does not show, if it could."""
+        super().__init__(most_bytes, room)
         self.compiled = False
         """Whether it reaches a function that is compiled anew for each shape."""
         self.speaks = False
         """Whether it prints or logs. Only a `muted` snapshot tells."""
-        self._mutable, self._muted, self._theirs = False, muted, theirs
+        self._muted, self._theirs, self._room, self._fixed = muted, theirs, room, fixed
         self.attributes: set[str] = set()
         """All that the user's code names."""
         self._called: set[str] = set()  # those, and the globals that it names
         self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
         self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
-        self._indirect = self._has_paths = self._aside = self._draws = self._uses_random = False
+        self._paths: dict[str, frozenset[Path]] = {}  # by the attribute at which they begin
+        self._followed: dict[tuple[int, Path], End] = {}  # by the id of the path's start
+        self._variables: list[Any] = []  # globals and cells' values that it only looks into
+        self._indirect = self._draws = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
-        self._left, self._room, self._room_left = most_bytes, room, room
-        # By the holder's id. Each keeps its holder alive, so that no other takes that id.
-        self._entries: dict[int, tuple[Any, dict[Any, Any]]] = {}
-        self._contents: dict[int, tuple[Contents, Any]] = {}
         self._generators: set[int] = set()
-        self._arrays: list[Any] = []  # that can be written, whether or not they were read
         self._named: dict[int, set[str]] = {}  # of globals, where only some entries count
         generators = list(holders.global_generators())
         self._libraries = {id(generator): generator for generator in generators}
-        self._seen = {} if shared else dict(self._libraries)
-        self._waiting = collections.deque([*roots, *(generators if shared else ())])
+        self._seen |= {} if shared else self._libraries
+        # guard: inputs-are-no-state
+        self._seen |= {id(array): array for array in fixed}
+        self._waiting += [*roots, *(generators if shared else ())]
         self._walk()
 
     @property
@@ -148,26 +139,44 @@ class Survey:
             unnamed, self._unnamed = self._unnamed, []
             for key, name, value in unnamed:
                 # guard: what-is-named-later-is-followed
-                if self._indirect or name in self.attributes:
-                    self._waiting.append(value)
-                else:
+                if not self._follow(value, WHOLE if self._indirect else self._paths.get(name, ())):
                     self._unnamed.append((key, name, value))
-        if self._has_paths and code.writes_to_paths(self.attributes):
-            self._doubt("a path")
+        for reason, attributes in self._risks.items():
+            if not attributes.isdisjoint(self.attributes):
+                self._doubt(reason)
+        # guard: writes-through-data-are-seen
+        if any(map(_may_write, self._paths.get("data", ()))):
+            for tensor in self._weights:
+                self._read_array(tensor)
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
-        self._aside, self._in_use = True, {*self._entries, *self._contents}
+        self._aside, ends = True, list(self._followed.values())
+        passed = (id(holder) for end in ends for holder in end.passed)
+        self._in_use = {*self._entries, *self._contents, *passed}
+        self._seen |= {id(end.value): end.value for end in ends if end.is_described}
+        self._waiting += self._variables
         for key, name, value in self._unnamed:
             # guard: callbacks-attributes-are-no-state
-            if name in self._theirs:
+            if name in self._theirs and name not in self._paths:
                 self._entries[key][1].pop(name, None)
             else:
                 self._waiting.append(value)
         self._drain()
 
+    def _follow(self, value: Any, paths: Iterable[Path]) -> bool:
+        """Go on with what the code gets hold of by these paths. Tell whether that is all of it."""
+        if () in paths or (self._aside and paths):
+            self._waiting.append(value)
+            return True
+        for path in paths:
+            if (id(value), path) not in self._followed:
+                self._followed[id(value), path] = end = follow(value, path)
+                self._waiting += [end.value] * (not end.is_described)
+        return False
+
     def _drain(self) -> None:
-        while self._waiting and len(self._seen) < _MOST_OBJECTS:
+        while self._waiting and len(self._seen) < MOST_OBJECTS:
             value = self._waiting.popleft()
-            if id(value) in self._seen or issubclass(type(value), VALUES + _FIXED + _DESCRIPTORS):
+            if id(value) in self._seen or _is_plain(type(value)):
                 continue
             self._seen[id(value)] = value
             try:
@@ -178,10 +187,6 @@ class Survey:
         if self._waiting:
             self._doubt("too many objects")
             self._waiting.clear()
-
-    def _doubt(self, reason: str) -> None:
-        if not self._aside:
-            self.unknown = self.unknown or reason
 
     def _visit(self, value: Any) -> None:
         if isinstance(value, types.FunctionType):
@@ -198,21 +203,21 @@ class Survey:
             if value.__module__ and not code.is_library(value.__module__):
                 self._doubt(f"{value.__name__}, which is native code of the user's")
             self._waiting.append(value.__self__)
-        elif isinstance(value, getattr(sys.modules.get("pathlib"), "PurePath", ())):
-            self._has_paths = True
+        elif isinstance(value, np.ufunc):
+            self._waiting += filter(callable, gc.get_referents(value))  # as of `frompyfunc`
+        elif libraries.is_a(value, "pathlib", "PurePath"):
+            self._library("pathlib", "Path")
         elif value is os.environ:
             self._note(None, value.items(), key=value)
         elif self._muted and type(value).__module__ == "logging" and hasattr(value, "isEnabledFor"):
             self.speaks = True
-        elif not self._array(value):
+        elif not (self._array(value) or self._table(value) or libraries.is_read_only(value)):
             self._object(value)
 
-    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
-        noted = dict(itertools.islice(entries, _MOST_OBJECTS))
-        if len(noted) == _MOST_OBJECTS:
-            return self._doubt("too many objects")
-        self._entries.setdefault(id(holder if key is None else key), (holder, {}))[1].update(noted)
-        return self._waiting.extend(noted.values())
+    def _note_variables(self, holder: Any, entries: dict[str, Any], paths: Paths) -> None:
+        for name, value in entries.items() if self._note_only(holder, entries) else ():
+            if not self._follow(value, paths.get(name, WHOLE)):
+                self._variables.append(value)
 
     def _note_attributes(self, holder: Any, entries: dict[str, Any], kind: type) -> None:
         """Follow only what the code names, unless a library may use it."""
@@ -221,25 +226,18 @@ class Survey:
         bases = [base for base in kind.__mro__ if code.is_library(base.__module__)]
         plain = all(f"{base.__module__}.".startswith(_NO_CALLERS) for base in bases)
         self._indirect |= not plain
-        end = len(self._waiting)
-        self._note(holder, entries.items())
-        if self._aside or kind in bases or len(self._waiting) == end:
-            return
-        for name in reversed(entries):
-            value = self._waiting.pop()
+        if self._aside or kind in bases:
+            return self._note(holder, entries.items())
+        for name in reversed(entries) if self._note_only(holder, entries) else ():
             if name.startswith("__") or _is_for_library(name, bases):
                 self.attributes.add(name)
-            self._unnamed.append((id(holder), name, value))
-
-    def _read(self, value: Any, contents: Contents) -> None:
-        if contents.cost > self._left:
-            return self._doubt("too much data to compare")
-        self._left -= contents.cost
-        self._contents[id(value)] = contents, contents.read()
+                self._paths[name] = WHOLE
+            self._unnamed.append((id(holder), name, entries[name]))
         return None
 
     def _library(self, module: Any, name: Any = None) -> None:
-        self._has_paths |= code.package_of(module) == "pathlib"
+        if code.package_of(module) == "pathlib":
+            self._risks["a path"] = code.PATH_WRITERS
         self._uses_random |= code.may_use_random(module)
         if self._muted and code.only_logs(module, name):
             self.speaks = True
@@ -251,48 +249,55 @@ class Survey:
     def _function(self, function: types.FunctionType) -> None:
         # Not its `__module__`, which a decorator copies from the function that it wraps.
         module, names = function.__globals__.get("__name__"), None
+        paths: Paths = {}
         if code.is_library(module):
             self._library(module, function.__name__)
             self.compiled |= module.startswith("torch._dynamo.")  # type: ignore[union-attr]
             if "__wrapped__" in vars(function) and code.package_of(module) not in _GLUE:
                 return self._waiting.append(vars(function)["__wrapped__"])
         else:
-            names = code.names_in(function.__code__)
+            names, paths = code.names_in(function.__code__), paths_in(function.__code__)
             self._note(vars(function), vars(function).items())
             self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-            self._code(names, function.__globals__)
+            self._code(names, paths, function.__globals__)
             self._note_assignments(function, names.assigned)
-        for cell in function.__closure__ or ():
+        for name, cell in _cells_of(function):
             held = gc.get_referents(cell)  # an empty cell has none
             if names and held and isinstance(held[0], types.ModuleType):
                 self._module(held[0], names.attributes)
             else:
-                self._note(cell, [("cell_contents", value) for value in held])
+                entries = {"cell_contents": held[0]} if held else {}
+                self._note_variables(cell, entries, {"cell_contents": paths.get(name, WHOLE)})
         return None
 
     def _note_assignments(self, function: types.FunctionType, names: frozenset[str]) -> None:
         if names and not self._aside:
-            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             noted = self._initialised if function.__name__ in _CONSTRUCTORS else self._assigned
-            noted.update(names, (id(cell) for name, cell in cells if name in names))
+            noted.update(names, (id(cell) for name, cell in _cells_of(function) if name in names))
 
-    def _code(self, names: code.Names, scope: dict[str, Any]) -> None:
+    def _code(self, names: code.Names, paths: Paths, scope: dict[str, Any]) -> None:
         if outward := names.outward(but=["print"] * self._muted):
             self._doubt(outward)
         self.speaks |= self._muted and "print" in names.globals
         self.attributes |= names.attributes
+        for name in names.attributes:
+            self._paths[name] = paths.get(name, WHOLE).union(self._paths.get(name, ()))
         self._called |= names.attributes | names.globals
         self._indirect |= names.indirect
         self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
         self._mutable |= bool(names.assigned) or self._draws
         self._uses_random |= bool(names.imports)
-        if "random" in names.attributes and "cupy" in sys.modules:
+        if "random" in names.attributes and _may_be_cupys(paths, scope):
             self._library("cupy.random")
-        self._scope(scope, names.globals, names.attributes)
+        if "distributed" in names.attributes and "torch.distributed" in sys.modules:
+            self._library("torch.distributed")
+        self._scope(scope, names.globals, names.attributes, paths)
         for name in names.imports & sys.modules.keys():
             self._module(sys.modules[name], names.attributes)
 
-    def _scope(self, scope: dict[str, Any], names: Iterable[str], attributes: Any) -> None:
+    def _scope(
+        self, scope: dict[str, Any], names: Iterable[str], attributes: Any, paths: Paths
+    ) -> None:
         """Follow these names in a module, and only `attributes` in the modules that they name."""
         followed = self._named.setdefault(id(scope), set())
         entries = {name: scope[name] for name in names if name in scope}
@@ -302,7 +307,7 @@ class Survey:
                 if (mark := f"{name} {id(attributes)}") not in followed:
                     followed.add(mark)
                     self._module(value, attributes)
-        self._note(scope, entries.items())
+        self._note_variables(scope, entries, paths)
 
     def _module(self, module: types.ModuleType, attributes: Any) -> None:
         if code.is_library(module.__name__):
@@ -311,7 +316,7 @@ class Survey:
                 self._library(module.__name__, name)
             self._waiting += [os.environ] * (module is os and "environ" in named)
         else:
-            self._scope(vars(module), attributes, attributes)
+            self._scope(vars(module), attributes, attributes, {})
 
     def _class(self, kind: type) -> None:
         if code.is_library(kind.__module__):
@@ -326,85 +331,48 @@ class Survey:
             self._waiting.extend(map(vars(kind).get, _CONSTRUCTORS))
         return self._waiting.extend(kind.__bases__)
 
-    def _array(self, value: Any) -> bool:
-        if tensors.is_tensor(value) and value.requires_grad and value.is_leaf:
-            self._count_writes(value)
-        elif tensors.is_tensor(value) and isinstance(value, sys.modules["torch"].nn.Parameter):
-            self._count_writes(value)
-            self._read_if_small(value)
-        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
-            self._doubt("an array of objects")
-        elif (contents := holders.array_contents(value)) is None:
-            return False
-        elif not isinstance(value, np.ndarray) or value.flags.writeable:
-            self._arrays.append(value)
-            if leaves.on_gpu(value) and MIB < value.nbytes <= self._room_left:
-                self._room_left -= value.nbytes
-                contents = holders.contents_in_place(value)
-            self._read(value, contents)
-        return True
-
-    def _count_writes(self, tensor: Any) -> None:
-        """Weights are many, and PyTorch counts the writes to them."""
-        grad = tensor.grad if tensor.is_leaf else None
-        marks = (_version(tensor), tensor.data_ptr(), grad is None or _version(grad), id(grad))
-        self._entries[id(tensor)], self._mutable = (None, dict(enumerate(marks))), True
-
-    def _read_if_small(self, parameter: Any) -> None:
-        """A frozen parameter may serve as a counter, and be written through `data`, uncounted."""
-        if parameter.nbytes <= 4096 and (contents := holders.array_contents(parameter)):
-            self._read(parameter, contents)
-
     def _object(self, value: Any) -> None:
         kind = type(value)
         module = f"{kind.__module__}."
         self._waiting.append(kind)
-        if module.startswith(_COMPILERS):
+        if libraries.is_compilers(value):
             return self._compiled(value, module)
         if code.is_library(kind.__module__) and code.acts_outward(kind.__module__, kind.__name__):
             return None  # its class raises the doubt, and what it holds is not the function's
         opened = self._members(value)
         # guard: numpys-function-is-no-state
         self._mutable |= not isinstance(value, (*_WRAPPERS, functools.partial, type(np.unique)))
-        if tensors.is_module(value) and module.startswith("torch.nn."):
-            # PyTorch's own layers write only by its own operations, so nothing need be downloaded.
-            for tensor in filter(
-                tensors.is_tensor, [*value._buffers.values(), *value._parameters.values()]
-            ):
-                if not tensor.is_inference() and id(tensor) not in self._seen:
-                    self._seen[id(tensor)] = tensor
-                    self._count_writes(tensor)
+        if tensors.is_module(value):
+            self._layer(value, module)
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
-            entries = dict(attributes)
-            # As a decorator, a `contextmanager` makes a new generator from `func` for each call.
-            # To enter it instead runs its own generator, and deletes `func`, which is a change.
-            # guard: contextmanager-hides-no-cut
-            if module == "contextlib." and "func" in entries:
-                entries.pop("gen", None)
+            scratch = libraries.scratch_of(value)
+            entries = {name: held for name, held in list(attributes.items()) if name not in scratch}
             self._note_attributes(attributes, entries, kind)
         slots = [] if opened else holders.slots_of(kind)
         if slots:
             self._note(value, [(n, getattr(value, n)) for n in slots if hasattr(value, n)])
-        if tensors.is_module(value) and module.startswith("torch.jit."):
-            self._waiting.extend(value.buffers())
         if hasattr(kind, "__next__") and not hasattr(kind.__next__, "__code__"):
             self._iterator(value)
         elif not (opened or slots or attributes is not None):
-            self._native(value, code.package_of(module))
+            self._native(value, kind)
+        # guard: subclass-hides-no-native-state
+        elif not opened and (base := libraries.native_base(kind)):
+            self._native(value, base)
         return None
 
-    def _native(self, value: Any, package: str) -> None:
-        if package not in _NATIVE:
+    def _native(self, value: Any, native: type) -> None:
+        if libraries.may_hide_state(native):
             self._doubt(f"a {type(value).__name__}, whose insides are hidden")
-        elif package in _GLUE:
-            self._waiting += gc.get_referents(value)
+        elif code.package_of(native.__module__) in _GLUE:
+            self._waiting += libraries.held_by(value)
 
     def _compiled(self, value: Any, module: str) -> None:
-        wrapped = getattr(value, "__wrapped__", None)
+        wrapped = libraries.compiled_from(value)
         self._waiting.append(wrapped)
-        self.compiled |= module.startswith(_COMPILE_EACH_SHAPE) and callable(value)
-        if module.startswith("numba.experimental."):
-            self._doubt("an instance of a jitclass")
+        self.compiled |= module.startswith(libraries.COMPILE_EACH_SHAPE) and callable(value)
+        # guard: compilers-containers-are-state
+        if module.startswith("numba.experimental.") or libraries.hides_memory(value):
+            self._doubt(f"a {type(value).__name__}, whose insides are hidden")
         elif module.startswith("numba.") and isinstance(wrapped, types.FunctionType):
             names = code.names_in(wrapped.__code__)
             if "random" in names.attributes | names.globals:
@@ -426,8 +394,8 @@ class Survey:
             self._waiting += gc.get_referents(value)
         elif isinstance(value, weakref.ref):
             self._waiting.append(value())
-        elif isinstance(value, getattr(sys.modules.get("numpy.random"), "Generator", ())):
-            self._waiting.append(value.bit_generator)  # type: ignore[union-attr]
+        elif libraries.is_a(value, "numpy.random", "Generator"):
+            self._waiting.append(value.bit_generator)
         else:
             return False
         return True
@@ -447,5 +415,24 @@ def _is_for_library(name: str, bases: list[type]) -> bool:
     return is_private or any(hasattr(base, name) for base in bases)
 
 
-def _version(tensor: Any) -> int | None:
-    return None if tensor.is_inference() else int(tensor._version)
+def _is_plain(kind: type) -> bool:
+    """Tell whether it is a mere value. The user's enum or subclass of `int` may have methods."""
+    is_value = issubclass(kind, VALUES + _FIXED + _DESCRIPTORS)
+    return is_value and (kind.__module__ == "builtins" or code.is_library(kind.__module__))
+
+
+def _cells_of(function: types.FunctionType) -> Iterable[tuple[str, types.CellType]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+
+
+def _may_be_cupys(paths: Paths, scope: dict[str, Any]) -> bool:
+    """Tell whether an attribute `random` may be CuPy's, as opposed to that of another module."""
+    modules = (name for name in paths if isinstance(scope.get(name), types.ModuleType))
+    others = (name for name in modules if code.package_of(scope[name].__name__) in ("jax", "numpy"))
+    theirs = {path[1:] for name in others for path in paths[name] if path[:1] == ("random",)}
+    return "cupy" in sys.modules and not paths["random"] <= theirs
+
+
+def _may_write(path: Path) -> bool:
+    """Tell whether code may write by this path from a tensor's `data`, which goes uncounted."""
+    return not path or not isinstance(path[0], str) or path[0].endswith("_")

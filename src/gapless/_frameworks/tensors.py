@@ -51,6 +51,12 @@ def modes() -> contextlib.AbstractContextManager[Any]:
     return _applied(settings)
 
 
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Return a context without `torch.compile`, whose kernels for any shape would stay in use."""
+    torch = imported() if "torch._dynamo" in sys.modules else None
+    return contextlib.nullcontext() if torch is None else torch.compiler.set_stance("force_eager")
+
+
 @contextlib.contextmanager
 def _applied(settings: Iterable[Callable[[], Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

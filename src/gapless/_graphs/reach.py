@@ -12,6 +12,7 @@ import numpy as np
 
 from gapless._core.sizes import GIB, KIB, MIB
 from gapless._frameworks import code, holders, leaves, tensors
+from gapless._frameworks.paths import Paths
 from gapless._frameworks.state import Snapshot
 
 _MOST_ON_THE_HOST, _MOST_TO_SAVE = 256 * MIB, GIB
@@ -122,9 +123,9 @@ class Reach(Snapshot):
         getter = _getter(holder)
         return self._links.extend((getter, holder, *e) for e in itertools.islice(entries, room))
 
-    def _code(self, names: code.Names, scope: dict[str, Any]) -> None:
+    def _code(self, names: code.Names, paths: Paths, scope: dict[str, Any]) -> None:
         self.outward = self.outward or (None if self._aside else names.outward())
-        super()._code(names, scope)
+        super()._code(names, paths, scope)
 
     def _library(self, module: Any, name: Any = None) -> None:
         if name is not None and not self._aside and code.package_of(module) in _CHANNELS:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.keeper import state_of
+from gapless._arrays.cut.keeper import fixed_in, state_of
 from gapless._arrays.cut.subject import Compute, Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
@@ -48,7 +48,7 @@ class Chain:
             cuts = (dataclasses.replace(cut, boundary=cut.boundary or "edge") for cut in plan.cuts)
             self.plan = dataclasses.replace(plan, cuts=tuple(cuts), crop=False)
         self._functions = [*callbacks, call.options.finish, *(combine.functions if combine else ())]
-        self.initial = Snapshot(*self._functions, muted=True)
+        self.initial = Snapshot(*self._functions, muted=True, fixed=fixed_in(call))
         """Of all but `fn`."""
 
     @property

@@ -141,9 +141,20 @@ class ChunkCheck:
         return not any(self._unproven.values())
 
     def _rest(self, sample: Sample) -> None:
+        # guard: compiled-fn-gets-another-length
+        if self._keeper.state.compiled and not self._has_passed:
+            self._try_other_lengths(sample)
         self._later = [index for index in self._later if index > sample.item]
         self._has_passed = True
         self.let_go()
+
+    def _try_other_lengths(self, sample: Sample) -> None:
+        self._require_no_new_state(sample)
+        with self._extra_calls(sample):
+            faults = {cut: self._examiner.by_length(sample, cut) for cut in self._cuts}
+        for cut, fault in faults.items():
+            if fault:
+                raise CutError(self._refusal(sample, cut, *fault))
 
     def _begin(self, sample: Sample, may_call: bool) -> None:
         self._unproven = {cut: set(range(len(sample.result.leaves))) for cut in self._cuts}

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from gapless._arrays.cut.borders import Borders
+from gapless._arrays.cut.by_length import fault_by_length
 from gapless._arrays.cut.comparisons import Comparison, Fault, Finding, Glance, Seen
 from gapless._arrays.cut.finished import Finished
 from gapless._arrays.cut.folded import Folded, Half
@@ -59,6 +60,13 @@ class Examiner:
                 with contextlib.suppress(ValueError, RuntimeError, TypeError):
                     return finding if other is None else comparison.across(other, half)
         return finding
+
+    def by_length(self, sample: Sample, cut: int) -> Fault | None:
+        """For an `fn` that is compiled, once a chunk has passed. Padding promises it one shape."""
+        if self._combine is not None or self._after is not None or self._plan.cuts[cut].padded:
+            return None
+        axes = self.axes(sample.chunk, sample.result, cut)
+        return fault_by_length(self._trials, sample, cut, axes)
 
     def stays(
         self, staged: Callable[[int], Sample], borders: Borders, seen: Seen, state: Snapshot

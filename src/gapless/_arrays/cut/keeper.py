@@ -10,10 +10,13 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.harmless import NoTrial
 from gapless._core.current import Current
 from gapless._engine.stage import WorkerThread
+from gapless._frameworks import tensors
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
 from gapless._frameworks.survey import MOST_BYTES
@@ -149,7 +152,16 @@ def state_of(call: ChunkedCall, *others: Any, theirs: Container[str] = ()) -> Sn
     # guard: large-constants-leave-fn-checked
     if call.link.device.kind != "cuda":
         most = max(most, min(room, call.bytes_in(range(call.plan.count)) // _LOOKS))
-    return Snapshot(*call.reach(), *others, most_bytes=most, muted=True, theirs=theirs, room=room)
+    return Snapshot(
+        *call.reach(), *others, most_bytes=most, muted=True, theirs=theirs, room=room,
+        fixed=fixed_in(call),
+    )  # fmt: skip
+
+
+def fixed_in(call: ChunkedCall) -> list[Any]:
+    """Return the inputs that are plain memory, which no callback may change during the call."""
+    arrays = [] if call.overwritten else [operand.array for operand in call.inputs]
+    return [array for array in arrays if isinstance(array, np.ndarray) or tensors.is_tensor(array)]
 
 
 @contextlib.contextmanager

@@ -249,11 +249,6 @@ def do_not_add_up(first: Array, second: Array) -> bool:
     return bool(agreement.apart(first, second, _FLIPS_IN_ONE_SHAPE).any())
 
 
-def are_flips(first: Array, second: Array) -> bool:
-    """Tell whether so few elements differ that rounding before an `argmax` explains them."""
-    return _share(beyond_rounding(first, second, []), second) <= _FLIPS
-
-
 def telling_places(result: Array, axis: int) -> Array:
     """Mark the places where a cut would show: those next to a change of the result."""
     changes = np.concatenate([[False], agreement.changes_along(result, axis), [False]])

@@ -1,0 +1,132 @@
+"""What a walk notes of the values that it finds: containers' entries, and arrays' contents."""
+
+import collections
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gapless._core.sizes import MIB
+from gapless._frameworks import holders, leaves, libraries, tensors
+from gapless._frameworks.holders import Contents
+
+MOST_OBJECTS = 50_000
+VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
+
+
+class Notes:
+    """It copies at most `most_bytes` on the host, and large arrays on a GPU within `room` bytes."""
+
+    def __init__(self, most_bytes: int, room: int) -> None:
+        self.unknown: str | None = None
+        """Why a call could change something that this does not show, if it could."""
+        self._left, self._room_left = most_bytes, room
+        self._mutable = False
+        self._aside = False  # whether the walk has come to what the code does not use
+        self._waiting: collections.deque[Any] = collections.deque()
+        self._seen: dict[int, Any] = {}
+        # By the holder's id. Each keeps its holder alive, so that no other takes that id.
+        self._entries: dict[int, tuple[Any, dict[Any, Any]]] = {}
+        self._contents: dict[int, tuple[Contents, Any]] = {}
+        self._arrays: list[Any] = []  # that can be written, whether or not they were read
+        self._weights: list[Any] = []  # whose writes are only counted
+        self._risks: dict[str, frozenset[str]] = {}  # doubts, if the code names these attributes
+
+    def _doubt(self, reason: str) -> None:
+        if not self._aside:
+            self.unknown = self.unknown or reason
+
+    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
+        noted = dict(itertools.islice(entries, MOST_OBJECTS))
+        if len(noted) == MOST_OBJECTS:
+            return self._doubt("too many objects")
+        self._entries.setdefault(id(holder if key is None else key), (holder, {}))[1].update(noted)
+        return self._waiting.extend(noted.values())
+
+    def _note_only(self, holder: Any, entries: dict[str, Any]) -> bool:
+        """Note the entries, but do not follow them. Tell whether there were few enough."""
+        end = len(self._waiting)
+        self._note(holder, entries.items())
+        return bool([self._waiting.pop() for _ in range(end, len(self._waiting))])
+
+    def _read(self, value: Any, contents: Contents) -> None:
+        if contents.cost > self._left:
+            return self._doubt("too much data to compare")
+        self._left -= contents.cost
+        self._contents[id(value)] = contents, contents.read()
+        return None
+
+    def _array(self, value: Any) -> bool:
+        if tensors.is_tensor(value) and value.requires_grad and value.is_leaf:
+            self._count_writes(value)
+        elif libraries.is_a(value, "torch.nn", "Parameter"):
+            self._count_writes(value)
+            self._read_if_small(value)
+        elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+            self._doubt("an array of objects")
+        elif tensors.is_tensor(value) and "sparse" in str(value.layout):
+            self._entries[id(value)], self._mutable = (None, {0: _version(value)}), True
+        else:
+            return self._read_array(value) and self._array_attributes(value)
+        return True
+
+    def _read_array(self, value: Any) -> bool:
+        if (contents := holders.array_contents(value)) is None:
+            return False
+        if not isinstance(value, np.ndarray) or value.flags.writeable:
+            self._arrays.append(value)
+            if leaves.on_gpu(value) and MIB < value.nbytes <= self._room_left:
+                self._room_left -= value.nbytes
+                contents = holders.contents_in_place(value)
+            self._read(value, contents)
+        return True
+
+    def _array_attributes(self, array: Any) -> bool:
+        """Follow a mask, and what the code names. A unit or a mapping leads far, to no purpose."""
+        if tensors.is_tensor(array) and array.grad_fn is not None:
+            self._risks["a tensor that leads to weights"] = frozenset({"backward"})
+        attributes = getattr(array, "__dict__", None)
+        if isinstance(attributes, dict) and not leaves.is_numba(array):
+            kept = {n: v for n, v in attributes.items() if n == "_mask" or not n.startswith("_")}
+            self._note(attributes, kept.items())
+        return True
+
+    def _table(self, value: Any) -> bool:
+        if (contents := holders.table_contents(value)) is None:
+            return False
+        self._read(value, contents)
+        if id(value) in self._contents and object in list(np.ravel(value.dtypes)):
+            self._waiting += (one for one in value.to_numpy().flat if not isinstance(one, VALUES))
+        self._waiting.append(value.attrs or None)
+        return True
+
+    def _layer(self, layer: Any, module: str) -> None:
+        """PyTorch's own layers write only by its own operations, so nothing need be downloaded."""
+        weights = []
+        if module.startswith("torch.nn."):
+            weights = [*layer._buffers.values(), *layer._parameters.values()]
+        elif libraries.is_a(layer, "torch.jit", "RecursiveScriptModule"):
+            # guard: scripts-attributes-are-state
+            self._note(None, libraries.script_attributes(layer).items(), key=layer)
+            weights = list(layer.parameters(recurse=False))
+        for tensor in filter(tensors.is_tensor, weights):
+            if not tensor.is_inference() and id(tensor) not in self._seen:
+                self._seen[id(tensor)] = tensor
+                self._count_writes(tensor)
+
+    def _count_writes(self, tensor: Any) -> None:
+        """Weights are many, and PyTorch counts the writes to them."""
+        self._weights.append(tensor)
+        grad = tensor.grad if tensor.is_leaf else None
+        marks = (_version(tensor), tensor.data_ptr(), grad is None or _version(grad), id(grad))
+        self._entries[id(tensor)], self._mutable = (None, dict(enumerate(marks))), True
+
+    def _read_if_small(self, parameter: Any) -> None:
+        """A frozen parameter may serve as a counter, and be written through `data`, uncounted."""
+        if parameter.nbytes <= 4096 and (contents := holders.array_contents(parameter)):
+            self._read(parameter, contents)
+
+
+def _version(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else int(tensor._version)

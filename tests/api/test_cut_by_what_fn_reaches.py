@@ -1,0 +1,284 @@
+"""What `fn` only reads leaves its cut checked, and what it changes is never changed twice."""
+
+import argparse
+import configparser
+import datetime
+import enum
+import functools
+import gc
+import inspect
+import sys
+import types
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+import zarr
+from api.test_cut import X, run
+from scipy import fft
+from torch.nn.utils import prune
+
+import gapless as gl
+from gapless._frameworks.state import Snapshot
+
+LARGE = np.ones((10_000, 1024), "f4")  # more than is worth a copy
+
+
+def stored(folder, mode):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.create_dataset("data", data=X).attrs["gain"] = 2
+    return h5py.File(folder / "a.h5", mode)["data"]
+
+
+def archive(folder):
+    np.savez(folder / "a.npz", dark=X[0])
+    return np.load(folder / "a.npz")
+
+
+def opened(folder):
+    stored(folder, "r").file.close()
+    return gl.open(folder / "a.h5")
+
+
+def settings():
+    parser = configparser.ConfigParser()
+    parser["a"] = {"gain": "2"}
+    return parser
+
+
+def pruned():
+    return prune.l1_unstructured(torch.nn.Linear(16, 16), "weight", 0.5).requires_grad_(False)
+
+
+class Job:
+    def __init__(self):
+        self.data, self.options = LARGE, {"gain": 2, "data": LARGE}
+
+
+# How to make what `fn` captures, and `fn` of that.
+READ = {
+    "shape": (lambda _: LARGE, lambda it: lambda x: x / it.shape[1]),
+    "len": (lambda _: LARGE, lambda it: lambda x: x / len(it)),
+    "global": (lambda _: None, lambda _: lambda x: x.astype(LARGE.dtype) / len(LARGE)),
+    "attribute": (lambda _: Job(), lambda it: lambda x: x / it.data.size * it.options["gain"]),
+    "self": (lambda _: Job(), lambda it: types.MethodType(lambda job, x: x / len(job.data), it)),
+    "entry": (lambda _: {"gain": 2, "log": sys.stdin}, lambda it: lambda x: x * it["gain"]),
+    "options": (lambda _: argparse.Namespace(gain=2, data=LARGE), lambda it: lambda x: x * it.gain),
+    "HDF5 to read": (lambda to: stored(to, "r"), lambda it: lambda x: x - it[0]),
+    "HDF5's shape": (lambda to: stored(to, "r+"), lambda it: lambda x: x / it.shape[0]),
+    "HDF5's attrs": (lambda to: stored(to, "r+"), lambda it: lambda x: x / it.attrs["gain"]),
+    "opened": (opened, lambda it: lambda x: x - it[0]),
+    "archive": (archive, lambda it: lambda x: x - it["dark"]),
+    "Zarr": (lambda _: zarr.array(X), lambda it: lambda x: x / it.shape[0]),
+    "Dataset": (
+        lambda _: xr.Dataset({"v": (("t", "c"), LARGE)}, attrs={"gain": 2}),
+        lambda it: lambda x: x * it.attrs["gain"] / it.sizes["t"],
+    ),
+    "DataArray": (
+        lambda _: xr.DataArray(X[0], {"c": np.arange(16)}, "c"),
+        lambda it: lambda x: x - it.values,
+    ),
+    "Series": (lambda _: pd.Series({"gain": 2.0}), lambda it: lambda x: x * it["gain"]),
+    "DataFrame": (
+        lambda _: pd.DataFrame({"gain": X[0], "name": "a"}),
+        lambda it: lambda x: x * it["gain"].to_numpy(),
+    ),
+    "date": (lambda _: datetime.date(2020, 1, 1), lambda it: lambda x: x * it.year),
+    "settings": (lambda _: settings(), lambda it: lambda x: x * it.getint("a", "gain")),
+    "signature": (lambda _: inspect.signature(len), lambda it: lambda x: x * len(it.parameters)),
+    "record": (lambda _: np.ones(2, [("gain", "f4")])[0], lambda it: lambda x: x * it["gain"]),
+    "cache": (
+        lambda _: functools.lru_cache(1)(np.ones),
+        lambda it: lambda x: x * it((len(x), 1)),
+    ),
+    "transform": (lambda _: fft.dct, lambda it: lambda x: it(x)),
+    "collector": (lambda _: None, lambda _: lambda x: x * (gc.collect(0) >= 0)),
+    "sparse": (
+        lambda _: torch.eye(16).to_sparse(),
+        lambda it: lambda x: (it @ torch.from_numpy(x).T).T.numpy(),
+    ),
+    "pruned": (lambda _: pruned(), lambda it: lambda x: it(torch.from_numpy(x)).numpy()),
+    "old idiom": (
+        lambda _: torch.nn.Linear(16, 2**20),
+        lambda it: lambda x: (torch.from_numpy(x) * it.weight[0]).data.cpu().numpy(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_what_fn_only_reads_leaves_its_cut_checked(name, tmp_path):
+    make, use = READ[name]
+    fn = use(make(tmp_path))
+    np.testing.assert_allclose(run(fn, device="cpu"), fn(X), rtol=1e-5, atol=1e-5)
+    with pytest.raises(gl.CutError):
+        run(lambda x: fn(x).cumsum(0), device="cpu")
+
+
+@pytest.mark.parametrize("stage", ["fn", "before"])
+def test_so_do_rows_of_its_own_input(stage):
+    x = np.random.default_rng(0).random(LARGE.shape, "f4")
+    stages = {"fn": np.abs, stage: lambda chunk: (chunk - x[0]).cumsum(0)}
+    with pytest.raises(gl.CutError):
+        gl.map(stages.pop("fn"), x, **stages, device="cpu")
+
+
+def test_and_what_it_prints_as_an_error_comes_once(capsys):
+    def fn(x):
+        print(len(x), file=sys.stderr)
+        sys.stderr.flush()
+        return x * 2
+
+    run(fn, device="cpu")
+    assert capsys.readouterr().err.split() == ["600", "600", "600", "200"]
+    with pytest.raises(gl.CutError):
+        run(lambda x: fn(x).cumsum(0), device="cpu")
+
+
+def test_and_numbers_from_a_seed_while_cupy_is_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.ModuleType("cupy"))
+    assert Snapshot(lambda x: np.random.default_rng(0).normal(x)).unknown is None
+    assert Snapshot(lambda xp: np.random.default_rng(0).normal(xp.random.rand())).unknown
+
+
+def in_a_column():
+    table = pd.DataFrame({"rows": [0]})
+
+    def add(count):
+        table["rows"] += count
+
+    return add, lambda: table["rows"][0]
+
+
+def in_a_cell():
+    table = pd.DataFrame({"found": [[]]})
+    return lambda count: table.at[0, "found"].append(count), lambda: sum(table.at[0, "found"])
+
+
+def in_an_item(holder, key=0):
+    def add(count):
+        holder[key] += count
+
+    return add, lambda: holder[key]
+
+
+def in_an_attribute(holder):
+    def add(count):
+        holder.rows += count
+
+    holder.rows = 0
+    return add, lambda: holder.rows
+
+
+def in_a_mask():
+    used = np.ma.array(np.zeros(9999), mask=False)
+
+    def add(count):
+        used[used.mask.sum() :][:count] = np.ma.masked
+
+    return add, lambda: used.mask.sum()
+
+
+def behind(wrap):
+    counts = []
+    return wrap(lambda count: counts.append(count)), lambda: sum(counts)
+
+
+def in_a_cached_value():
+    counts = functools.cache(list)
+    return lambda count: counts().append(count), lambda: sum(counts())
+
+
+def in_an_enum():
+    counts = []
+
+    class Mode(enum.Enum):
+        PLAIN = 1
+
+        def add(self, count):
+            counts.append(count)
+
+    mode = Mode.PLAIN
+    return lambda count: mode.add(count), lambda: sum(counts)
+
+
+def in_a_weight():
+    weight = torch.nn.Parameter(torch.zeros(9999))
+    return lambda count: weight.data.add_(count), lambda: weight[0]
+
+
+def in_a_gradient():
+    weight = torch.zeros(1, requires_grad=True)
+    derived = weight + 1
+    return lambda count: (derived * count).backward(retain_graph=True), lambda: weight.grad
+
+
+class Streaming(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = 0
+
+    def forward(self, count: int):
+        self.rows += count
+
+
+def in_a_module(wrap):
+    module = wrap(Streaming())
+    return module, lambda: module.rows
+
+
+imported = pytest.importorskip
+CHANGED = {
+    "column": in_a_column,
+    "cell": in_a_cell,
+    "Series": lambda: in_an_item(pd.Series([0])),
+    "array of pandas": lambda: in_an_item(pd.arrays.NumpyExtensionArray(np.zeros(1))),
+    "record": lambda: in_an_item(np.zeros(1, [("rows", "i8")])[0], "rows"),
+    "typed list": lambda: in_an_item(imported("numba.typed").List([0])),
+    "Ref": lambda: in_an_item(imported("jax").new_ref(np.zeros(1, "f4"))),
+    "tensor's attribute": lambda: in_an_attribute(torch.zeros(1)),
+    "number's attribute": lambda: in_an_attribute(type("Count", (int,), {})()),
+    "mask": in_a_mask,
+    "Partial": lambda: behind(imported("jax.tree_util").Partial),
+    "ufunc": lambda: behind(lambda add: np.frompyfunc(add, 1, 1)),
+    "cached value": in_a_cached_value,
+    "enum": in_an_enum,
+    "weight": in_a_weight,
+    "gradient": in_a_gradient,
+    "TorchScript": lambda: in_a_module(torch.jit.script),
+    "compiled module": lambda: in_a_module(functools.partial(torch.compile, backend="eager")),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", CHANGED)
+def test_state_in_a_librarys_object_counts_each_row_once(name):
+    add, total = CHANGED[name]()
+    run(lambda x: (add(len(x)), x * 2)[1], device="cpu")
+    assert total() == len(X)
+
+
+def test_a_row_that_only_an_extra_call_adds_to_a_table_is_taken_back():
+    table = pd.DataFrame({"rows": [0]})
+
+    def fn(x):
+        if len(x) not in (600, 200):
+            table["rows"] += 1
+        return x * 2
+
+    run(fn, device="cpu")
+    assert table["rows"].tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.distributed.all_reduce(x),
+        functools.partial(torch.distributed.all_reduce, async_op=False),
+    ],
+    ids=["by name", "captured"],
+)
+def test_other_processes_get_no_extra_call_to_take_part_in(fn):
+    assert "torch.distributed" in Snapshot(fn).unknown
