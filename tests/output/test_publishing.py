@@ -254,6 +254,45 @@ def test_forked_children_leave_the_parents_draft_journal_and_lock_alone():
     assert run_quietly(program).strip() == "[]"
 
 
+def test_a_child_forked_during_a_write_leaves_a_compressed_hdf5_result_alone():
+    pytest.importorskip("h5py")
+    program = """
+        import os, signal, sys, threading, warnings
+        import h5py, numpy as np
+        import gapless as gl
+        from gapless._formats.hdf5.chunks import Hdf5Chunks
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x, put = np.random.default_rng(0).random((40, 20000)), Hdf5Chunks.put
+        writing, forked, published = threading.Event(), threading.Event(), os.pipe()
+
+        def held(*arguments):
+            put(*arguments)
+            writing.set()
+            forked.wait(30)
+
+        def fork():
+            assert writing.wait(30)
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os.read(published[0], 1)
+                sys.exit(3)
+            forked.set()
+            return child
+
+        Hdf5Chunks.put = held
+        out = gl.output("y.h5", compression="gzip", chunks=(1, 20000))
+        options = {"chunk": 1, "out": out, "device": "cpu"}
+        (run := threading.Thread(target=gl.map, args=(np.copy, x), kwargs=options)).start()
+        child = fork()
+        run.join()
+        os.write(published[1], b"!")
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print(status, np.array_equal(h5py.File("y.h5")["data"], x))
+    """
+    assert run_quietly(program) == "3 True"
+
+
 def test_a_forked_child_does_not_save_the_journal():
     program = """
         import os, sys, warnings

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 import time
@@ -92,9 +91,8 @@ def _finish_recordings() -> None:
             h5py_lock.wait_without(time.sleep, _LOOK_AGAIN)
 
 
-@functools.cache
-def close_before(library: object) -> None:
-    """End the lines at exit before a library that has been imported takes itself apart."""
+def go_first_at_exit() -> None:
+    """End the lines before the libraries that have been imported so far take themselves apart."""
     # guard: lines-end-before-their-library
     atexit.register(_close_all)  # the last to be registered runs first
 

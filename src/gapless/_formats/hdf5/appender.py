@@ -269,7 +269,7 @@ class OrderedFile(VirtualFile):
         self.file.truncate(self._committed)
 
     def _write_now(self, view: memoryview, start: int) -> bool:
-        # HDF5 flushes its files as a forked child exits.
+        # HDF5 flushes the file as a forked child closes it.
         if self._error is not None or self._pid != os.getpid():
             return False
         try:

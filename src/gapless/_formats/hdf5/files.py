@@ -1,6 +1,5 @@
 """Opening HDF5 files, and saying why one cannot be read."""
 
-import atexit
 import contextlib
 import functools
 import importlib
@@ -19,16 +18,24 @@ from gapless._formats.locations import inode
 from gapless._formats.urls import Url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_DRAFTS = ".gapless-partial"  # ends the name of a folder in which a result is written
 
-# Each with the process that opened it. A callback in Python would swallow a Ctrl-C.
-_through_python: dict[int, tuple[weakref.ref[Any], int]] = {}
+# By id, and with no callback in Python, which would swallow a Ctrl-C.
+_through_python: dict[int, weakref.ref[Any]] = {}
 
 
 def library() -> Any:
     h5py = require("h5py", "hdf5", "An HDF5 file")
-    # At exit it calls HDF5 without its lock, which crashes any thread that is in there.
-    closing.close_before(h5py)
+    _register_endings()
     return h5py
+
+
+@functools.cache
+def _register_endings() -> None:
+    """Only once h5py is whole: a child would wait for ever for an import that a thread began."""
+    os.register_at_fork(after_in_child=_close_in_child)
+    # At exit h5py calls HDF5 without its lock, which crashes any thread that is in there.
+    closing.go_first_at_exit()
 
 
 def superblock(path: Path) -> bytes | None:
@@ -90,18 +97,40 @@ def open_through(file: Any, mode: str, **options: Any) -> Any:
     """Open HDF5 over a Python object, which must itself write nothing in a forked child."""
     opened = library().File(file, mode, **options)
     forget = functools.partial(_through_python.pop, id(opened))
-    _through_python[id(opened)] = weakref.ref(opened, forget), os.getpid()
+    _through_python[id(opened)] = weakref.ref(opened, forget)
     return opened
 
 
-# guard: forked-child-closes-hdf5-in-time
-@atexit.register
-def _close_inherited() -> None:
-    """HDF5 would close these once Python has gone, and crash as it called their objects."""
-    for reference, pid in list(_through_python.values()):
-        if pid != os.getpid() and (file := reference()) is not None:
-            with contextlib.suppress(Exception):
+def _close_in_child() -> None:
+    """HDF5 would close our files as a forked child exits.
+
+    It would write what it remembers over the parent's work, or call Python once that has gone.
+    """
+    lock = library()._objects.phil
+    # An older h5py lets a thread that the child lacks hold it.
+    if not lock.acquire(blocking=False):
+        return
+    try:
+        # guard: forked-child-closes-hdf5-in-time
+        ours = [reference() for reference in list(_through_python.values())]
+        # guard: forked-child-spares-hdf5-draft
+        ours += map(_detached, filter(_is_draft, _open_files()))
+        for file in filter(None, ours):
+            with contextlib.suppress(ValueError, RuntimeError, OSError):
                 file.close()
+    finally:
+        lock.release()
+
+
+def _is_draft(file: Any) -> bool:
+    return bool(file.driver == "sec2" and Path(file.filename).parent.name.endswith(_DRAFTS))
+
+
+def _detached(file: Any) -> Any:
+    """Put a file of no name behind its descriptor. /dev/null could not be truncated."""
+    with open(os.memfd_create("gapless"), "rb") as nowhere:
+        os.dup2(nowhere.fileno(), file.id.get_vfd_handle(), inheritable=False)
+    return file
 
 
 def flush(dataset: Any) -> bool:
