@@ -101,6 +101,11 @@ READ = {
         lambda it: lambda x: (it @ torch.from_numpy(x).T).T.numpy(),
     ),
     "pruned": (lambda _: pruned(), lambda it: lambda x: it(torch.from_numpy(x)).numpy()),
+    "TorchScript": (
+        lambda _: torch.jit.trace(torch.nn.Sequential(torch.nn.Linear(16, 4)), torch.ones(16)),
+        lambda it: lambda x: it(torch.from_numpy(x)).detach().numpy(),
+    ),
+    "function of NumPy's": (lambda _: np.copy, lambda it: it),
     "old idiom": (
         lambda _: torch.nn.Linear(16, 2**20),
         lambda it: lambda x: (torch.from_numpy(x) * it.weight[0]).data.cpu().numpy(),
@@ -108,6 +113,7 @@ READ = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", READ)
 def test_what_fn_only_reads_leaves_its_cut_checked(name, tmp_path):
     make, use = READ[name]

@@ -149,12 +149,17 @@ def test_fn_may_give_nan_on_rows_that_do_not_vary(host):
 LABELS = np.repeat([0, 1, 2], [2900, 50, 50])
 
 
+def is_present(labels):
+    return np.sign(np.bincount(labels))
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"chunk": 600}, {"combine": np.add}, {"combine": np.maximum}]
 )
 def test_parts_of_other_shapes_are_not_broadcast(host, options):
+    fn = is_present if options.get("combine") is np.maximum else np.bincount
     with pytest.raises(gl.CutError, match=r"shape \(3,\) after chunks that gave \(1,\).*minlength"):
-        fold(np.bincount, LABELS, device=host, **options)
+        fold(fn, LABELS, device=host, **options)
 
 
 def test_a_combine_may_pad_them_or_broadcast_on_a_chunk_of_ones_own(host):

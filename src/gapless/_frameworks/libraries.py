@@ -75,7 +75,9 @@ def may_hide_state(native: type) -> bool:
     package = code.package_of(native.__module__)
     # An extension's class that names no module passes for one of Python's own.
     is_unnamed = package == "builtins" and bool(native.__flags__ & _MADE_AT_RUN_TIME)
-    return is_unnamed or package not in _NATIVE or hasattr(native, "__setitem__")
+    # TorchScript gives every object all methods, and a module's attributes can be read.
+    is_container = hasattr(native, "__setitem__") and native.__name__ != "ScriptModule"
+    return is_unnamed or is_container or package not in _NATIVE
 
 
 def held_by(value: Any) -> list[Any]:
@@ -92,7 +94,7 @@ def scratch_of(value: Any) -> list[str]:
     """Return the attributes that each call makes anew, so that what they were does not count."""
     if is_a(value, "torch.nn", "Module"):
         # As `weight_norm` and `prune` derive a weight from parameters that are named after it.
-        names = (name.rpartition("_") for name in value._parameters)
+        names = (name.rpartition("_") for name, _ in value._parameters.items())
         return [stem for stem, _, ending in names if ending in ("v", "orig")]
     # As a decorator, a `contextmanager` makes a new generator from `func` for each call.
     # To enter it instead runs its own generator, and deletes `func`, which is a change.
