@@ -56,6 +56,14 @@ def test_a_finish_of_single_positions_gives_the_whole_arrays_result(finish, opti
     np.testing.assert_equal(found, finish(x.copy()))
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+def test_a_statistic_that_all_parts_nearly_share_is_refused(options, seed):
+    x = np.random.default_rng(seed).random(CELLS.shape, "f4")
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(np.abs, x, lambda y: y > y.mean(), device="cpu", **options)
+
+
 def test_a_flat_background_may_round_otherwise_in_a_smaller_part():
     def quantised(y):
         return (y * (1 - 1e-6 * (len(y) == 200))).astype("u1")

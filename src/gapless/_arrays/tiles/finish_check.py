@@ -125,6 +125,13 @@ class FinishCheck:
             # Rounding is rare, and lies anywhere.
             usual = min(TOLERATED, _FLIPS + _GATHERS * self._inside.share)
             is_fault = self._inside.exceeds(TOLERATED) or self._at_edges.exceeds(usual)
+            # guard: statistic-of-finish-is-moved
+            if marks.any() and not is_fault:
+                # A statistic of the window is near the part's. Amid repeats it is far off.
+                moved = _Tally()
+                amid = self._in_the_parts_shape(given, window, sides)[leaf]
+                moved.add(differences(ours, amid), telling)
+                is_fault = moved.exceeds(_FLIPS + _GATHERS * marks.sum() / telling.sum())
             # guard: finish-is-tried-on-real-parts
             if is_fault:
                 is_random = differences(theirs, self._finished(window)[leaf]).any()
