@@ -688,3 +688,18 @@ def test_positions_in_single_precision_are_not_refused():
     x = ndimage.gaussian_filter(np.random.default_rng(0).random(400_000, "f4"), 3)
     found = run(stretched, x, scale=3, halo=4, step=48_192, device="cpu")
     assert np.allclose(found, stretched(x), atol=0.005)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("telling", [0, 1, -1])
+def test_a_fault_that_one_chunk_alone_shows_is_refused(telling, count, host):
+    x = np.zeros((count, STEP, WIDTH), "f4")
+    x[telling, 100:200] = X[:100]
+    with pytest.raises(gl.CutError):
+        run(lambda x: x - x.mean(0), x.reshape(-1, WIDTH), device=host)
+
+
+@pytest.mark.parametrize("name", ANYWHERE)
+def test_two_chunks_are_enough_to_refuse(name, host):
+    with pytest.raises(gl.CutError):
+        run(ANYWHERE[name], X[: 2 * STEP], device=host)

@@ -24,6 +24,9 @@ from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot
 
 _CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
+# The first look at the state, the glance and its verdict each take most of the time between two
+# chunks. One after the other they would leave the link idle, so each gets a turn of its own.
+_LAGGING_CALLS = 2
 
 
 class CutCheck:
@@ -47,6 +50,7 @@ class CutCheck:
         self._kept: Keeper | None = None  # from the first real call on
         self._chunks: ChunkCheck | None = None  # from the first that has changed nothing
         self._fresh: Sample | None = None
+        self._held: Sample | None = None  # for the next turn
         self._calls, self._index = 0, -1
         self._belated: str | None = None
 
@@ -105,7 +109,7 @@ class CutCheck:
     def catch_up(self) -> None:
         """Reach a verdict on all that has been seen, if that takes no wait."""
         with harmless(self.stop):
-            if self._chunks and self._may_call and self._chunks.has_arrived:
+            if self._chunks and self._may_call and not self._held and self._chunks.has_arrived:
                 self._settle()
 
     def finish(self) -> None:
@@ -133,7 +137,7 @@ class CutCheck:
     def stop(self) -> None:
         if self._chunks:
             self._chunks.let_go()
-        self.active, self._kept, self._chunks = False, None, None
+        self.active, self._kept, self._chunks, self._held = False, None, None, None
         for check in self._lasting:
             check.stop()
 
@@ -159,7 +163,13 @@ class CutCheck:
     def _take(self, sample: Sample) -> None:
         if not self._chunks and self._is_clean(sample):
             self._begin()
-        if not self._chunks:
+        if self._chunks and self._calls <= _LAGGING_CALLS and self._may_lag:
+            self._take_held()
+            self._held = sample
+            return
+        if self._held:
+            self._settle()
+        if not (self._chunks and self._chunks.is_due_by(sample.item)):
             return
         self._chunks.take(sample, self._may_call)
         # guard: in-place-is-checked-before-the-first-write
@@ -171,6 +181,18 @@ class CutCheck:
         elif self._may_call:
             # The device has the next chunk's work meanwhile, so this wait does not leave it idle.
             self._settle(left=0 if self._prompt else 1)
+
+    @property
+    def _may_lag(self) -> bool:
+        """Whether later real calls leave an earlier chunk as good to try as their own."""
+        is_urgent = self._in_place or self._prompt or not self._trials.link.asynchronous
+        return not is_urgent and self._combine is None and self._keeper.state.only_computes
+
+    def _take_held(self) -> None:
+        held, self._held = self._held, None
+        # guard: held-chunk-is-checked
+        if held and self._chunks and self._chunks.is_due_by(held.item):
+            self._chunks.take(held, may_call=True)
 
     def _begin(self) -> None:
         # guard: contested-state-gets-no-extra-calls
@@ -196,6 +218,8 @@ class CutCheck:
 
     def _settle(self, left: int = 0) -> None:
         if self._chunks:
+            self._chunks.settle(left)
+            self._take_held()
             self._chunks.settle(left)
             if self._chunks.is_over and not any(check.active for check in self._lasting):
                 self._leave_to_callbacks()

@@ -67,12 +67,12 @@ class ChunkCheck:
 
     @property
     def is_over(self) -> bool:
-        return self._last is None and not self._later
+        return self._is_resting and not self._later
 
     def is_due_by(self, index: int) -> bool:
         """Tell whether it will take any chunk up to this one."""
         # guard: later-chunks-get-a-glance
-        return self._last is not None or any(one <= index for one in self._later[:1])
+        return not self._is_resting or any(one <= index for one in self._later[:1])
 
     @property
     def has_arrived(self) -> bool:
@@ -135,6 +135,10 @@ class ChunkCheck:
                 download.cancel()
         self._pending, self._last = [], None
         self._examiner.forget()
+
+    @property
+    def _is_resting(self) -> bool:
+        return self._has_passed and self._last is None
 
     @property
     def _is_proven(self) -> bool:
