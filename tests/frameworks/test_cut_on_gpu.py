@@ -291,3 +291,35 @@ def test_a_small_mean_and_a_position_are_refused_in_each_framework(using):
     assert peak == X.max()
     with pytest.raises(gl.CutError):
         run(lambda x: (x.max(), x.argmax()), X, gl.reduce, using=using, combine=higher)
+
+
+def test_memory_that_no_array_shows_is_written_once_for_each_chunk(cupy):
+    add = cupy.RawKernel('extern "C" __global__ void add(int* n) { ++*n; }', "add")
+    counts, stream = cupy.zeros(2, "i4"), cupy.cuda.Stream(non_blocking=True)
+    pointer = counts.data
+    add.compile()
+    with stream:
+        stream.begin_capture()
+        add((1,), (1,), (counts[1:],))
+        graph = stream.end_capture()
+    calls = []
+    run(lambda x: calls.append(x) or x, using="cupy")
+    run(lambda x: add((1,), (1,), (pointer,)) or x, using="cupy")
+    run(lambda x: graph.launch() or x, using="cupy")
+    assert counts.tolist() == [len(calls)] * 2
+
+
+def test_so_is_what_a_graph_of_pytorchs_writes(torch):
+    count, graph, calls = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        count.add_(1)
+    run(lambda x: calls.append(x) or x, using="torch")
+    run(lambda x: graph.replay() or x, using="torch")
+    assert count.item() == len(calls)
+
+
+def test_a_list_of_jaxs_arrays_is_several_results_though_as_long_as_the_batch():
+    pytest.importorskip("jax")
+    options = {"chunk": 128, "batch": 2, "using": "jax", "device": "cuda"}
+    found = gl.map(lambda x: [x + 1, x * 2], X[:512], **options)
+    np.testing.assert_equal(list(found), [X[:512] + 1, X[:512] * 2])

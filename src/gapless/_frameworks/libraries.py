@@ -18,8 +18,8 @@ _NATIVE = frozenset({
     "pydantic_core", "pywt", "re", "scipy", "sklearn", "thread", "torch", "types", "typing",
     "uarray",
 })  # fmt: skip
-# Memory on the card that no array shows.
-_RAW_MEMORY = ("MemoryPointer", "SurfaceObject")
+# They lead to memory on the card that no array need show.
+_RAW_MEMORY = ("MemoryPointer", "SurfaceObject", "Graph", "_CUDAGraph")
 _MADE_AT_RUN_TIME = 1 << 9  # among a type's flags
 
 _READ_ONLY: dict[tuple[str, str], Callable[[Any], bool]] = {
@@ -50,10 +50,11 @@ def is_compilers(value: Any) -> bool:
     return f"{type(value).__module__}.".startswith(_COMPILERS) and not is_partial
 
 
-def hides_memory(value: Any) -> bool:
-    """Tell whether an object of a compiler's can be written to, as JAX's `Ref` can."""
-    kind = type(value)
-    return hasattr(kind, "__setitem__") or any(b.__name__ in _RAW_MEMORY for b in kind.__mro__)
+def hides_memory(kind: type) -> bool:
+    """Tell whether a native or compiler's object can be written to, as JAX's `Ref` can."""
+    # TorchScript gives every object all methods, and a module's attributes can be read.
+    is_container = hasattr(kind, "__setitem__") and kind.__name__ != "ScriptModule"
+    return is_container or any(base.__name__ in _RAW_MEMORY for base in kind.__mro__)
 
 
 def compiled_from(value: Any) -> Any:
@@ -75,9 +76,7 @@ def may_hide_state(native: type) -> bool:
     package = code.package_of(native.__module__)
     # An extension's class that names no module passes for one of Python's own.
     is_unnamed = package == "builtins" and bool(native.__flags__ & _MADE_AT_RUN_TIME)
-    # TorchScript gives every object all methods, and a module's attributes can be read.
-    is_container = hasattr(native, "__setitem__") and native.__name__ != "ScriptModule"
-    return is_unnamed or is_container or package not in _NATIVE
+    return is_unnamed or package not in _NATIVE or hides_memory(native)
 
 
 def held_by(value: Any) -> list[Any]:

@@ -371,7 +371,7 @@ class Survey(Notes):
         self._waiting.append(wrapped)
         self.compiled |= module.startswith(libraries.COMPILE_EACH_SHAPE) and callable(value)
         # guard: compilers-containers-are-state
-        if module.startswith("numba.experimental.") or libraries.hides_memory(value):
+        if module.startswith("numba.experimental.") or libraries.hides_memory(type(value)):
             self._doubt(f"a {type(value).__name__}, whose insides are hidden")
         elif module.startswith("numba.") and isinstance(wrapped, types.FunctionType):
             names = code.names_in(wrapped.__code__)

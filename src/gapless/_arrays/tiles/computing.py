@@ -156,9 +156,7 @@ class Computing:
         """Any other list holds several results, each with the batch's axis."""
         if not isinstance(result, list) or len(result) != count:
             return
-        if not all(
-            layout and layout.shape[:1] == (count,) for layout in map(self._link.layout_of, result)
-        ):
+        if not all(getattr(entry, "shape", ())[:1] == (count,) for entry in result):
             raise ValueError(
                 f"fn returned a list with an entry for each of its {count} chunks, which only a "
                 "table of tiles takes. Stack the entries into one array, or, with tiles, pass a "

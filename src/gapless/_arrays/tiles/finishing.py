@@ -72,10 +72,11 @@ class Finishing:
 
     def _require_cut_axes(self, parts: Mapping[Any, Any], sides: list[int]) -> None:
         for key, axes in self._cropping.out_axes.of(list(parts)).items():
-            if (layout := self._link.layout_of(parts[key])) is None:
+            # It may be of any framework, and need not be a block yet.
+            if (shape := getattr(parts[key], "shape", None)) is None:
                 raise no_array("finish", key, parts[key])
-            if not self._cropping.is_table(axes) and lengths_along(layout.shape, axes) != sides:
-                raise _moved(key, layout.shape, tuple(sides))
+            if not self._cropping.is_table(axes) and lengths_along(shape, axes) != sides:
+                raise _moved(key, tuple(shape), tuple(sides))
 
     def _blocks(self, made: Any) -> dict[Any, Any]:
         blocks = {}
