@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import threading
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from gapless._engine.turn import Turn
 from gapless._frames.feed import resolve_soon
 
 _GRACE = 1.0  # seconds for an async source to act on its cancellation
+_LOOK_AGAIN = 0.1  # seconds
 
 
 class LoopDriver:
@@ -103,12 +105,14 @@ class _Waiter:
 
 async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
     closed, errors = asyncio.get_running_loop().create_future(), list[BaseException]()
+    ended = threading.Event()
 
     def close() -> None:
         try:
             line.close(interrupted)
         except BaseException as error:
             errors.append(error)
+        ended.set()
         resolve_soon(closed)
 
     try:
@@ -118,11 +122,13 @@ async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
     h5py_lock.lend_until(closed)
     # Until then the feed lacks the items that return, and a recording its last ones.
     # guard: cancelled-closing-is-waited-for
-    while not closed.done():
+    while not ended.is_set():
         try:
-            await asyncio.wait([closed])
+            # Ctrl-C may land in the loop's callback, which would have ended this wait.
+            await asyncio.wait([closed], timeout=_LOOK_AGAIN)
         except asyncio.CancelledError as cancellation:
             if not errors:
                 errors.insert(0, cancellation)
+    closed.cancel()  # which ends the lending
     if errors:
         raise errors.pop()
