@@ -1,3 +1,6 @@
+import collections
+import operator
+
 import numpy as np
 import pytest
 from support import LARGE, assert_same, notes, random_array
@@ -94,3 +97,60 @@ def test_an_exception_in_combine_or_after_comes_out_as_itself(device, option, no
             lambda c: c.sum(), np.ones(4), chunk=2, **{option: lambda *_: 1 / 0}, device=device
         )
     assert note in notes(caught.value)
+
+
+@pytest.mark.parametrize("options", [{"chunk": 2}, {"memory": 64}], ids=["chunk", "auto"])
+def test_a_total_in_float16_does_not_stop_growing(device, options):
+    x = np.full(400, 0.25, "f2")
+    x[0] = 2048
+    total = gl.reduce(lambda c: {"sum": c.sum(), "n": len(c)}, x, device=device, **options)
+    assert total["sum"].dtype == "f2"
+    assert total == {"sum": x.sum(), "n": 400}
+
+
+def test_nor_does_one_in_bfloat16():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(600, 3, dtype=torch.bfloat16)
+    total = gl.reduce(lambda c: c.sum(0), x, chunk=1, device="cpu")
+    assert (total.dtype, total.tolist()) == (x.dtype, [600] * 3)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("u2", 60_000), ("i1", -100), ("u4", 2**31)])
+def test_the_sum_of_items_is_numpys(device, dtype, value):
+    frames = np.full((5, 3), value, dtype)
+    for count in (1, 5):
+        total = gl.reduce(lambda frame: frame, list(frames[:count]), device=device)
+        assert_same(total, frames[:count].sum(0))
+
+
+def test_a_sum_over_chunks_or_by_a_given_combine_keeps_its_dtype(device):
+    x = np.full((5, 3), 200, "u1")
+    expected = x.sum(0, dtype="u1")
+    assert_same(gl.reduce(lambda c: c.sum(0, dtype="u1"), x, chunk=2, device=device), expected)
+    assert_same(gl.reduce(lambda f: f, list(x), combine=operator.add, device=device), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gl.whole], ids=["each", "whole"])
+def test_a_combine_that_forgets_to_return_is_refused(device, wrap):
+    def add(total, part):
+        total += part
+
+    with pytest.raises(TypeError, match="combine returned None"):
+        gl.reduce(lambda c: c.sum(0), np.ones((6, 2)), chunk=2, combine=wrap(add), device=device)
+
+
+@pytest.mark.parametrize("name", ["max", "sum", "any", "mean"])
+def test_a_reduction_is_no_combine(name):
+    with pytest.raises(TypeError, match=rf"combine is {name}, .* axis.*np\.maximum"):
+        gl.reduce(pytest.fail, np.ones(4), combine=getattr(np, name))
+
+
+@pytest.mark.parametrize("collect", [list, collections.Counter])
+def test_the_error_for_lists_and_counters_leads_on(collect):
+    def total(**options):
+        return gl.reduce(lambda c: collect(c.tolist()), x, chunk=999, device="cpu", **options)
+
+    x = np.arange(1500)
+    with pytest.raises(ValueError, match=r"^.{,400}combine=gapless\.whole\(operator\.add\)"):
+        total()
+    assert total(combine=gl.whole(operator.add)) == collect(x.tolist())

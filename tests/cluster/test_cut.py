@@ -126,3 +126,14 @@ def test_an_array_that_carries_something_on_is_state(spread):
 def test_before_is_checked_and_a_worker_spells_options_as_its_client_does(spread):
     with spelled_by(flag), pytest.raises(gl.CutError, match=r"before then fn.*--chunk 100"):
         spread(abs, before=lambda x: x - x.mean(0))
+
+
+def test_a_combine_that_counts_its_calls_is_refused(spread, device):
+    seen = [1]
+
+    def running_mean(mean, part):
+        seen[0] += 1
+        return mean + (part - mean) / seen[0]
+
+    with pytest.raises(ValueError, match="combine changes its own state"):
+        spread(np.mean, verb=gl.reduce, combine=running_mean, chunk=100, device=device)

@@ -211,3 +211,11 @@ def test_bytes_through_the_client_and_scheduler_do_not_grow_with_the_data(
     assert small > 0
     # Heartbeats and the number of tasks vary. A single chunk has over 3 MB.
     assert large < small + 500_000
+
+
+def test_a_total_in_float16_is_rounded_once(client, device):
+    x = np.full(200, 0.25, "f2")
+    x[0] = 2048
+    np.save("x.npy", x)
+    total = gl.reduce(lambda c: c.sum(), "x.npy", chunk=1, cluster=client, device=device)
+    assert (total.dtype, total) == (x.dtype, x.sum())

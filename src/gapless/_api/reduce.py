@@ -49,6 +49,8 @@ def reduce(
         Takes the total so far and the next result, and returns the new total. It is applied to
         each array of a tuple or dict. A tuple or dict of functions has one for each, and
         `whole(f)` gets whole results. With `using="numba"` it gets CuPy arrays.
+        The default adds as `numpy.sum` does: 16-bit floats are rounded once, at the end, and the
+        narrow integers of items are widened.
     after
         Takes the downloaded total, once, and returns the result. If it has no state, the check of
         the cut may also try it on parts that `combine` has concatenated.
@@ -75,10 +77,8 @@ def reduce(
     (0, 11)
     """
     _refuse(refused)
-    lengths = chunk if isinstance(chunk, tuple | list) else [chunk]
-    hidden = not are_items(arrays) and any(isinstance(n, str) and n == "auto" for n in lengths)
     # `after` runs on the client, and need not be fit to be sent to a cluster.
-    combine = Combine(combine, hidden, after if cluster is None else None)
+    combine = Combine(combine, after if cluster is None else None)
     settings = line_settings("reduce", before, after, workers, depth)
     settings.after = None
     checks.choice("progress", progress, ("auto", True, False))

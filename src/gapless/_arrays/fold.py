@@ -1,6 +1,7 @@
 """The total of `reduce`, which stays on the device."""
 
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Mapping
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from gapless._arrays.geometry import Chunk
 from gapless._arrays.wholes import Whole
 from gapless._core import checks, nests
 from gapless._core.errors import CutError
 from gapless._engine.item import Item
 from gapless._engine.link import Link
 from gapless._engine.sinks import Sink, ToHost
-from gapless._frameworks import tensors
+from gapless._frameworks import leaves, tensors
 from gapless._frameworks.state import Snapshot
 
 _LONGEST_LABEL = 100
@@ -52,16 +54,15 @@ class DefaultAdd:
 class Combine:
     """The `combine` option: a function, `whole` of one, or a tuple or dict of either.
 
-    `hidden` says that the user has not chosen the cut. `after` is only for the check of the cut.
+    `after` is only for the check of the cut.
     """
 
-    def __init__(
-        self, given: Any, hidden: bool = False, after: Callable[[Any], Any] | None = None
-    ) -> None:
-        self._given, self._hidden, self.after = given, hidden, after
+    def __init__(self, given: Any, after: Callable[[Any], Any] | None = None) -> None:
+        self._given, self.after = given, after
         self.functions = [f.value if isinstance(f, Whole) else f for f in _entries(given)]
         for function in self.functions or [given]:
             checks.function("combine", function)
+            _refuse_reduction(function)
         self.is_default = isinstance(given, DefaultAdd)
         self.adds = self.is_default or any(map(_adds, self.functions))
         self.selects = all(map(_selects, self.functions))
@@ -76,12 +77,22 @@ class Combine:
     def merge(self, total: Any, part: Any) -> Any:
         return _merge(self._given, total, part, operator.call)
 
-    def merge_chunks(self, total: Any, part: Any) -> Any:
-        """Like `merge`, for real results. Those of a trial's few rows may well lack a bin."""
-        return _merge(self._given, total, part, self._without_broadcasting)
+    def merge_chunks(self, total: Any, part: Any, hidden: bool) -> Any:
+        """Like `merge`, for real results. Those of a trial's few rows may well lack a bin.
 
-    def _without_broadcasting(self, function: Any, total: Any, part: Any) -> Any:
-        is_checked = self.is_default or (self._hidden and _broadcasts(function))
+        `hidden` says that the user has not chosen the cut.
+        """
+        apply = functools.partial(self._without_broadcasting, hidden)
+        merged = _merge(self._given, total, part, apply)
+        # guard: combine-must-return-the-total
+        if merged is None:
+            raise TypeError(
+                "combine returned None. Return the new total, also where it is changed in place."
+            )
+        return merged
+
+    def _without_broadcasting(self, hidden: bool, function: Any, total: Any, part: Any) -> Any:
+        is_checked = self.is_default or (hidden and _broadcasts(function))
         # guard: parts-are-not-broadcast
         if is_checked and _are_unlike(total, part):
             raise CutError(
@@ -94,21 +105,39 @@ class Combine:
 
 
 class Fold(Sink):
-    def __init__(self, combine: Combine) -> None:
-        self._combine = combine
+    def __init__(self, combine: Combine, merge: Callable[..., Any] | None = None) -> None:
+        """`merge` stands in for `combine.merge_chunks`."""
+        self._combine, self._merge = combine, merge or combine.merge_chunks
         self.total: Any = None
+        self.unrounded: Any = None
+        """The total in float32, where it has narrower floats and is added by default."""
 
     def receive(self, item: Item, result: Any) -> None:
         link: Link = item.link
         # `fn` may refill what it returned, and `combine` may keep or change its arguments.
         # guard: part-of-total-is-copied
         part = link.private(_require_part(result))
+        chunk = item.place if isinstance(item.place, Chunk) else None
+        # A chunk's part has the dtype that `fn` gives the whole array. An item's has no room.
+        # guard: sum-of-items-does-not-wrap-around
+        if chunk is None and self._combine.is_default and any(map(_may_wrap, nests.leaves(part))):
+            part = link.compute(functools.partial(nests.map_leaves, _as_sum), part)
         if self.total is None:
             self.total = part
         else:
+            hidden = chunk is not None and any(cut.auto for cut in chunk.plan.cuts)
             # `combine` may launch kernels just as `fn` may, so it is ordered in the same way.
-            merge = functools.partial(self._combine.merge_chunks, self.total)
-            self.total = link.compute(merge, part)
+            self.total, self.unrounded = link.compute(functools.partial(self._next, hidden), part)
+
+    def _next(self, hidden: bool, part: Any) -> tuple[Any, Any]:
+        total = self._merge(self.total, part, hidden)
+        # In bfloat16, 256 + 1 is 256, so such a total would stop growing.
+        # guard: narrow-floats-are-rounded-once
+        if not (self._combine.is_default and any(map(_is_narrow_float, nests.leaves(total)))):
+            return total, None
+        so_far = self.total if self.unrounded is None else self.unrounded
+        unrounded = self._combine.merge(*nests.map_leaves(_as_float32, (so_far, part)))
+        return _merge(_rounded_like, total, unrounded, operator.call), unrounded
 
 
 class CollectingSink(ToHost):
@@ -129,8 +158,9 @@ def _merge(combine: Any, total: Any, part: Any, apply: Callable[..., Any]) -> An
         return combine.value(total, part)
     if _keys(total) != _keys(part):
         raise ValueError(
-            f"fn returned the parts {_keys(part)} after chunks that gave {_keys(total)}. "
-            "Return the same form for every chunk."
+            f"fn returned the parts {checks.show.repr(_keys(part))} after chunks that gave "
+            f"{checks.show.repr(_keys(total))}. Return the same form for every chunk. To join "
+            "lists or add Counters, pass combine=gapless.whole(operator.add)."
         )
     if _is_group(combine) and not (_is_group(total) and _keys(combine) == _keys(total)):
         found = f"the parts {_keys(total)}" if _is_group(total) else "no tuple or dict"
@@ -157,6 +187,22 @@ def _entries(combine: Any) -> list[Any]:
         return [combine]
     members = combine.values() if isinstance(combine, Mapping) else combine
     return [entry for member in members for entry in _entries(member)]
+
+
+def _refuse_reduction(function: Any) -> None:
+    """`np.max(total, part)` would take the part for an axis, and even pass where that is 0."""
+    try:
+        second = list(inspect.signature(function).parameters.values())[1]
+    except (ValueError, TypeError, IndexError):
+        return
+    # guard: reduction-is-no-combine
+    if second.name == "axis" and second.kind is not second.KEYWORD_ONLY:
+        name = getattr(function, "__name__", None) or checks.show.repr(function)
+        raise TypeError(
+            f"combine is {name}, whose second argument is an axis, and it would get the next part "
+            "there. Pass a function of two arrays, such as np.maximum, np.add or "
+            "lambda a, b: np.concatenate([a, b])."
+        )
 
 
 def _is_group(value: Any) -> bool:
@@ -190,10 +236,41 @@ def _is_label(part: Any) -> bool:
     return isinstance(part, np.ndarray) and part.dtype.kind in "SUT"
 
 
-def _is_boolean(leaf: Any) -> bool:
+def _kind(leaf: Any) -> str | None:
     dtype = getattr(leaf, "dtype", None)
-    dtype = tensors.numpy_dtype(dtype) if tensors.is_tensor(leaf) else dtype
-    return isinstance(leaf, bool) or getattr(dtype, "kind", None) == "b"
+    return getattr(tensors.numpy_dtype(dtype) if tensors.is_tensor(leaf) else dtype, "kind", None)
+
+
+def _is_boolean(leaf: Any) -> bool:
+    return isinstance(leaf, bool) or _kind(leaf) == "b"
+
+
+def _may_wrap(leaf: Any) -> bool:
+    if _kind(leaf) not in ("i", "u") or leaf.dtype.itemsize >= 8:
+        return False
+    return leaves.host_array(leaf) is not None or leaves.is_block(leaf) or leaves.is_jax(leaf)
+
+
+def _as_sum(leaf: Any) -> Any:
+    """Return integers in the dtype in which their framework sums them."""
+    return leaf[None].sum(0) if _may_wrap(leaf) else leaf
+
+
+def _is_narrow_float(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    return getattr(dtype, "itemsize", 4) < 4 and "float" in str(dtype)
+
+
+def _as_float32(leaf: Any) -> Any:
+    if not _is_narrow_float(leaf):
+        return leaf
+    return leaf.float() if tensors.is_tensor(leaf) else leaf.astype("f4")
+
+
+def _rounded_like(leaf: Any, unrounded: Any) -> Any:
+    if not _is_narrow_float(leaf):
+        return leaf
+    return unrounded.to(leaf.dtype) if tensors.is_tensor(leaf) else unrounded.astype(leaf.dtype)
 
 
 def _require_part(result: Any) -> Any:

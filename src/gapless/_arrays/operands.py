@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gapless._arrays import gathering, rewriting, rows
+from gapless._core import nests
 from gapless._core.checks import show
 from gapless._core.dtypes import Array, DType, Shape, opaque_name, travels
 from gapless._devices.device import Device
@@ -88,6 +89,11 @@ class Operand:
         with rewriting.alone(self._rewriting):
             return self._read_decoding(index, device, outlines)
 
+    def read_all(self, device: Device) -> Host:
+        if self.host is not None:
+            return self.host
+        return np.array(self.read((slice(None),) * len(self.shape), device))
+
     def expect_writes(self) -> None:
         """From now on, keep its reads apart from the writes of other operands to the same array."""
         if self.is_decoded:
@@ -142,8 +148,10 @@ class Operand:
         if self.host is None:
             if values.size:
                 lock = None if self._wrapped is None else rewriting.lock_of(self.identity)
+                # pandas would take the index for a label.
+                array = self.array.iloc if package_of(self.array) == "pandas" else self.array
                 with rewriting.alone(lock):
-                    (self.array if self._wrapped is None else self._wrapped)[index] = values
+                    (array if self._wrapped is None else self._wrapped)[index] = values
         elif isinstance(self.host, FileSpan) and self._rewrites_rows(index):
             rows.write(self.host, self._box(index), values, device)
         elif np.can_cast(values.dtype, self.dtype, "equiv"):
@@ -337,13 +345,19 @@ def _wrap(array: Any, written: bool) -> Wrapped | None:
 
 
 def is_sliceable(value: Any) -> bool:
-    dense = not hasattr(value, "nnz")  # a sparse matrix slices, but not into arrays
-    return dense and all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
+    has_all = all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
+    return has_all and not _is_sparse(value)
+
+
+def _is_sparse(value: Any) -> bool:
+    """Such a matrix or tensor slices, but not into arrays."""
+    return not tensors.is_plain(value) if tensors.is_tensor(value) else hasattr(value, "nnz")
 
 
 def _values(part: Any, name: str) -> Array:
     """Return a slice of any sliceable as NumPy's, unless that would lose a mask."""
-    if hasattr(part, "__dask_graph__"):
+    # A wrapper such as Pint's has the method, whatever it holds.
+    if hasattr(part, "__dask_graph__") and part.__dask_graph__() is not None:
         part = part.compute()  # Dask's own conversion drops the mask
     if not tensors.is_tensor(part):
         part = np.asanyarray(part)
@@ -367,12 +381,27 @@ def _direct(array: Any, name: str) -> Array | None:
     if tensors.is_host_tensor(array):
         return tensors.as_array(array)
     if not is_sliceable(array):
-        raise TypeError(
-            f"{name} is {show.repr(array)}, which is not an array. Pass something with shape, "
-            "dtype and slicing, or a path; numpy.asarray converts a list. Give fn other values "
-            "through a closure, and use gapless.stream for a sequence of arrays."
-        )
+        raise _no_array(array, name)
     return None
+
+
+def _no_array(value: Any, name: str) -> TypeError:
+    kind = type(value).__name__
+    if _is_sparse(value):
+        return TypeError(
+            f"{name} is a {kind} that is not stored as a dense array of numbers. Convert it, as "
+            "with toarray(), to_dense() or dequantize(), or give its parts to gapless.stream."
+        )
+    if hasattr(value, "columns") or nests.is_dataset(type(value)):
+        return TypeError(
+            f"{name} is a {kind}, which holds several arrays. Pass each column or variable that "
+            "fn needs as an argument of its own."
+        )
+    return TypeError(
+        f"{name} is {show.repr(value)}, which is not an array. Pass something with shape, "
+        "dtype and slicing, or a path; numpy.asarray converts a list. Give fn other values "
+        "through a closure, and use gapless.stream for a sequence of arrays."
+    )
 
 
 def _shape(array: Any, name: str) -> Shape:

@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gapless._arrays.operands import Operand, is_sliceable
 from gapless._core import nests
 from gapless._engine.link import Link
@@ -44,11 +42,7 @@ class Wholes:
 
     def upload(self, link: Link) -> dict[int, Any]:
         def read(leaf: Any) -> Any:
-            if not isinstance(leaf, Operand):
-                return leaf
-            if leaf.host is not None:
-                return leaf.host
-            return np.array(leaf.read((slice(None),) * len(leaf.shape), link.device))
+            return leaf.read_all(link.device) if isinstance(leaf, Operand) else leaf
 
         return link.put(nests.map_leaves(read, self._values)) if self._values else {}
 

@@ -12,8 +12,9 @@ from gapless._arrays.options import MapOptions
 from gapless._arrays.outputs import NewOutput
 from gapless._arrays.sink import JoiningSink, all_skipped
 from gapless._cluster import inputs, runs, writing
-from gapless._cluster.session import Session, own_thread_given_up, require_client
+from gapless._cluster.session import Session, require_client
 from gapless._cluster.share import Share, sendable
+from gapless._cluster.worker import own_thread_given_up
 from gapless._core import checks
 from gapless._engine.settings import Settings
 from gapless._frameworks.choice import FRAMEWORKS
@@ -33,19 +34,23 @@ class ClusterRunner:
         self.call = ChunkedCall(fn, arrays, here, settings)
         for operand in self.call.inputs:
             inputs.require_stored(operand)
-        sent = [sendable(array) for array in arrays]
         if combine is None:
             writing.require_shareable(options.out)
         # The callbacks that workers need travel in `settings`.
         there = dataclasses.replace(options, cluster=None, out=None, after=None, progress=False)
-        self._recipe = functools.partial(Share, fn, sent, there, settings, combine)
+        self._recipe = functools.partial(
+            Share, fn, options=there, settings=settings, combine=combine
+        )
+        self._arrays = arrays
         self._performed = 0
 
     def open(self, closing: contextlib.ExitStack) -> None:
         """Have every worker open the inputs and its device. One plan must suit all their cards."""
         settings = self.call.settings
-        self._session = Session(self.call.options.cluster, settings.verb, self._recipe)
         closing.enter_context(own_thread_given_up())
+        sent = [sendable(array, self.call) for array in self._arrays]
+        recipe = functools.partial(self._recipe, sent)
+        self._session = Session(self.call.options.cluster, settings.verb, recipe)
         closing.callback(self._session.close)
         self._session.open()
         settings.memory = min(self._session.ask(Share.memory))

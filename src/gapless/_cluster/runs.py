@@ -96,5 +96,5 @@ class Relay:
 class Total:
     """Keeps Dask from looking for tasks and keys inside a total that the client sends back."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, unrounded: Any) -> None:
+        self.value, self.unrounded = value, unrounded

@@ -12,7 +12,6 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import distributed
 from distributed.scheduler import NoValidWorkerError, NoWorkerError
-from distributed.utils import thread_state
 
 from gapless._cluster import distribution, standstill, worker
 from gapless._cluster.bridge import Bridge, Replies
@@ -35,17 +34,6 @@ def require_client(cluster: Any) -> None:
     if cluster.asynchronous or cluster.status != "running":
         state = "asynchronous" if cluster.asynchronous else cluster.status
         raise ValueError(f"cluster is a client that is {state}. Pass an open, blocking one.")
-
-
-@contextlib.contextmanager
-def own_thread_given_up() -> Iterator[None]:
-    """A call from inside a task would wait for the very thread that it holds."""
-    with contextlib.ExitStack() as closing:
-        if getattr(thread_state, "key", None) is not None:
-            with contextlib.suppress(KeyError, AttributeError):  # it is in no pool, or has left it
-                distributed.secede()
-                closing.callback(distributed.rejoin)
-        yield
 
 
 class Session:

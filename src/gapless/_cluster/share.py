@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.fold import CollectingSink, Fold
 from gapless._arrays.geometry import Plan
@@ -15,6 +17,7 @@ from gapless._cluster import runs
 from gapless._cluster.inputs import Reference
 from gapless._cluster.stateless import Stateless
 from gapless._cluster.writing import Destination, SharedOutput
+from gapless._core import nests
 from gapless._engine.item import Item
 from gapless._engine.settings import Settings
 from gapless._engine.stage import RunState
@@ -27,8 +30,8 @@ class Share:
     """A worker's part in a call. It lasts from task to task, so whole arrays are uploaded once."""
 
     def __init__(
-        self, fn: Any, sent: Sequence[Any], options: MapOptions, settings: Settings, combine: Any,
-        require_wanted: Callable[[], None],
+        self, fn: Any, sent: Sequence[Any], require_wanted: Callable[[], None], *,
+        options: MapOptions, settings: Settings, combine: Any,
     ) -> None:  # fmt: skip
         arrays = [_received(array) for array in sent]
         callbacks = settings.before, settings.after
@@ -45,6 +48,10 @@ class Share:
         self._fn = Stateless("fn", call.launch, roots, call.link)
         self._supervisor = Supervisor(call, combine, is_local=False, callbacks=callbacks)
         self._require_wanted, self._combine = require_wanted, combine
+        self._merge = None
+        # guard: combine-with-state-is-refused-on-a-cluster
+        if combine is not None and not combine.is_default:
+            self._merge = Stateless("combine", combine.merge_chunks, combine.functions, call.link)
 
     def memory(self) -> int | None:
         return self._call.settings.memory
@@ -77,31 +84,41 @@ class Share:
 
     def fold(self, run: range, total: Any, *batches: list[Any], plan: Plan) -> runs.Total:
         link = self._call.link
-        fold, state = Fold(self._combine), RunState(link, None)
+        fold, state = Fold(self._combine, self._merge), RunState(link, None)
         parts = [part for batch in batches for part in batch]
         if not link.decided:
             link.decide(Item(run.start, parts[0]))
         with link.scope():
             if total is not None:
-                fold.receive(Item(run.start, None, None, link), link.put(total.value))
+                fold.total, fold.unrounded = link.private(link.put((total.value, total.unrounded)))
             for index, part in zip(run, parts, strict=True):
                 item = Item(index, part, plan.chunk(index), link)
                 state.run("compute", item, lambda item: fold.receive(item, link.put(item.value)))
                 if item.error is not None:
                     raise item.error
-            return runs.Total(link.get(fold.total))
+            return runs.Total(*link.get((fold.total, fold.unrounded)))
 
     def _apply(self, chunks: tuple[Any, ...]) -> Any:
         self._require_wanted()
         return self._fn(chunks)
 
 
-def sendable(array: Any) -> Any:
+def sendable(array: Any, call: ChunkedCall) -> Any:
     if isinstance(array, Whole):
-        return Whole(sendable(array.value))
+        value = nests.map_leaves(lambda leaf: _loaded(leaf, call), array.value)
+        return Whole(sendable(value, call))
     if is_path(array):
         array = files.open(array)
     return Reference(array) if isinstance(array, StoredArray) else array
+
+
+def _loaded(leaf: Any, call: ChunkedCall) -> Any:
+    """Another library's lazy array may name a file that is another on a worker, or is not there."""
+    operand = next((one for one in call.wholes if one.array is leaf), None)
+    # guard: lazy-whole-is-read-by-the-client
+    if operand is None or isinstance(operand.host, np.ndarray) or isinstance(leaf, StoredArray):
+        return leaf
+    return call.link.device.stage(operand.read_all(call.link.device))
 
 
 def _received(array: Any) -> Any:

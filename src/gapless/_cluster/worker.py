@@ -1,14 +1,16 @@
 """What a worker keeps for the length of one call, and how a task reaches it."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import socket
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import distributed
+from distributed.utils import thread_state
 
 from gapless._cluster import failures
 from gapless._cluster.permit import Revoked
@@ -47,6 +49,17 @@ def report_process() -> bytes:
     return pickle.dumps(own_process())
 
 
+@contextlib.contextmanager
+def own_thread_given_up() -> Iterator[None]:
+    """A task that waits for other tasks may hold the very thread that they need."""
+    with contextlib.ExitStack() as closing:
+        if getattr(thread_state, "key", None) is not None:
+            with contextlib.suppress(KeyError, AttributeError):  # it is in no pool, or has left it
+                distributed.secede()
+                closing.callback(distributed.rejoin)
+        yield
+
+
 class Job(distributed.WorkerPlugin):  # type: ignore[misc]
     """As a plugin, it goes to each worker once, also to one that joins or restarts later.
 
@@ -68,7 +81,7 @@ class Job(distributed.WorkerPlugin):  # type: ignore[misc]
         self._ended, self._share, self._recipe = True, None, b""
 
     def perform(self, step: Step, *arguments: Any) -> Any:
-        with self._turn, spelling.spelled_by(self._spelling):
+        with self._taking_turn(), spelling.spelled_by(self._spelling):
             self._require_wanted()
             share = self._share
             if share is None:
@@ -76,6 +89,18 @@ class Job(distributed.WorkerPlugin):  # type: ignore[misc]
                 share = pickle.loads(self._recipe)(self._require_wanted)
                 self._share = None if self._ended else share
             return step(share, *arguments)
+
+    @contextlib.contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        # The task that has the turn may be computing a Dask array, on this very cluster.
+        # guard: task-that-waits-its-turn-holds-no-thread
+        if not self._turn.acquire(blocking=False):
+            with own_thread_given_up():
+                self._turn.acquire()
+        try:
+            yield
+        finally:
+            self._turn.release()
 
     def _require_wanted(self) -> None:
         if self._ended:
