@@ -1,5 +1,7 @@
 """Labelled arrays that hold one grid in two orders are not combined by position."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support import random_array
@@ -67,3 +69,60 @@ def test_no_labels_are_read_beside_numpys_arrays(monkeypatch):
     monkeypatch.setattr(Operand, "metadata", property(lambda _: pytest.fail("it was read")))
     assert not difference(A.data, A.data).any()
     assert not difference(A, A.data).any()
+
+
+def test_a_square_grid_with_its_axes_swapped_is_refused(tmp_path):
+    square = A[..., :3]
+    swapped = square.transpose("time", "lon", "lat")
+    paths = saved(tmp_path / "a.nc", square), saved(tmp_path / "b.nc", swapped)
+    for arrays in ((square, swapped), (square, gl.whole(swapped[0])), paths):
+        with pytest.raises(ValueError, match=r"array 1 has the axes .*'lon', 'lat'.*transpose"):
+            difference(*arrays)
+    assert np.array_equal(difference(square, swapped.data), square.data - swapped.data)
+
+
+def test_swapped_axes_of_unlike_lengths_are_left_to_fn():
+    swapped = A.transpose("time", "lon", "lat")
+    assert not gl.map(lambda a, b: a - b.swapaxes(1, 2), A, swapped, device="cpu").any()
+
+
+def test_series_with_one_index_in_two_orders_are_refused():
+    a = pytest.importorskip("pandas").Series([3.0, 1.0, 2.0], index=["x", "y", "z"])
+    b = a.sort_values()
+    with pytest.raises(ValueError, match=r"index of array 0 in another order.*reindex"):
+        difference(a, b)
+    assert not difference(a, b.reindex(a.index)).any()
+    assert not difference(a, a.set_axis(["y", "z", "later"])).any()
+    assert not difference(a.set_axis([[0, 0, 1], [0, 1, 0]]), a).any()
+    assert difference(a, b.to_numpy()).tolist() == [2, -1, -1]
+
+
+@dataclasses.dataclass
+class Unit:
+    """Like Astropy's and Pint's, but it stands for its own multiples too."""
+
+    name: str = dataclasses.field(compare=False)
+    of: str
+    size: int = 1
+
+    def __rmul__(self, number):
+        return self
+
+    def to(self, other):
+        if other.of != self.of:
+            raise TypeError("not convertible")
+
+    def __str__(self):
+        return self.name
+
+
+@pytest.mark.parametrize("attribute", ["unit", "units"])
+def test_one_quantity_in_two_units_is_refused(attribute):
+    def measured(*unit):
+        return A.data.view(type("Quantity", (np.ndarray,), {attribute: Unit(*unit)}))
+
+    metres = measured("m", "length")
+    with pytest.raises(ValueError, match=r"array 1 is in km and array 0 in m.*to\('m'\)"):
+        difference(metres, gl.whole(measured("km", "length", 1000)[0]))
+    for other in (measured("metre", "length"), measured("s", "time"), A.assign_attrs(units="km")):
+        assert not difference(metres, other).any()

@@ -1,27 +1,108 @@
-"""Arrays are combined by position, which is wrong where they hold one grid in two orders."""
+"""Arrays are combined by position and as bare numbers, which their own labels may show is wrong."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gapless._arrays.operands import Operand
 from gapless._core.dtypes import Array
 from gapless._core.spelling import in_python
-from gapless._formats.metadata import Coordinate
+from gapless._formats.data_arrays import data_of
+from gapless._formats.metadata import Coordinate, Metadata
 
 _SHORT = {"latitude": "lat", "longitude": "lon"}
+_AS_THEY_ARE = (
+    "To combine them as they are, pass one as a plain array: a DataArray's .data, or "
+    "dask.array.from_array(gapless.open(path))."
+)
 
 
 def require_one_order(operands: Sequence[Operand]) -> None:
-    """Coordinates that differ in other ways, as those of two years do, may well be meant."""
+    _require_one_unit([one for one in operands if type(one.array) is not np.ndarray])
     labelled = [one for one in operands if not isinstance(one.array, np.ndarray)]
-    if len(labelled) < 2:
-        return
+    if len(labelled) > 1:
+        _require_one_index(labelled)
+        _require_one_order_of_axes(labelled)
+        _require_one_grid(labelled)
+
+
+def _require_one_unit(operands: Sequence[Operand]) -> None:
+    """Units of different things, as of a length and a time, may well be meant."""
+    units = [(one, unit) for one in operands if (unit := _unit(one)) is not None]
+    for (other, wanted), (operand, unit) in itertools.combinations(units, 2):
+        # guard: inputs-in-two-units-are-refused
+        if _needs_converting(unit, wanted):
+            raise ValueError(
+                f"{operand.name} is in {unit} and {other.name} in {wanted}, but fn gets bare "
+                f"numbers. Convert one, as with array.to({str(wanted)!r}). To combine them as they "
+                "are, pass one as numpy.asarray(array)."
+            )
+
+
+def _unit(operand: Operand) -> Any:
+    """Astropy, Pint and unyt keep it on the array itself."""
+    with contextlib.suppress(Exception):
+        data = data_of(operand.array)
+        return getattr(data, "unit", None) or getattr(data, "units", None)
+    return None
+
+
+def _needs_converting(unit: Any, wanted: Any) -> bool:
+    with contextlib.suppress(Exception):  # each library has its own error for unlike things
+        (1.0 * unit).to(wanted)
+        return bool(1.0 * unit != 1.0 * wanted)
+    return False
+
+
+def _require_one_index(operands: Sequence[Operand]) -> None:
+    series = getattr(sys.modules.get("pandas"), "Series", ())
+    columns = [one for one in operands if isinstance(one.array, series)]
+    for other, operand in itertools.combinations(columns, 2):
+        # guard: series-in-two-orders-are-refused
+        if _is_shuffled(operand.array.index, other.array.index):
+            raise ValueError(
+                f"{operand.name} has the index of {other.name} in another order, so fn would "
+                "combine values of different rows. Pass it as series.reindex(other.index). To "
+                "combine them as they are, pass one as series.to_numpy()."
+            )
+
+
+def _is_shuffled(index: Any, expected: Any) -> bool:
+    if (len(index), index.nlevels) != (len(expected), expected.nlevels) or index.equals(expected):
+        return False
+    return bool(index.is_unique and index.isin(expected).all())
+
+
+def _require_one_order_of_axes(operands: Sequence[Operand]) -> None:
+    """Where the swapped axes differ in length, `fn` has to expect that, or fails by itself."""
+    named = [(one, axes) for one in operands if (axes := _labels(one).axes)]
+    for (other, wanted), (operand, axes) in itertools.combinations(named, 2):
+        shared = {name for name in axes if axes.count(name) == wanted.count(name) == 1}
+        mine = {name: n for name, n in zip(axes, operand.shape, strict=True) if name in shared}
+        theirs = {name: n for name, n in zip(wanted, other.shape, strict=True) if name in shared}
+        # guard: transposed-inputs-are-refused
+        if list(mine) != list(theirs) and list(mine.values()) == list(theirs.values()):
+            raise ValueError(
+                f"{operand.name} has the axes {axes} and {other.name} has {wanted}, so fn would "
+                "combine values of different places. "
+                + (
+                    in_python(f"Reorder one with xarray's transpose. {_AS_THEY_ARE}")
+                    or "Write one anew in the other's order."
+                )
+            )
+
+
+def _require_one_grid(labelled: Sequence[Operand]) -> None:
+    """Coordinates that differ in other ways, as those of two years do, may well be meant."""
     from gapless._formats import joined_grids  # slow to import
 
     seen: dict[tuple[str, int], list[tuple[Operand, Coordinate]]] = {}
     for operand in labelled:
-        for name, label in _coordinates(operand).items():
+        for name, label in _labels(operand).coordinates.items():
             meant = _SHORT.get(name.casefold(), name.casefold())
             earlier = seen.setdefault((meant, len(label.values)), [])
             for other, wanted in earlier:
@@ -33,12 +114,12 @@ def require_one_order(operands: Sequence[Operand]) -> None:
             earlier.append((operand, label))
 
 
-def _coordinates(operand: Operand) -> Mapping[str, Coordinate]:
+def _labels(operand: Operand) -> Metadata:
     """Labels that cannot be read are no reason to refuse the numbers."""
     try:
-        return operand.metadata.coordinates
+        return operand.metadata
     except (ValueError, TypeError, OverflowError, OSError):
-        return {}
+        return Metadata()
 
 
 def _refusal(
@@ -47,12 +128,8 @@ def _refusal(
     index = ":, " * (operand.metadata.axes or ()).index(name) + "::-1"
     flipped = f"gapless.open(path).view[{index}]" if operand.stored else f"array[{index}]"
     way_on = f"Pass it as {flipped}." if is_flipped else "Reorder it with xarray's roll or sel."
-    plain = (
-        "To combine them as they are, pass one as a plain array: a DataArray's .data, or "
-        "dask.array.from_array(gapless.open(path))."
-    )
     return ValueError(
         f"{operand.name} has the {name!r} of {other.name} in another order, from {values[0]} and "
         f"not from {expected[0]}, so fn would combine values of different places. "
-        + (in_python(f"{way_on} {plain}") or "Write it anew in the same order.")
+        + (in_python(f"{way_on} {_AS_THEY_ARE}") or "Write it anew in the same order.")
     )
