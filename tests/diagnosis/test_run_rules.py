@@ -190,3 +190,15 @@ def test_a_run_that_is_bound_by_launches_is_told_the_options_that_it_lacks(given
 def test_small_items_with_long_kernels_are_not_bound_by_launches():
     busy = LAUNCHING | {"issue": 0.5, "compute": 0.98}
     assert report(run(1, busy, verb="stream", nbytes={"upload": MIB})).findings == []
+
+
+@pytest.mark.parametrize("verb", ["map", "reduce"])
+def test_a_verb_without_a_loop_is_not_told_to_speed_up_its_body(verb):
+    verdict = report(run(busy={"compute": 0.6, "consumer": 0.4}, verb=verb, on="cpu")).verdict
+    assert "check of the cut" in verdict
+    assert "pass a chunk" in verdict
+    assert "loop" not in verdict
+
+
+def test_combine_counts_as_compute():
+    assert "speed up fn or combine" in report(run(verb="reduce")).verdict

@@ -11,7 +11,7 @@ from support import LARGE, PATIENCE, Sliceable, assert_same, random_array, run_p
 import gapless as gl
 from gapless._core import spans
 from gapless._devices import choice
-from gapless._diagnosis import observer
+from gapless._diagnosis import observer, saving
 from gapless._diagnosis import trace as tracing
 from gapless._native import Sim
 from gapless._native.timeline import DeviceClock
@@ -349,6 +349,33 @@ def test_saving_refuses_a_path_that_it_cannot_use(tmp_path):
     with pytest.raises(FileNotFoundError, match="no such folder"):
         t.save(tmp_path / "missing" / "run.html")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_private_file_stays_so_when_a_trace_replaces_it(tmp_path):
+    (path := tmp_path / "run.json").touch(0o600)
+    gl.trace().save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_failure_to_save_names_the_users_path(tmp_path):
+    (link := tmp_path / "link.json").symlink_to("gone/run.json")
+    with pytest.raises(FileNotFoundError, match=r"gone/run\.json"):
+        gl.trace().save(link)
+
+
+def test_a_page_may_replace_only_a_page(tmp_path):
+    for name in ("job.py", "run.html"):
+        (tmp_path / name).write_text("earlier")
+    saving.check_page(tmp_path / "run.html")
+    saving.check_page(tmp_path / "new")
+    with pytest.raises(ValueError, match=r"job\.py.*ends in \.html"):
+        saving.check_page(tmp_path / "job.py")
+
+
+def test_a_run_with_numpys_booleans_as_options_can_be_saved(tmp_path):
+    with gl.trace() as t:
+        gl.map(double, np.ones(4), graph=np.False_, device="cpu")
+    t.save(tmp_path / "run.json")
 
 
 def test_saving_takes_a_path_in_the_home_folder(tmp_path, monkeypatch):

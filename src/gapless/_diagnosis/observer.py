@@ -86,7 +86,7 @@ class RunObserver:
             gil=self._probe.held.copy(),
             forgotten=max(0, sum(count for _, _, count in totals.values()) - len(spans)),
             batched=run.facts["count_batched"]() if "count_batched" in run.facts else 0,
-            graph=run.facts.get("graph", False),
+            graph=bool(run.facts.get("graph")),
             spans=spans,
             why_host=run.facts.get("why_host"),
         )

@@ -34,7 +34,10 @@ _FASTER_WITH = {
     ("upload", "cpu"): "give it fewer bytes to copy (a narrower dtype)",
     ("download", "map"): "have fn return fewer bytes, or pass an out that is quicker to write: "
     "an existing array, or one from gl.pinned_empty",
-    ("consumer", "reduce"): "speed up combine",
+    ("compute", "reduce"): "speed up fn or combine",
+    # These verbs have no loop of the user's. Between two chunks they check the cut.
+    ("consumer", "map"): "pass a chunk of your own, for which the cut is not checked",
+    ("consumer", "reduce"): "pass a chunk and a combine, for which the cut is not checked",
     ("consumer", "prefetch"): "speed up the loop's body, since its items are ready in time",
 }
 
@@ -65,7 +68,8 @@ def verdict(log: RunLog, report: Report) -> tuple[str, str]:
     elif report.slowest < DOMINATES * report.best and log.decodes_on_card and report.load("decode"):
         state = f"Decoding and fn take turns on the GPU. Full overlap would take {best}."
     elif report.slowest < DOMINATES * report.best and report.stages["consumer"]:
-        state = f"fn and the loop's body take turns on the calling thread, for {best} in all."
+        other = "the check of the cut" if log.verb in ("map", "reduce") else "the loop's body"
+        state = f"fn and {other} take turns on the calling thread, for {best} in all."
         to_mend = "consumer"
     else:
         state = f"The bottleneck is the {stage} stage. Full overlap would take {best}."

@@ -3,6 +3,7 @@
 import errno
 import gzip
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,18 @@ def check_path(path: Path) -> None:
             "or .json or .json.gz for Perfetto and gapless explain."
         )
     check_folder(path)
+
+
+def check_page(path: Path) -> None:
+    """Whoever takes `--html` for a flag gives it the name of a program or of a trace."""
+    check_folder(path)
+    is_other = path.is_file() and path.stat().st_size and not path.name.lower().endswith(_PAGE)
+    # guard: page-replaces-only-a-page
+    if is_other:
+        raise ValueError(
+            f"{str(path)!r} is not named as a web page, and the timeline would replace it. "
+            "Pass a name that ends in .html."
+        )
 
 
 def check_folder(path: Path) -> None:
@@ -47,7 +60,13 @@ def write(path: Path, content: bytes) -> None:
     path = path.resolve()
     partial = path.with_name(f".gapless-{os.getpid()}-{id(content):x}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            # guard: saved-trace-stays-private
+            if path.exists():
+                shutil.copymode(path, partial)
+            file.write(content)
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
