@@ -106,7 +106,7 @@ def test_prefetch_and_reduce_take_a_series(device):
         assert_same(np.concatenate([host(frames) for _, frames in batches]), x)
     with detector(series(x)) as address:
         total = gl.reduce(lambda item: item[1], gl.frames(address), device=device)
-    assert_same(total, x.sum(0, dtype="u2"))
+    assert_same(total, x.sum(0))
 
 
 def spoilt(frame, start, stop):
