@@ -1,5 +1,6 @@
 """A callback whose body would never run is refused."""
 
+import asyncio
 import collections.abc
 import functools
 
@@ -88,3 +89,26 @@ def test_a_generator_that_is_consumed_is_a_result_like_any_other():
     stream(x, halves, after=got.extend, device="cpu")
     assert np.array_equal(list(result), [[0, 1], [2, 3]])
     assert np.array_equal(got, [[0, 1], [2, 3]])
+
+
+@STAGES
+@pytest.mark.parametrize(
+    "hold", [list, set, lambda each: {"sent": tuple(each)}], ids=["list", "set", "nest"]
+)
+@pytest.mark.parametrize("start", [send, halves, parts])
+def test_what_run_would_drop_unstarted_inside_a_container_is_an_error(stage, hold, start):
+    made = start(None)
+    with pytest.raises(TypeError, match=f"{start.__name__} is a"):
+        stream(np.ones(4), device="cpu", **{stage: lambda _: hold([made])})
+    if start is send:
+        made.close()
+
+
+def test_coroutines_in_a_result_may_be_awaited_and_then_dropped():
+    async def gather():
+        results = gl.stream(lambda n: [send(n), send(-n)], range(3), device="cpu")
+        return [(each, await asyncio.gather(*each)) async for each in results]
+
+    done = asyncio.run(gather())
+    assert [sent for _, sent in done] == [[0, 0], [1, -1], [2, -2]]
+    assert gl.stream(lambda item: item, done, device="cpu").run().delivered == 3

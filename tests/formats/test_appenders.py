@@ -10,7 +10,7 @@ from support import assert_same, random_array
 
 import gapless as gl
 from gapless._formats import table
-from gapless._formats.hdf5 import nexus
+from gapless._formats.hdf5 import index, nexus, parts
 from gapless._formats.request import request_of
 
 SUFFIXES = [".h5", ".zarr", ".npy", ".raw"]
@@ -140,4 +140,23 @@ def test_a_growing_hdf5_file_opens_while_the_user_has_it_open_too(tmp_path):
     appender.append([x])
     with pytest.importorskip("h5py").File(path):
         assert_same(gl.open(path)[...], x)
+    appender.close(durably=False)
+
+
+def test_an_hdf5_file_that_grows_during_a_read_gives_no_fill_values(tmp_path, monkeypatch):
+    appender, x = appender_at(path := tmp_path / "y.h5"), np.ones((200, 9000))
+    appender.begin([x[0]])
+    appender.append([x[:120]])
+    fetch = index._fetch
+
+    def grow_after(*arguments):
+        found = fetch(*arguments)
+        if appender.count < len(x):
+            appender.append([x[120:]])
+        return found
+
+    monkeypatch.setattr(index, "_fetch", grow_after)
+    monkeypatch.setattr(parts, "_CLOCK_TICK_NS", float("inf"))  # it has only just been written
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        gl.open(path)[...]
     appender.close(durably=False)

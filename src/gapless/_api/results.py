@@ -5,10 +5,10 @@ import inspect
 import operator
 from collections.abc import Awaitable, Callable, Sequence, Sized
 from dataclasses import dataclass
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, Self
 
-from gapless._core import checks
+from gapless._core import checks, nests
 from gapless._core.markers import END, PENDING
 from gapless._engine.batch_line import BatchLine
 from gapless._engine.item import Source
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from gapless._api.awaiting import LoopDriver
 
 _NOTHING = object  # a callable without effect, and without Python code
-_LAZY = frozenset({GeneratorType, AsyncGeneratorType})
+_LAZY = frozenset({GeneratorType, AsyncGeneratorType, CoroutineType})
+_COLLECTIONS = frozenset({set, frozenset, collections.deque})  # which are no nests
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,7 @@ class Stream:
         """Take every result and drop it, for a stream whose work is done in `fn` or `after`."""
         with self:
             for result in self:
-                # guard: dropped-generator-is-refused
-                if type(result) in _LAZY:
-                    _refuse_unstarted(result)
+                nests.map_leaves(_drop, result)
         return self.stats
 
     def close(self) -> None:
@@ -166,11 +165,20 @@ class InnerStream(Source):
         self._stream.close()
 
 
-def _refuse_unstarted(generator: Any) -> None:
-    name = generator.__qualname__
-    if type(generator) is AsyncGeneratorType:
-        raise TypeError(f"{name} {checks.IS_ASYNC}")
-    if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
+def _drop(leaf: Any) -> Any:
+    for each in tuple(leaf) if type(leaf) in _COLLECTIONS else (leaf,):
+        # guard: dropped-generator-is-refused
+        if type(each) in _LAZY:
+            _refuse_unstarted(each)
+    return leaf
+
+
+def _refuse_unstarted(lazy: Any) -> None:
+    name = lazy.__qualname__
+    if type(lazy) is not GeneratorType:
+        if type(lazy) is AsyncGeneratorType or inspect.getcoroutinestate(lazy) == "CORO_CREATED":
+            raise TypeError(f"{name} {checks.IS_ASYNC}")
+    elif inspect.getgeneratorstate(lazy) == inspect.GEN_CREATED:
         raise TypeError(
             f"{name} is a generator, and run() drops each result, so its body would never run. "
             "Pass a function without yield, or loop over the stream and over each result."

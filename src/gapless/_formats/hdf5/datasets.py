@@ -25,6 +25,7 @@ from gapless._formats.hdf5.files import (
     library,
     live_files,
     open_file,
+    open_through,
 )
 from gapless._formats.hdf5.filters import is_verbatim, plain_offset
 from gapless._formats.hdf5.library import read_box
@@ -223,7 +224,7 @@ class DecodedDataset(_Dataset):
         # HDF5 opens no path of a file that has lost its name, not even under /proc.
         with (
             open(f"/proc/self/fd/{self.file.fileno()}", "rb") as old,
-            library().File(old, "r") as file,
+            open_through(old, "r") as file,
         ):
             yield file
 

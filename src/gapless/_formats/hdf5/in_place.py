@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from gapless._core.sizes import MIB
 from gapless._formats.appender import write_at
-from gapless._formats.hdf5.files import is_marked_open, library, open_file, superblock
+from gapless._formats.hdf5.files import is_marked_open, library, open_file, open_through, superblock
 from gapless._formats.plain import copy_bytes, lock
 from gapless._formats.versions import version
 from gapless._formats.virtual_file import VirtualFile
@@ -44,7 +44,7 @@ def apply(path: Path, change: Change, folder: Path, commit: bool = True) -> bool
         if _is_open_here(path) or not _lock_alone(file) or is_marked_open(path):
             return False
         rehearsal = Rehearsal(file, spare)
-        with library().File(rehearsal, "r+") as opened:
+        with open_through(rehearsal, "r+") as opened:
             change(opened)
         pages = rehearsal.changed_pages()
         # guard: change-of-several-pages-is-copied
@@ -63,7 +63,7 @@ def rehearse(path: Path, change: Change, folder: Path) -> None:
     with (
         path.open("rb") as file,
         _spare_file(folder) as spare,
-        library().File(Rehearsal(file, spare), "r+") as opened,
+        open_through(Rehearsal(file, spare), "r+") as opened,
     ):
         change(opened)
 

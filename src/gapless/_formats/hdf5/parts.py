@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, BinaryIO
 
-from gapless._codecs.chunks import Chunks, Part, corners
+import numpy as np
+
+from gapless._codecs.chunks import MISSING, Chunks, Part, corners
 from gapless._codecs.coding import Coding
 from gapless._core.dtypes import native
+from gapless._formats import recording_lock
 from gapless._formats.boxes import Box, lengths, within, without
 from gapless._formats.hdf5.backing import Backing
 from gapless._formats.hdf5.files import library, live_files
@@ -17,6 +20,7 @@ from gapless._formats.hdf5.filters import coding_of
 from gapless._formats.hdf5.index import ChunkIndex, can_index, fetched
 from gapless._formats.locations import inode
 from gapless._formats.parts import filled, part_of, placed
+from gapless._formats.stored import changed
 
 Opener = Callable[[Backing], contextlib.AbstractContextManager[Any]]
 """Gives h5py's dataset for the one that is read, or for one behind it."""
@@ -50,8 +54,14 @@ class DatasetParts:
             return _of_virtual(backing, box, functools.partial(self._find, opener, live))
         file = self._file or str(backing.location.path)
         store = self._stores.setdefault(backing.identity, _Store())
-        chunks = store.chunks(backing, box, opener, file, _stamp(file, live))
-        return None if chunks is None else [part_of(chunks, box)]
+        grows = recording_lock.is_held(backing.location.path)
+        if (chunks := store.chunks(backing, box, opener, file, _stamp(file, live))) is None:
+            return None
+        # A recording lacks no chunk, but HDF5 misses those that move in its index during a read.
+        # guard: recordings-chunk-is-never-missing
+        if grows and np.any(chunks.length == MISSING):
+            raise changed(backing.location)
+        return [part_of(chunks, box)]
 
 
 def _of_virtual(
