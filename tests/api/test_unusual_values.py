@@ -298,3 +298,12 @@ def test_a_result_keeps_its_byte_order(device, size, options):
     items = np.arange(3 * size).reshape(3, size)
     results = gl.stream(fn, list(items), device=device, **options)
     assert [y.tobytes() for y in results] == [x.astype(">u2").tobytes() for x in items]
+
+
+def test_a_sliding_window_cannot_hold_a_result():
+    memory = np.zeros(12)
+    windows = np.lib.stride_tricks.sliding_window_view(memory, 3, writeable=True)
+    with pytest.raises(ValueError, match="several elements in one place"):
+        gl.map(np.negative, np.ones((10, 3)), out=windows, device="cpu")
+    gl.map(np.negative, np.ones((4, 3)), out=windows[::-3], device="cpu")
+    assert (memory == -1).all()

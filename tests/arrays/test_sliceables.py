@@ -80,3 +80,15 @@ def test_a_whole_sparse_tensor_reaches_fn_as_it_is():
     torch = pytest.importorskip("torch")
     x, w = torch.arange(12.0).reshape(4, 3), torch.eye(3).to_sparse()
     assert gl.map(lambda x, w: (w @ x.T).T, x, gl.whole(w), chunk=3, device="cpu").equal(x)
+
+
+def test_so_is_another_librarys_masked_array():
+    class Masked(np.ndarray):
+        """As Astropy's, which does not derive from NumPy's."""
+
+        _mask = X > 7
+
+    with pytest.raises(TypeError, match="is a masked array"):
+        gl.map(np.negative, X.view(Masked), device="cpu")
+    with pytest.raises(TypeError, match="a result is a masked array"):
+        gl.map(lambda x: x.view(Masked), X, chunk=3, device="cpu")

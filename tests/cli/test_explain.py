@@ -205,6 +205,13 @@ def test_the_timeline_is_written_but_never_over_its_source(explain, tmp_path):
     assert "<canvas" in (tmp_path / "run.html").read_text()
 
 
+def test_nor_over_a_program_whose_name_follows_the_flag(explain, tmp_path):
+    (source := tmp_path / "run.json").write_bytes(kernels())
+    (program := tmp_path / "job.py").write_text("pass")
+    assert explain("--html", program, source)[0] == 1
+    assert program.read_text() == "pass"
+
+
 @pytest.fixture
 def stand_in_cupti(tmp_path, monkeypatch):
     """A package in CUPTI's place, which has one kernel to tell of when it is flushed."""

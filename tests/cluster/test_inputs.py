@@ -66,3 +66,17 @@ def test_fn_may_compute_a_dask_array_on_the_same_cluster(client):
         return x.sum() * weight
 
     assert gl.reduce(fn, "x.npy", chunk=1, combine=np.add, cluster=client, device="cpu") == 128
+
+
+def test_and_so_may_before(client):
+    np.save("x.npy", np.ones((8, 4)))
+
+    def before(x):
+        import dask.array
+        import distributed
+
+        total = distributed.get_client().compute(dask.array.ones(4, chunks=2).sum())
+        return x * total.result(timeout=PATIENCE)
+
+    options = {"chunk": 1, "combine": np.add, "cluster": client, "device": "cpu"}
+    assert gl.reduce(np.sum, "x.npy", before=before, **options) == 128

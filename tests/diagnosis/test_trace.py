@@ -411,3 +411,11 @@ def test_a_bad_path_in_the_variable_stops_the_program_before_its_work():
     assert (done.returncode, done.stdout) == (1, "")
     assert "GAPLESS_TRACE" in done.stderr
     assert "Use .html" in done.stderr
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_each_chunk_of_a_batch_counts_once(resume, tmp_path):
+    options = {"chunk": 1, "batch": 4, "out": tmp_path / "y.npy", "resume": resume}
+    with gl.trace() as trace:
+        gl.map(np.negative, np.ones((40, 8)), device="cpu", **options)
+    assert sum(run.batched for run in trace._read()) == 40

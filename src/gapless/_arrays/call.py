@@ -143,8 +143,6 @@ class ChunkedCall:
             "lengths": [cut.length for cut in plan.cuts], "units": [cut.unit for cut in plan.cuts],
             "graph": self.options.graph, "grouped": isinstance(plan, GroupPlan),
         }  # fmt: skip
-        if self.options.batch is not None:
-            settings.facts["count_batched"] = functools.partial(int, self.tiles.count)
 
     def bytes_in(self, run: range) -> int:
         """Return the size of the inputs in a run of chunks, without halos."""
@@ -226,6 +224,9 @@ class ChunkedCall:
         settings = dataclasses.replace(settings, before=before, advise=self._advise)
         compute = compute or self.launch
         if isinstance(plan := self.plan, GroupPlan):
+            if self.options.batch is not None:
+                count = functools.partial(plan.count_tiles, run)
+                settings.facts = settings.facts | {"count_batched": count}
             placed, in_place = check.proceed if check else None, bool(self.overwritten)
             cropping = self._cropping()
             compute = self.grouping.stages(plan, cropping, settings, compute, placed, in_place)

@@ -14,7 +14,7 @@ from gapless._arrays.deferred import DeferredOutput
 from gapless._arrays.geometry import Plan, lengths_along, resized
 from gapless._arrays.operands import Operand
 from gapless._arrays.outputs import ExistingOutput, NewOutput, Output
-from gapless._core.dtypes import Shape
+from gapless._core.dtypes import Array, Shape
 from gapless._formats.carrying import Carried
 from gapless._formats.stored import package_of
 from gapless._output.drafts import Draft
@@ -173,15 +173,27 @@ def overwritten(
     return found
 
 
+def _overlaps_itself(array: Array) -> bool:
+    """No slice or transpose of an ordinary array has a step shorter than all finer ones reach."""
+    reach = array.itemsize
+    for step, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and step < reach:
+            return bool(array.size)
+        reach += step * (length - 1)
+    return False
+
+
 def _writable(out: Operand) -> Operand:
     host = out.host
     if isinstance(host, np.ndarray):
-        repeats = host.size and any(
-            n > 1 and not s for n, s in zip(host.shape, host.strides, strict=True)
-        )
+        if host.flags.writeable and _overlaps_itself(host):
+            raise ValueError(
+                f"{out.name} is read-only in effect: it has several elements in one place, as a "
+                "broadcast or a sliding window does. Pass a copy, or a path."
+            )
         # Such a tensor's values are not those in its memory, so `host` is a copy of them.
         lazy = out.is_tensor and (out.array.is_conj() or out.array.is_neg())
-        writable = host.flags.writeable and not repeats and not lazy
+        writable = host.flags.writeable and not lazy
     else:
         read_only = getattr(out.array, "read_only", False)
         file_mode = getattr(getattr(out.array, "file", None), "mode", None)

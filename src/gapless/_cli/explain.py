@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_target(target: Path, source: Path) -> None:
-    saving.check_folder(target)
     if target.exists() and target.samefile(source):
         raise ValueError(f"--html {target} is the file being explained. Name another.")
+    saving.check_page(target)
 
 
 def _report(recording: files.Recording, file: Path) -> Report:

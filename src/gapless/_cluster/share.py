@@ -24,6 +24,7 @@ from gapless._engine.stage import RunState
 from gapless._formats import files
 from gapless._formats.locations import is_path
 from gapless._formats.stored import StoredArray
+from gapless._frameworks.state import Snapshot
 
 
 class Share:
@@ -35,6 +36,9 @@ class Share:
     ) -> None:  # fmt: skip
         arrays = [_received(array) for array in sent]
         callbacks = settings.before, settings.after
+        reached = Snapshot(*callbacks, shared=False, most_bytes=0).packages
+        self.may_wait_for_tasks = not reached.isdisjoint(("dask", "distributed", "xarray"))
+        """Whether a callback may. It runs on a thread of its own, which Dask knows nothing of."""
         settings = dataclasses.replace(
             settings,
             before=settings.before and Stateless("before", settings.before),

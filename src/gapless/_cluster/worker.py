@@ -88,7 +88,10 @@ class Job(distributed.WorkerPlugin):  # type: ignore[misc]
                 machine.sharers = own_process().sharers(self._processes)
                 share = pickle.loads(self._recipe)(self._require_wanted)
                 self._share = None if self._ended else share
-            return step(share, *arguments)
+            # Not always, since the scheduler then takes this worker for idle.
+            # guard: callback-may-wait-for-tasks
+            with own_thread_given_up() if share.may_wait_for_tasks else contextlib.nullcontext():
+                return step(share, *arguments)
 
     @contextlib.contextmanager
     def _taking_turn(self) -> Iterator[None]:

@@ -28,10 +28,9 @@ def host_array(leaf: Any) -> Array | None:
     return tensors.as_array(leaf) if tensors.is_host_tensor(leaf) else None
 
 
-def refuse_masked(value: Any, name: str = "An item") -> None:
-    # Another thread may be halfway through importing it.
-    masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(value, getattr(masked, "MaskedArray", ())):
+def refuse_masked(value: Any, name: str = "An item or a result") -> None:
+    # NumPy's and Astropy's have no class in common.
+    if isinstance(value, np.ndarray) and hasattr(value, "_mask"):
         raise TypeError(
             f"{name} is a masked array, and its mask would be lost. "
             "Pass array.filled(value), or array.data and array.mask as two arrays."

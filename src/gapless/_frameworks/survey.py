@@ -79,6 +79,8 @@ class Survey(Notes):
         super().__init__(most_bytes, room)
         self.compiled = False
         """Whether it reaches a function that is compiled anew for each shape."""
+        self.packages: set[str] = set()
+        """The installed ones that it reaches."""
         self.speaks = False
         """Whether it prints or logs. Only a `muted` snapshot tells."""
         self._muted, self._theirs, self._room, self._fixed = muted, theirs, room, fixed
@@ -236,7 +238,8 @@ class Survey(Notes):
         return None
 
     def _library(self, module: Any, name: Any = None) -> None:
-        if code.package_of(module) == "pathlib":
+        self.packages.add(package := code.package_of(module))
+        if package == "pathlib":
             self._risks["a path"] = code.PATH_WRITERS
         self._uses_random |= code.may_use_random(module)
         if self._muted and code.only_logs(module, name):

@@ -194,6 +194,9 @@ class GroupPlan(Plan):
         behind, ahead = neighbours(cut) if self.blend else (0, 0)
         return range(max(0, own.start - behind), min(cut.count, own.stop + ahead))
 
+    def count_tiles(self, run: range) -> int:
+        return sum(count(self.chunk(index).own) for index in run)
+
     def size_before(self, index: int) -> int:
         return Plan(tuple(self.cuts[number] for number in self.order)).size_before(index)
 
