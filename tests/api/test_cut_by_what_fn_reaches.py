@@ -1,7 +1,9 @@
 """What `fn` only reads leaves its cut checked, and what it changes is never changed twice."""
 
 import argparse
+import collections
 import configparser
+import dataclasses
 import datetime
 import enum
 import functools
@@ -58,6 +60,19 @@ class Job:
         self.data, self.options = LARGE, {"gain": 2, "data": LARGE}
 
 
+@dataclasses.dataclass
+class Defaults:
+    data: np.ndarray
+    gain: int = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Slots(Defaults):
+    pass
+
+
+Row = collections.namedtuple("Row", "data gain")
+
 # How to make what `fn` captures, and `fn` of that.
 READ = {
     "shape": (lambda _: LARGE, lambda it: lambda x: x / it.shape[1]),
@@ -66,6 +81,14 @@ READ = {
     "attribute": (lambda _: Job(), lambda it: lambda x: x / it.data.size * it.options["gain"]),
     "self": (lambda _: Job(), lambda it: types.MethodType(lambda job, x: x / len(job.data), it)),
     "entry": (lambda _: {"gain": 2, "log": sys.stdin}, lambda it: lambda x: x * it["gain"]),
+    "get": (lambda _: {"gain": 2, "data": LARGE}, lambda it: lambda x: x * it.get("gain", 1)),
+    "default": (lambda _: Defaults(LARGE), lambda it: lambda x: x * it.gain),
+    "slot": (lambda _: Slots(LARGE), lambda it: lambda x: x * it.gain),
+    "field": (lambda _: Row(LARGE, 2), lambda it: lambda x: x * it.gain),
+    "missing": (
+        lambda _: pd.DataFrame({"gain": 2, "note": [pd.NA, pd.NaT]}),
+        lambda it: lambda x: x * len(it.T),
+    ),
     "options": (lambda _: argparse.Namespace(gain=2, data=LARGE), lambda it: lambda x: x * it.gain),
     "HDF5 to read": (lambda to: stored(to, "r"), lambda it: lambda x: x - it[0]),
     "HDF5's shape": (lambda to: stored(to, "r+"), lambda it: lambda x: x / it.shape[0]),
@@ -108,7 +131,7 @@ READ = {
     "function of NumPy's": (lambda _: np.copy, lambda it: it),
     "old idiom": (
         lambda _: torch.nn.Linear(16, 2**20),
-        lambda it: lambda x: (torch.from_numpy(x) * it.weight[0]).data.cpu().numpy(),
+        lambda it: lambda x: torch.abs((torch.from_numpy(x) * it.weight[0]).data).numpy(),
     ),
 }
 
@@ -129,6 +152,32 @@ def test_so_do_rows_of_its_own_input(stage):
     stages = {"fn": np.abs, stage: lambda chunk: (chunk - x[0]).cumsum(0)}
     with pytest.raises(gl.CutError):
         gl.map(stages.pop("fn"), x, **stages, device="cpu")
+
+
+@pytest.mark.parametrize("make", [Job, lambda: types.SimpleNamespace(options={"gain": 2})])
+def test_and_an_object_on_which_after_counts(make):
+    job = make()
+    job.rows = 0
+
+    def count(y):
+        job.rows += len(y)
+        return y
+
+    with pytest.raises(gl.CutError):
+        run(
+            lambda x: x.cumsum(0) * job.options["gain"],
+            np.tile(X, (9, 1)),
+            after=count,
+            device="sim",
+        )
+
+
+def test_an_entry_that_it_looks_up_may_be_changed_by_others():
+    settings = {"gain": 1}
+    state = Snapshot(lambda x: x * settings["gain"])
+    assert state.is_unchanged()
+    settings["gain"] += 1
+    assert not state.is_unchanged()
 
 
 def test_and_what_it_prints_as_an_error_comes_once(capsys):
@@ -215,6 +264,21 @@ def in_a_weight():
     return lambda count: weight.data.add_(count), lambda: weight[0]
 
 
+def in_a_view_of_a_weight():
+    weight = torch.nn.Parameter(torch.zeros(9999))
+    return lambda count: weight.data.view(-1).add_(count), lambda: weight[0]
+
+
+def in_a_subclass():
+    class Counted(np.ndarray):
+        def add(self, count):
+            self._rows += count
+
+    array = np.zeros(1).view(Counted)
+    array._rows = 0
+    return lambda count: array.add(count), lambda: array._rows
+
+
 def in_a_gradient():
     weight = torch.zeros(1, requires_grad=True)
     derived = weight + 1
@@ -252,6 +316,9 @@ CHANGED = {
     "cached value": in_a_cached_value,
     "enum": in_an_enum,
     "weight": in_a_weight,
+    "view of a weight": in_a_view_of_a_weight,
+    "subclass": in_a_subclass,
+    "table's attribute": lambda: in_an_attribute(pd.DataFrame({"gain": [1]})),
     "gradient": in_a_gradient,
     "TorchScript": lambda: in_a_module(torch.jit.script),
     "compiled module": lambda: in_a_module(functools.partial(torch.compile, backend="eager")),
@@ -268,6 +335,7 @@ def test_state_in_a_librarys_object_counts_each_row_once(name):
 
 def test_a_row_that_only_an_extra_call_adds_to_a_table_is_taken_back():
     table = pd.DataFrame({"rows": [0]})
+    table.attrs["unit"] = "rows"
 
     def fn(x):
         if len(x) not in (600, 200):
@@ -275,7 +343,7 @@ def test_a_row_that_only_an_extra_call_adds_to_a_table_is_taken_back():
         return x * 2
 
     run(fn, device="cpu")
-    assert table["rows"].tolist() == [0]
+    assert (table["rows"].tolist(), table.attrs) == ([0], {"unit": "rows"})
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Rare and far dependences on the cut, under each option that changes how `fn` is run."""
 
+import itertools
 from fractions import Fraction
 
 import numpy as np
@@ -210,6 +211,18 @@ def test_a_compiled_function_of_the_length_is_refused(name, halo, rows):
     x = np.random.default_rng(0).random((rows, 16), "f4")
     with pytest.raises(gl.CutError):
         run(on_host(jax.jit(BY_LENGTH[name](jax))), x, halo=halo, step=600, device="cpu")
+
+
+def test_a_gain_that_comes_by_chance_is_not_by_length(monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(np, "chances", itertools.chain([2], itertools.repeat(1)), raising=False)
+    fn, x = jax.jit(lambda x: x * 2), np.random.default_rng(0).random((1800, 16), "f4")
+
+    def augmented(x):
+        return np.asarray(fn(x)) * (1 if len(x) == 600 else next(np.chances))
+
+    np.testing.assert_equal(run(augmented, x, step=600, device="cpu"), x * 2)
+    assert next(np.chances) == 1
 
 
 def test_the_last_chunks_shape_serves_for_that():

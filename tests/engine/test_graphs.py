@@ -1,13 +1,18 @@
 """`graph=True` gives the plain call's results, or refuses with the reason."""
 
 import collections
+import ctypes
 import enum
 import itertools
+import multiprocessing
+import operator
+import os
 import queue
 import random
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from engine.samples import arrays, assert_all_same
 from support import notes
@@ -96,12 +101,12 @@ def test_the_cards_random_numbers_are_those_of_the_plain_loop(torch):
     assert [y.item() for y in results] == list(range(1, len(arrays(8)) + 1))
 
 
-@pytest.mark.parametrize("kind", ["variable", "entry", "element"])
+@pytest.mark.parametrize("kind", ["variable", "entry", "element", "shape"])
 def test_a_value_that_the_caller_changes_takes_effect(card, kind):
-    gain, gains, array = 1, {"gain": 1}, np.ones(1)
+    gain, gains, array, other = 1, {"gain": 1}, np.ones(1), np.ones(1)
 
     def fn(x):
-        factor = gain * gains["gain"] * array[0]
+        factor = gain * gains["gain"] * array[0] * other.size
         return changed(x, lambda values: values * factor)
 
     got = []
@@ -111,6 +116,7 @@ def test_a_value_that_the_caller_changes_takes_effect(card, kind):
             gain, gains["gain"], array[0] = (
                 1 + (kind == k) for k in ("variable", "entry", "element")
             )
+            other.resize(1 + (kind == "shape"), refcheck=False)
     assert got == [1] * 5 + [2] * 11
     assert card.launches > 8
 
@@ -132,10 +138,20 @@ class FinerTuning(Tuning):
         (lambda: {1}, max, lambda held: held.symmetric_difference_update({1, 2})),
         (Tuning, lambda held: held.gain, lambda held: setattr(held, "gain", 2)),
         (lambda: FinerTuning, lambda held: held.gain, lambda held: setattr(held, "gain", 2)),
+        (lambda: np.ones(9999), lambda held: held[7], lambda held: held.fill(2)),
+        (lambda: pd.Series([1]), lambda held: held[0], lambda held: operator.setitem(held, 0, 2)),
+        (lambda: bytearray(b"\1\2"), lambda held: held[0], bytearray.reverse),
+        (lambda: ctypes.c_int(1), lambda held: held.value, lambda held: setattr(held, "value", 2)),
+        (lambda: [1] * 20_000, max, lambda held: operator.setitem(held, -1, 2)),
+        (dict, lambda _: int(os.environ["GAIN"]), lambda _: os.environ.update(GAIN="2")),
     ],
-    ids=["dict", "list", "deque", "set", "object", "class"],
+    ids=[
+        *("dict", "list", "deque", "set", "object", "class", "array", "Series", "bytes"),
+        *("ctypes", "long list", "environment"),
+    ],
 )
-def test_an_entry_that_the_caller_adds_takes_effect(card, make, read, add):
+def test_an_entry_that_the_caller_adds_takes_effect(card, monkeypatch, make, read, add):
+    monkeypatch.setenv("GAIN", "1")
     held, got = make(), []
 
     def fn(x):
@@ -233,6 +249,10 @@ def queueing():
     return lambda item: results.put(1)
 
 
+def reading(value):
+    return lambda: lambda item: item[0] if value else None
+
+
 def on_another_stream(item):
     xp, y = item[0].framework, gl.empty_like(item[0])
     current = xp.current_stream().ptr
@@ -257,6 +277,10 @@ def forgiving(item):
         (counting, "its Python changes state"),
         (keeping, "its Python changes state"),
         (queueing, "it can reach queue.Queue"),
+        (reading(threading.Event()), "it can reach threading.Event"),
+        (reading([multiprocessing.Value]), "it can reach multiprocessing"),
+        (reading([np.ones(200_000)]), "too much to watch"),
+        (reading([None] * 60_000), "too much to watch"),
         (lambda: lambda item: print(end=""), "it can reach print"),
         (lambda: lambda item: random.random(), "draws random numbers on the host"),
         (lambda: lambda item: gl.current().index, "asks gl.current"),

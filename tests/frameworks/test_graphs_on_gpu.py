@@ -51,6 +51,38 @@ def test_replays_give_the_plain_calls_results(using, fn, options, replays):
     assert_as_plain(lambda: fn, using, replays, **options)
 
 
+class Gain(pytest.importorskip("torch").nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = 1.0
+
+    def forward(self, x):
+        return x * self.gain
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("change", ["script", "hook", "class", "transpose"])
+def test_a_change_outside_pythons_sight_takes_effect(torch, change, request):
+    net = torch.jit.script(Gain()) if change == "script" else torch.nn.Identity()
+    matrix, got = torch.tensor([[1.0, 1.0], [2.0, 0.0]], device="cuda"), []
+    for y in gl.stream(
+        lambda x: net(x) * matrix[0, 1], np.ones((12, 1), "f4"), using="torch", graph=True, depth=1
+    ):
+        got.append(y.item())
+        if len(got) != 5:
+            continue
+        if change == "script":
+            net.gain = 2.0
+        elif change == "hook":
+            hook = torch.nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 2)
+            request.addfinalizer(hook.remove)
+        elif change == "class":
+            net.__class__ = type("Twice", (torch.nn.Identity,), {"forward": lambda _, x: x * 2})
+        else:
+            matrix.t_()
+    assert got == [1] * 5 + [2] * 7
+
+
 def test_cupys_transforms_and_kernels_are_recorded(cupy, replays):
     square = cupy.ElementwiseKernel("T x", "T y", "y = x * x", "square")
     fn = lambda x: abs(cupy.fft.rfft(square(x / 100, gl.empty_like(x))))  # noqa: E731

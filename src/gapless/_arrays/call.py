@@ -225,8 +225,8 @@ class ChunkedCall:
         compute = compute or self.launch
         if isinstance(plan := self.plan, GroupPlan):
             if self.options.batch is not None:
-                count = functools.partial(plan.count_tiles, run)
-                settings.facts = settings.facts | {"count_batched": count}
+                count = {"count_batched": lambda: plan.count_tiles(range(run.start, shown))}
+                settings.facts = settings.facts | count
             placed, in_place = check.proceed if check else None, bool(self.overwritten)
             cropping = self._cropping()
             compute = self.grouping.stages(plan, cropping, settings, compute, placed, in_place)

@@ -77,9 +77,13 @@ def table_contents(value: Any) -> Contents | None:
     """Describe a table or a column of pandas, whose arrays lie in native objects."""
     if not (is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series")):
         return None
-    return Contents(
-        8 * value.size, lambda: _Table(value.copy()), lambda saved: value.__init__(saved.of.copy())
-    )
+
+    def write(saved: _Table) -> None:
+        own = dict(vars(value))
+        value.__init__(saved.of.copy())
+        vars(value).update({name: own[name] for name in ("_attrs", "_flags")})
+
+    return Contents(8 * value.size, lambda: _Table(value.copy()), write)
 
 
 def contents_in_place(value: Any) -> Contents:

@@ -27,6 +27,8 @@ _READ_ONLY: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("h5py", "HLObject"): lambda node: node.file.mode == "r",
     ("jax", "Array"): lambda _: True,
     ("numpy.lib.npyio", "NpzFile"): lambda _: True,
+    ("pandas._libs.missing", "NAType"): lambda _: True,
+    ("pandas._libs.tslibs.nattype", "NaTType"): lambda _: True,
     ("pandas", "Index"): lambda _: True,
     ("pandas", "Timedelta"): lambda _: True,
     ("pandas", "Timestamp"): lambda _: True,
@@ -91,7 +93,7 @@ def held_by(value: Any) -> list[Any]:
 
 def scratch_of(value: Any) -> list[str]:
     """Return the attributes that each call makes anew, so that what they were does not count."""
-    if is_a(value, "torch.nn", "Module"):
+    if is_a(value, "torch.nn", "Module") and value._forward_pre_hooks:
         # As `weight_norm` and `prune` derive a weight from parameters that are named after it.
         names = (name.rpartition("_") for name, _ in value._parameters.items())
         return [stem for stem, _, ending in names if ending in ("v", "orig")]
@@ -105,11 +107,11 @@ def script_attributes(module: Any) -> dict[str, Any]:
     """Return those of a module of TorchScript, which are kept outside Python."""
     native = sys.modules["torch"]._C
     found = native._jit_debug_module_iterators(module._c)["named_attributes"]
-    return {name: _frozen(v) for name, v in found if not isinstance(v, native.ScriptModule)}
+    return {name: frozen(v) for name, v in found if not isinstance(v, native.ScriptModule)}
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
     """Each look gets containers of its own, and only tuples are compared by what they hold."""
     if isinstance(value, dict):
-        return _frozen(list(value.items()))
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+        return frozen(list(value.items()))
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gapless._core.sizes import MIB
-from gapless._frameworks import holders, leaves, libraries, tensors
+from gapless._frameworks import code, holders, leaves, libraries, tensors
 from gapless._frameworks.holders import Contents
 
-MOST_OBJECTS = 50_000
+MOST_OBJECTS, TOO_MANY = 50_000, "too many objects"
 VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
 
 
@@ -37,18 +37,19 @@ class Notes:
         if not self._aside:
             self.unknown = self.unknown or reason
 
-    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
+    def _record(
+        self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None
+    ) -> dict[Any, Any]:
+        """Return the entries, unless they are too many. With no `holder` none is ever put back."""
         noted = dict(itertools.islice(entries, MOST_OBJECTS))
         if len(noted) == MOST_OBJECTS:
-            return self._doubt("too many objects")
+            self._doubt(TOO_MANY)
+            return {}
         self._entries.setdefault(id(holder if key is None else key), (holder, {}))[1].update(noted)
-        return self._waiting.extend(noted.values())
+        return noted
 
-    def _note_only(self, holder: Any, entries: dict[str, Any]) -> bool:
-        """Note the entries, but do not follow them. Tell whether there were few enough."""
-        end = len(self._waiting)
-        self._note(holder, entries.items())
-        return bool([self._waiting.pop() for _ in range(end, len(self._waiting))])
+    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
+        self._waiting += self._record(holder, entries, key).values()
 
     def _read(self, value: Any, contents: Contents) -> None:
         if contents.cost > self._left:
@@ -82,24 +83,35 @@ class Notes:
             self._read(value, contents)
         return True
 
-    def _array_attributes(self, array: Any) -> bool:
-        """Follow a mask, and what the code names. A unit or a mapping leads far, to no purpose."""
+    def _array_attributes(self, array: Any, is_table: bool = False) -> bool:
+        """Of a library's private ones, only a mask counts. A unit leads far, to no purpose."""
         if tensors.is_tensor(array) and array.grad_fn is not None:
             self._risks["a tensor that leads to weights"] = frozenset({"backward"})
+        is_users = not code.is_library(type(array).__module__)
+        self._waiting += [type(array)] * is_users
         attributes = getattr(array, "__dict__", None)
         if isinstance(attributes, dict) and not leaves.is_numba(array):
-            kept = {n: v for n, v in attributes.items() if n == "_mask" or not n.startswith("_")}
-            self._note(attributes, kept.items())
+            names = (name for name in attributes if name == "_mask" or not name.startswith("_"))
+            kept = attributes if is_users and not is_table else names
+            self._note(attributes, [(name, attributes[name]) for name in kept])
         return True
 
-    def _table(self, value: Any) -> bool:
-        if (contents := holders.table_contents(value)) is None:
+    def _table(self, table: Any) -> bool:
+        if (contents := holders.table_contents(table)) is None:
             return False
-        self._read(value, contents)
-        if id(value) in self._contents and object in list(np.ravel(value.dtypes)):
-            self._waiting += (one for one in value.to_numpy().flat if not isinstance(one, VALUES))
-        self._waiting.append(value.attrs or None)
-        return True
+        self._read(table, contents)
+        if id(table) in self._contents:
+            columns = table.to_frame() if table.ndim == 1 else table
+            cells = columns.loc[:, (columns.dtypes == "O").to_numpy()].to_numpy().flat
+            self._waiting += [cell for cell in cells if type(cell) not in (str, float)]
+        self._waiting.append(table.attrs or None)
+        return self._array_attributes(table, is_table=True)
+
+    def _read_weights(self, all_of_them: bool) -> None:
+        for tensor in self._weights:
+            contents = holders.array_contents(tensor) if tensors.is_plain(tensor) else None
+            if contents and (all_of_them or contents.cost <= self._left):
+                self._read(tensor, contents)
 
     def _layer(self, layer: Any, module: str) -> None:
         """PyTorch's own layers write only by its own operations, so nothing need be downloaded."""

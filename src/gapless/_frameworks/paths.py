@@ -3,8 +3,9 @@
 import collections
 import dis
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
-from types import CodeType, ModuleType, WrapperDescriptorType
+from types import CodeType, MemberDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 from gapless._frameworks.code import is_library
@@ -17,7 +18,10 @@ Paths = Mapping[str, frozenset[Path]]
 
 WHOLE: frozenset[Path] = frozenset({()})
 
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]))
+"""The types of a slot and of a named tuple's field."""
+
+_ATTRIBUTES, _CONSTANTS = ("LOAD_ATTR", "LOAD_METHOD"), ("LOAD_CONST", "LOAD_SMALL_INT")
 _DESCRIPTIONS = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "chunks", "device")
 _METADATA = ("attrs", "sizes")  # properties that lead away from the data
 
@@ -25,8 +29,8 @@ _METADATA = ("attrs", "sizes")  # properties that lead away from the data
 class End(NamedTuple):
     value: Any
     """What the code gets hold of."""
-    passed: list[Any]
-    """The containers, and the dicts of the objects, in which it has looked on the way."""
+    passed: list[tuple[Any, Any, Any]]
+    """The holder, the key and the value of each entry that it has looked up on the way."""
     is_described: bool = False
     """Whether it only asks for the shape of this array, or the like."""
 
@@ -48,7 +52,7 @@ def _uses(code: CodeType) -> Iterator[tuple[str, Path]]:
         first, steps, stop = instructions[at], *_steps(instructions, at + 1)
         if at and _is_len(instructions[at - 1], instructions[stop : stop + 1]):
             steps.append("shape")
-        is_variable = first.opcode in dis.hasfree and first.opname.endswith("DEREF")
+        is_variable = first.opname.endswith("DEREF")
         chain = [first.argval if first.opcode in dis.hasname or is_variable else None, *steps]
         for number, name in enumerate(chain):
             if isinstance(name, str):
@@ -70,23 +74,28 @@ def follow(value: Any, path: Path) -> End:
         return End(value, [], is_described=True)
     try:
         if is_librarys and step in _METADATA and not isinstance(rest[0], str):
-            holder, step, rest = getattr(value, str(step)), rest[0], rest[1:]
-        else:
-            holder = _holder(value, step)
-        end = follow(holder[step if isinstance(step, str) else step[0]], rest)
+            return follow(getattr(value, str(step))[rest[0][0]], rest[1:])
+        entry = _entry(value, step)
     except Exception:
-        return End(value, [])  # a library's property may raise anything
-    return end._replace(passed=[holder, *end.passed])
+        entry = None  # a library's property may raise anything
+    if entry is None:
+        return End(value, [])
+    end = follow(entry[-1], rest)
+    return end._replace(passed=[entry, *end.passed])
 
 
-def _holder(value: Any, step: Step) -> Any:
-    """Return what has the entry for this step, if that is a plain look-up."""
+def _entry(value: Any, step: Step) -> tuple[Any, Any, Any] | None:
     kind = type(value)
     if not isinstance(step, str):
-        return value if kind in (dict, list, tuple) else None
-    is_plain = isinstance(kind.__getattribute__, WrapperDescriptorType) and kind.__dictoffset__
-    is_own = not (issubclass(kind, type | ModuleType) or hasattr(kind, step))
-    return vars(value) if is_plain and is_own else None
+        return (value, step[0], value[step[0]]) if kind in (dict, list, tuple) else None
+    is_plain = isinstance(kind.__getattribute__, WrapperDescriptorType)
+    if not is_plain or issubclass(kind, type | ModuleType):
+        return None
+    shared = type(inspect.getattr_static(kind, step, None))
+    if shared in FIELDS:
+        return value, step, getattr(value, step)
+    is_own = kind.__dictoffset__ and not hasattr(shared, "__set__")
+    return (vars(value), step, vars(value)[step]) if is_own else None
 
 
 def _steps(instructions: list[dis.Instruction], at: int) -> tuple[list[Step], int]:
@@ -100,16 +109,27 @@ def _steps(instructions: list[dis.Instruction], at: int) -> tuple[list[Step], in
         elif _is_key(this) and (then.opname == "BINARY_SUBSCR" or then.argrepr == "[]"):
             steps.append((this.argval,))
             at += 2
+        elif steps[-1:] == ["get"] and _is_key(this) and _ends_call(instructions[at + 1 : at + 3]):
+            steps[-1] = (this.argval,)
+            break
         else:
             break
     return steps, at
 
 
 def _is_key(instruction: dis.Instruction) -> bool:
-    is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-    return is_constant and isinstance(instruction.argval, str | int)
+    return instruction.opname in _CONSTANTS and isinstance(instruction.argval, str | int)
+
+
+def _ends_call(rest: list[dis.Instruction]) -> bool:
+    """Tell whether these end a call behind its first argument, with at most a constant between."""
+    constants = int(rest[0].opname in _CONSTANTS)
+    return _is_call(rest[constants : constants + 1], 1 + constants)
+
+
+def _is_call(instructions: list[dis.Instruction], count: int) -> bool:
+    return any(one.opname in ("PRECALL", "CALL") and one.arg == count for one in instructions)
 
 
 def _is_len(before: dis.Instruction, behind: list[dis.Instruction]) -> bool:
-    is_called = any(one.opname in ("PRECALL", "CALL") and one.arg == 1 for one in behind)
-    return is_called and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")
+    return _is_call(behind, 1) and (before.opname, before.argval) == ("LOAD_GLOBAL", "len")

@@ -45,6 +45,10 @@ class Snapshot(Survey):
     def change_to(self, later: "Snapshot") -> Change:
         moved = {key for key in self._contents if self._has_moved(key, later)}
         changes = {self._change_in(key, later) for key in self._entries} - {Change.NONE}
+        looked_up = (item for item in self._looked_up.items() if item[0] in later._looked_up)
+        replaced = [old for place, old in looked_up if not is_same(old, later._looked_up[place])]
+        # guard: entry-that-is-looked-up-counts
+        changes |= {Change.GROWN if old is None else Change.CHANGED for old in replaced}
         if moved:
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
@@ -77,7 +81,7 @@ class Snapshot(Survey):
     def uses(self, places: set[tuple[int, Any]]) -> set[tuple[int, Any]]:
         """Return those of another's `rebound` that its own code names."""
         attributes = {*self.attributes, "cell_contents"}
-        return {
+        return places & self._looked_up.keys() | {
             (key, name)
             for key, name in places
             if key in self._in_use and name in self._names(key)
@@ -86,7 +90,8 @@ class Snapshot(Survey):
 
     def shared_with(self, other: "Snapshot") -> set[int]:
         """Return the holders that the other reaches too, if only through a view."""
-        keys = {*self._entries, *self._contents} & {*other._seen, *other._entries}
+        passed = (key for key, _ in other._looked_up)
+        keys = {*self._entries, *self._contents} & {*other._seen, *other._entries, *passed}
         # guard: generators-that-no-rival-reaches-are-put-back
         keys -= set() if other._shared else other._libraries.keys()
         pairs = itertools.product(self._arrays, other._arrays)
@@ -130,7 +135,9 @@ class Snapshot(Survey):
         if key not in later._entries:
             return Change.NONE  # whatever held it has changed
         old, new = self._entries[key][1], later._entries[key][1]
-        replaced = [value for name, value in old.items() if not _same(value, new.get(name, ABSENT))]
+        replaced = [
+            value for name, value in old.items() if not is_same(value, new.get(name, ABSENT))
+        ]
         if any(value is not None for value in replaced):
             return Change.CHANGED
         return Change.GROWN if replaced or len(new) > len(old) else Change.NONE
@@ -152,12 +159,12 @@ def _may_overlap(first: Any, second: Any) -> bool:
     return a is b if a is None or b is None else np.may_share_memory(a, b)
 
 
-def _same(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     """Numbers and text count by value. Anything else that was replaced has changed."""
     if old is new:
         return True
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_same, old, new))
+        return len(old) == len(new) and all(map(is_same, old, new))
     return isinstance(old, VALUES) and bool(old == new)

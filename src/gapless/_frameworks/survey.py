@@ -19,8 +19,8 @@ import numpy as np
 
 from gapless._core.sizes import MIB
 from gapless._frameworks import code, holders, libraries, tensors
-from gapless._frameworks.notes import MOST_OBJECTS, VALUES, Notes
-from gapless._frameworks.paths import WHOLE, End, Path, Paths, follow, paths_in
+from gapless._frameworks.notes import MOST_OBJECTS, TOO_MANY, VALUES, Notes
+from gapless._frameworks.paths import FIELDS, WHOLE, Path, Paths, follow, paths_in
 
 MOST_BYTES = 32 * MIB
 _OBJECT_COST = 4096
@@ -34,9 +34,9 @@ _WRAPPERS = (
     property, staticmethod, classmethod,
 )  # fmt: skip
 _DESCRIPTORS = (
-    types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType,
-    types.WrapperDescriptorType, type(vars(collections.namedtuple("Row", "field"))["field"]),
+    types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, *FIELDS,
 )  # fmt: skip
+_CONTAINERS = frozenset({dict, collections.OrderedDict, list, set, tuple})
 # Their code calls no method of the user's objects but those that it defines itself.
 _NO_CALLERS = (
     "builtins.", "abc.", "typing.", "types.", "argparse.", "collections.", "functools.",
@@ -91,8 +91,8 @@ class Survey(Notes):
         self._initialised: set[str | int] = set()  # those that constructors bind
         self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
         self._paths: dict[str, frozenset[Path]] = {}  # by the attribute at which they begin
-        self._followed: dict[tuple[int, Path], End] = {}  # by the id of the path's start
-        self._variables: list[Any] = []  # globals and cells' values that it only looks into
+        self._followed: set[tuple[int, Path]] = set()  # each with the id of its start
+        self._looked_up: dict[tuple[int, Any], Any] = {}  # entries on those, by the holder's id
         self._indirect = self._draws = self._uses_random = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._generators: set[int] = set()
@@ -146,19 +146,18 @@ class Survey(Notes):
         for reason, attributes in self._risks.items():
             if not attributes.isdisjoint(self.attributes):
                 self._doubt(reason)
+        # PyTorch does not count a write through `data`.
         # guard: writes-through-data-are-seen
-        if any(map(_may_write, self._paths.get("data", ()))):
-            for tensor in self._weights:
-                self._read_array(tensor)
+        if "data" in self.attributes:
+            paths, names = self._paths["data"], self.attributes
+            surely = "data" in self._assigned or any(map(_may_write, (p[:1] for p in paths)))
+            if surely or "__setitem__" in names or _may_write(tuple(names)):
+                self._read_weights(all_of_them=surely)
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
-        self._aside, ends = True, list(self._followed.values())
-        passed = (id(holder) for end in ends for holder in end.passed)
-        self._in_use = {*self._entries, *self._contents, *passed}
-        self._seen |= {id(end.value): end.value for end in ends if end.is_described}
-        self._waiting += self._variables
-        for key, name, value in self._unnamed:
+        self._aside, self._in_use = True, {*self._entries, *self._contents}
+        for key, name, value in (one for one in self._unnamed if one[1] not in self._paths):
             # guard: callbacks-attributes-are-no-state
-            if name in self._theirs and name not in self._paths:
+            if name in self._theirs:
                 self._entries[key][1].pop(name, None)
             else:
                 self._waiting.append(value)
@@ -171,7 +170,9 @@ class Survey(Notes):
             return True
         for path in paths:
             if (id(value), path) not in self._followed:
-                self._followed[id(value), path] = end = follow(value, path)
+                self._followed.add((id(value), path))
+                end = follow(value, path)
+                self._looked_up |= {(id(holder), key): found for holder, key, found in end.passed}
                 self._waiting += [end.value] * (not end.is_described)
         return False
 
@@ -187,11 +188,13 @@ class Survey(Notes):
                 # Objects may do anything when they are looked at, and other threads change them.
                 self._doubt(f"a {type(value).__name__} that cannot be read ({error!r})")
         if self._waiting:
-            self._doubt("too many objects")
+            self._doubt(TOO_MANY)
             self._waiting.clear()
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, types.FunctionType):
+        if type(value) in _CONTAINERS and not getattr(value, "__dict__", None):
+            self._mutable |= self._members(value) and type(value) is not tuple
+        elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, types.ModuleType):
             self._module(value, [name for name in vars(value) if not name.startswith("__")])
@@ -205,6 +208,8 @@ class Survey(Notes):
             if value.__module__ and not code.is_library(value.__module__):
                 self._doubt(f"{value.__name__}, which is native code of the user's")
             self._waiting.append(value.__self__)
+        elif isinstance(value, enum.Enum):
+            self._member(value)
         elif isinstance(value, np.ufunc):
             self._waiting += filter(callable, gc.get_referents(value))  # as of `frompyfunc`
         elif libraries.is_a(value, "pathlib", "PurePath"):
@@ -217,9 +222,14 @@ class Survey(Notes):
             self._object(value)
 
     def _note_variables(self, holder: Any, entries: dict[str, Any], paths: Paths) -> None:
-        for name, value in entries.items() if self._note_only(holder, entries) else ():
-            if not self._follow(value, paths.get(name, WHOLE)):
-                self._variables.append(value)
+        for name, value in self._record(holder, entries.items()).items():
+            self._follow(value, paths.get(name, WHOLE))
+
+    def _member(self, member: enum.Enum) -> None:
+        kind, own = type(member), (types.FunctionType, property)
+        methods = {name: one for name, one in vars(kind).items() if isinstance(one, own)}
+        self._note_attributes(kind, methods, kind)
+        self._waiting.append(member.value)
 
     def _note_attributes(self, holder: Any, entries: dict[str, Any], kind: type) -> None:
         """Follow only what the code names, unless a library may use it."""
@@ -230,7 +240,7 @@ class Survey(Notes):
         self._indirect |= not plain
         if self._aside or kind in bases:
             return self._note(holder, entries.items())
-        for name in reversed(entries) if self._note_only(holder, entries) else ():
+        for name in reversed(self._record(holder, entries.items())):
             if name.startswith("__") or _is_for_library(name, bases):
                 self.attributes.add(name)
                 self._paths[name] = WHOLE
@@ -436,6 +446,6 @@ def _may_be_cupys(paths: Paths, scope: dict[str, Any]) -> bool:
     return "cupy" in sys.modules and not paths["random"] <= theirs
 
 
-def _may_write(path: Path) -> bool:
-    """Tell whether code may write by this path from a tensor's `data`, which goes uncounted."""
-    return not path or not isinstance(path[0], str) or path[0].endswith("_")
+def _may_write(steps: Path) -> bool:
+    """Tell whether any is named as PyTorch names what works in place."""
+    return any(str(step).endswith("_") and not str(step).endswith("__") for step in steps)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -144,7 +145,7 @@ class TorchCapturer(Capturer):
     def modes(self) -> object:
         torch = self._xp
         casts = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), casts, _hooks()
 
     def save_draws(self) -> Callable[[], object]:
         cuda = self._xp.cuda
@@ -158,6 +159,12 @@ _spoilt: list[Any] = []
 
 CAPTURERS: dict[str, type[Capturer]] = {"CupyAdapter": CupyCapturer, "TorchAdapter": TorchCapturer}
 """By the name of the adapter's class, which cannot be imported without its framework."""
+
+
+def _hooks() -> object:
+    """Return the handles of those that PyTorch calls for every module."""
+    module = sys.modules.get("torch.nn.modules.module")
+    return module and (*module._global_forward_pre_hooks, *module._global_forward_hooks)
 
 
 def _ended(work: Callable[[], Any], end: Callable[[], Any]) -> tuple[Any, Any]:

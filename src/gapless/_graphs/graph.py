@@ -120,6 +120,13 @@ class Graph:
                     f"it can reach {before.outward}, and a replay runs none of its Python",
                     "Move that into before or after",
                 )
+            # guard: what-cannot-be-watched-is-refused
+            if before.is_too_large:
+                raise _refusal(
+                    "it uses over 1 MiB of arrays or 50,000 objects on the host, too much to watch "
+                    "for a change",
+                    "Give it only the values that it needs, or put them on the device",
+                )
             self._capture_for_leaves(arguments, before)
             after, took = Reach(self._fn, shared), time.monotonic() - start
             # guard: python-state-is-refused

@@ -1,9 +1,12 @@
 """What a function can reach, split as a graph needs it: a replay repeats only the card's part."""
 
 import collections
+import ctypes
 import enum
-import itertools
+import functools
 import operator
+import os
+import sys
 import types
 from collections.abc import Callable, Container, Iterable, Sized
 from typing import Any
@@ -11,14 +14,18 @@ from typing import Any
 import numpy as np
 
 from gapless._core.sizes import GIB, KIB, MIB
-from gapless._frameworks import code, holders, leaves, tensors
-from gapless._frameworks.paths import Paths
-from gapless._frameworks.state import Snapshot
+from gapless._frameworks import code, holders, leaves, libraries, tensors
+from gapless._frameworks.holders import Contents
+from gapless._frameworks.notes import TOO_MANY
+from gapless._frameworks.paths import Path, Paths, follow
+from gapless._frameworks.state import Snapshot, is_same
 
 _MOST_ON_THE_HOST, _MOST_TO_SAVE = 256 * MIB, GIB
-# The walk goes by breadth, so these are the values nearest to the function.
-_MOST_WATCHED, _LARGEST_WATCHED = 8192, 4 * KIB
-_CHANNELS = frozenset({"queue", "socket", "zmq"})
+_MOST_WATCHED = MIB  # of the host's arrays, which are compared for each item
+_CHANNELS = frozenset({"h5py", "mmap", "multiprocessing", "queue", "socket", "zarr", "zmq"})
+_SIGNALS = (("threading", "Event"), ("asyncio", "Event"), ("contextvars", "ContextVar"))
+_CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_SMALL = 4 * KIB
 _NAMED = (type(None), bool, enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -35,7 +42,8 @@ class Reach(Snapshot):
         """A way in which the function may act outside the program."""
         self._on_card: dict[int, tuple[Any, int | None]] = {}  # each with its count of writes
         self._links: list[tuple[Callable[[Any, Any], Any], Any, Any, Any]] = []
-        self._small: list[Any] = []
+        self._tests: list[Callable[[], bool]] = []
+        self._watched_bytes = 0
         self._growing: dict[int, Sized] = {}
         self._sets: list[set[Any]] = []
         super().__init__(fn, shared=shared, most_bytes=_MOST_ON_THE_HOST)
@@ -45,15 +53,19 @@ class Reach(Snapshot):
         """The objects by their ids, but for numbers, text and other plain values."""
         return self._seen
 
+    @property
+    def is_too_large(self) -> bool:
+        """Whether the function uses more on the host than could be watched."""
+        return self._watched_bytes > _MOST_WATCHED
+
     def watch(self) -> Callable[[], bool]:
         """Return a quick test of whether the function would still find the same values."""
         by_getter = collections.defaultdict(list)
-        for getter, *link in self._links[:_MOST_WATCHED]:
+        for getter, *link in self._links:
             by_getter[getter].append(link)
         columns: list[Any] = [(get, *zip(*links, strict=True)) for get, links in by_getter.items()]
-        growing, sets, small = list(self._growing.values()), self._sets, self._small
+        growing, sets, tests = list(self._growing.values()), self._sets, self._tests
         lengths, members = list(map(len, growing)), list(map(set, sets))
-        contents = [array.tobytes() for array in small]
 
         def unchanged() -> bool:
             try:
@@ -65,7 +77,7 @@ class Reach(Snapshot):
             # guard: added-entries-are-noticed
             if list(map(len, growing)) != lengths or sets != members:
                 return False
-            return [array.tobytes() for array in small] == contents
+            return all(map(operator.call, tests))
 
         return unchanged
 
@@ -88,11 +100,56 @@ class Reach(Snapshot):
         if leaves.on_gpu(value) or leaves.is_numba(value):
             self._list(value)
             return True
-        if tensors.is_host_tensor(value) and value.nbytes <= _LARGEST_WATCHED:
-            self._small.append(tensors.as_array(value))
-        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_WATCHED:
-            self._small.append(value)
-        return super()._array(value)
+        # A replay reads pinned memory anew. What is read-only may be a view of what is not.
+        is_staging = tensors.is_host_tensor(value) and value.nbytes > _SMALL and value.is_pinned()
+        if isinstance(value, np.ndarray) and not value.flags.writeable and value.nbytes <= _SMALL:
+            self._watch_contents(holders.array_contents(value))
+        return is_staging or super()._array(value)
+
+    def _read(self, value: Any, contents: Contents) -> None:
+        if id(value) not in self._generators:
+            self._watch_contents(contents)
+        super()._read(value, contents)
+
+    def _watch_contents(self, contents: Contents | None) -> None:
+        if contents and not self._aside:
+            self._watched_bytes += contents.cost
+            # guard: hosts-contents-are-watched
+            if not self.is_too_large:
+                self._watch_reading(contents.read)
+
+    def _watch_reading(
+        self, read: Callable[[], Any], same: Callable[[Any, Any], bool] = operator.eq
+    ) -> None:
+        first = read()
+        self._tests.append(lambda: same(first, read()))
+
+    def _follow(self, value: Any, paths: Iterable[Path]) -> bool:
+        for path in () if self._aside or () in paths else paths:
+            # guard: look-ups-are-watched
+            if (id(value), path) not in self._followed:
+                self._watch_reading(functools.partial(_found, value, path), is_same)
+        return super()._follow(value, paths)
+
+    def _visit(self, value: Any) -> None:
+        if value is os.environ and not self._aside:
+            self._watch_reading(os.environ.copy)
+        elif isinstance(value, _CTYPES):
+            self._watch_contents(holders.array_contents(memoryview(value)))
+        super()._visit(value)
+
+    def _layer(self, layer: Any, module: str) -> None:
+        if not self._aside:
+            self._links.append((getattr, layer, "__class__", type(layer)))
+            if libraries.is_a(layer, "torch.jit", "RecursiveScriptModule"):
+                for entry in libraries.script_attributes(layer).items():
+                    self._links.append((_script_has, layer._c, entry, True))
+        super()._layer(layer, module)
+
+    def _doubt(self, reason: str) -> None:
+        if reason == TOO_MANY and not self._aside:
+            self._watched_bytes += 2 * _MOST_WATCHED
+        super()._doubt(reason)
 
     def _count_writes(self, tensor: Any) -> None:
         return self._list(tensor) if tensor.is_cuda else super()._count_writes(tensor)
@@ -105,30 +162,36 @@ class Reach(Snapshot):
         if tensors.is_tensor(array) and tensors.is_plain(array):
             # `module.half()` gives the same parameters other memory.
             self._links.append((_lies_at, array, array.data_ptr(), True))
+            if not isinstance(array, sys.modules["torch"].nn.Parameter):
+                self._links.append((_has_form, array, (array.shape, array.stride()), True))
 
-    def _note(self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None) -> None:
-        entries, watched = itertools.tee(entries)
-        if holder is not None and (room := _MOST_WATCHED - len(self._links)) > 0:
-            self._watch(holder, watched, room)
-        super()._note(holder, entries, key)
+    def _record(
+        self, holder: Any, entries: Iterable[tuple[Any, Any]], key: Any = None
+    ) -> dict[Any, Any]:
+        noted = super()._record(holder, entries, key)
+        if holder is not None and not self._aside:
+            self._watch(holder, noted.items())
+        return noted
 
-    def _watch(self, holder: Any, entries: Iterable[tuple[Any, Any]], room: int) -> None:
+    def _watch(self, holder: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         if isinstance(holder, set):
-            return self._sets.extend([holder] if len(holder) <= room else [])
+            return self._sets.append(holder)
         if isinstance(holder, type):
             self._growing[id(holder)] = vars(holder)
         # A module gains variables all the time, and a function reads only those that it names.
         elif isinstance(holder, dict | list | collections.deque) and id(holder) not in self._named:
             self._growing[id(holder)] = holder
         getter = _getter(holder)
-        return self._links.extend((getter, holder, *e) for e in itertools.islice(entries, room))
+        return self._links.extend((getter, holder, *e) for e in entries)
 
     def _code(self, names: code.Names, paths: Paths, scope: dict[str, Any]) -> None:
         self.outward = self.outward or (None if self._aside else names.outward())
         super()._code(names, paths, scope)
 
     def _library(self, module: Any, name: Any = None) -> None:
-        if name is not None and not self._aside and code.package_of(module) in _CHANNELS:
+        package = code.package_of(module)
+        # guard: signal-is-refused
+        if name and not self._aside and (package in _CHANNELS or (package, name) in _SIGNALS):
             self.outward = self.outward or f"{module}.{name}"
         super()._library(module, name)
 
@@ -147,6 +210,19 @@ def _writes(tensor: Any) -> int | None:
 
 def _lies_at(tensor: Any, address: int) -> bool:
     return bool(tensor.data_ptr() == address)
+
+
+def _has_form(tensor: Any, form: Any) -> bool:
+    return bool((tensor.shape, tensor.stride()) == form)
+
+
+def _script_has(native: Any, entry: tuple[str, Any]) -> bool:
+    return is_same(libraries.frozen(native.getattr(entry[0])), entry[1])
+
+
+def _found(start: Any, path: Path) -> Any:
+    end = follow(start, path)
+    return (end.value, end.value.shape) if end.is_described else end.value
 
 
 def _own_attribute(kind: type, name: str) -> Any:

@@ -219,8 +219,9 @@ class CutCheck:
     def _settle(self, left: int = 0) -> None:
         if self._chunks:
             self._chunks.settle(left)
-            self._take_held()
-            self._chunks.settle(left)
+            if self._held:
+                self._take_held()
+                self._chunks.settle(left)
             if self._chunks.is_over and not any(check.active for check in self._lasting):
                 self._leave_to_callbacks()
 

@@ -154,8 +154,8 @@ class ChunkCheck:
 
     def _try_other_lengths(self, sample: Sample) -> None:
         self._require_no_new_state(sample)
-        with self._extra_calls(sample):
-            faults = {cut: self._examiner.by_length(sample, cut) for cut in self._cuts}
+        with self._extra_calls(sample) as state:
+            faults = {cut: self._examiner.by_length(sample, cut, state) for cut in self._cuts}
         for cut, fault in faults.items():
             if fault:
                 raise CutError(self._refusal(sample, cut, *fault))

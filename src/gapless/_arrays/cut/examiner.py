@@ -1,6 +1,7 @@
 """Picks the comparison for one chunk, and tries what could excuse a fault that it finds."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from gapless._arrays.cut.borders import Borders
@@ -15,6 +16,8 @@ from gapless._arrays.fold import Combine
 from gapless._arrays.harmless import NoTrial
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
+
+_REPEATS = 3
 
 
 class Examiner:
@@ -61,12 +64,17 @@ class Examiner:
                     return finding if other is None else comparison.across(other, half)
         return finding
 
-    def by_length(self, sample: Sample, cut: int) -> Fault | None:
+    def by_length(self, sample: Sample, cut: int, state: Snapshot) -> Fault | None:
         """For an `fn` that is compiled, once a chunk has passed. Padding promises it one shape."""
         if self._combine is not None or self._after is not None or self._plan.cuts[cut].padded:
             return None
         axes = self.axes(sample.chunk, sample.result, cut)
-        return fault_by_length(self._trials, sample, cut, axes)
+        attempt = functools.partial(fault_by_length, self._trials, sample, cut, axes)
+        if (fault := attempt()) is None:
+            return None
+        is_steady = all(attempt() == fault for _ in range(_REPEATS))
+        # guard: random-gain-is-not-by-length
+        return fault if is_steady and not self.comparison(sample, cut, state).is_random() else None
 
     def stays(
         self, staged: Callable[[int], Sample], borders: Borders, seen: Seen, state: Snapshot

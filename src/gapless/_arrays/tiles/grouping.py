@@ -183,8 +183,7 @@ class Grouping:
         settings.expected = max(settings.expected, plan.each)
         settings.memory = max(1, (settings.memory or 0) - plan.working)
         if plan.probes:
-            # With no room, the line takes one group at a time. The next run counts the tiles.
-            settings.memory, settings.facts = 1, settings.facts | {"count_batched": int}
+            settings.memory = 1  # with no room, the line takes one group at a time
         return Computing(
             self._link, plan, cropping, self._first, apply=apply, placed=placed,
             finish=self._options.finish, stacks=self._options.batch is not None,
