@@ -72,12 +72,12 @@ class Reach(Snapshot):
                 for getter, owners, names, values in columns:
                     if not all(map(operator.is_, map(getter, owners, names), values)):
                         return False
+                if not all(map(operator.call, tests)):
+                    return False
             except (LookupError, AttributeError, ValueError):
                 return False
             # guard: added-entries-are-noticed
-            if list(map(len, growing)) != lengths or sets != members:
-                return False
-            return all(map(operator.call, tests))
+            return list(map(len, growing)) == lengths and sets == members
 
         return unchanged
 
@@ -128,8 +128,17 @@ class Reach(Snapshot):
         for path in () if self._aside or () in paths else paths:
             # guard: look-ups-are-watched
             if (id(value), path) not in self._followed:
-                self._watch_reading(functools.partial(_found, value, path), is_same)
+                self._watch_path(value, path)
         return super()._follow(value, paths)
+
+    def _watch_path(self, start: Any, path: Path) -> None:
+        end = follow(start, path)
+        for holder, key, found in end.passed:
+            getter = operator.getitem if type(holder) in (dict, list, tuple) else getattr
+            self._links.append((getter, holder, key, found))
+        # A description, or what a library's property has given.
+        if end.is_described or end.value is not (end.passed[-1][-1] if end.passed else start):
+            self._watch_reading(functools.partial(_found, start, path), is_same)
 
     def _visit(self, value: Any) -> None:
         if value is os.environ and not self._aside:
