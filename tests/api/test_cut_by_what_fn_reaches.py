@@ -9,6 +9,7 @@ import enum
 import functools
 import gc
 import inspect
+import operator
 import sys
 import types
 
@@ -279,6 +280,16 @@ def in_a_subclass():
     return lambda count: array.add(count), lambda: array._rows
 
 
+def in_an_entry_beside_one_that_is_named():
+    job, options_of = Job(), operator.attrgetter("options")
+    job.options = {"gain": 1, "rows": 0}
+
+    def add(job, count):
+        options_of(job)["rows"] += count * job.options["gain"]
+
+    return functools.partial(add, job), lambda: job.options["rows"]
+
+
 def in_a_gradient():
     weight = torch.zeros(1, requires_grad=True)
     derived = weight + 1
@@ -317,6 +328,7 @@ CHANGED = {
     "enum": in_an_enum,
     "weight": in_a_weight,
     "view of a weight": in_a_view_of_a_weight,
+    "entry": in_an_entry_beside_one_that_is_named,
     "subclass": in_a_subclass,
     "table's attribute": lambda: in_an_attribute(pd.DataFrame({"gain": [1]})),
     "gradient": in_a_gradient,

@@ -154,3 +154,10 @@ def test_the_error_for_lists_and_counters_leads_on(collect):
     with pytest.raises(ValueError, match=r"^.{,400}combine=gapless\.whole\(operator\.add\)"):
         total()
     assert total(combine=gl.whole(operator.add)) == collect(x.tolist())
+
+
+@pytest.mark.parametrize("name", ["pandas.Series", "xarray.DataArray"])
+def test_labelled_items_do_not_wrap_around_either(name):
+    module, kind = name.split(".")
+    labelled, items = getattr(pytest.importorskip(module), kind), [np.full(2, 200, "u1")] * 3
+    assert gl.reduce(labelled, iter(items), device="cpu").values.tolist() == [600, 600]

@@ -1,7 +1,5 @@
 """Labelled arrays that hold one grid in two orders are not combined by position."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from support import random_array
@@ -95,34 +93,3 @@ def test_series_with_one_index_in_two_orders_are_refused():
     assert not difference(a, a.set_axis(["y", "z", "later"])).any()
     assert not difference(a.set_axis([[0, 0, 1], [0, 1, 0]]), a).any()
     assert difference(a, b.to_numpy()).tolist() == [2, -1, -1]
-
-
-@dataclasses.dataclass
-class Unit:
-    """Like Astropy's and Pint's, but it stands for its own multiples too."""
-
-    name: str = dataclasses.field(compare=False)
-    of: str
-    size: int = 1
-
-    def __rmul__(self, number):
-        return self
-
-    def to(self, other):
-        if other.of != self.of:
-            raise TypeError("not convertible")
-
-    def __str__(self):
-        return self.name
-
-
-@pytest.mark.parametrize("attribute", ["unit", "units"])
-def test_one_quantity_in_two_units_is_refused(attribute):
-    def measured(*unit):
-        return A.data.view(type("Quantity", (np.ndarray,), {attribute: Unit(*unit)}))
-
-    metres = measured("m", "length")
-    with pytest.raises(ValueError, match=r"array 1 is in km and array 0 in m.*to\('m'\)"):
-        difference(metres, gl.whole(measured("km", "length", 1000)[0]))
-    for other in (measured("metre", "length"), measured("s", "time"), A.assign_attrs(units="km")):
-        assert not difference(metres, other).any()

@@ -1,6 +1,5 @@
-"""Arrays are combined by position and as bare numbers, which their own labels may show is wrong."""
+"""Arrays are combined by position, which their own labels may show is wrong."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ import numpy as np
 from gapless._arrays.operands import Operand
 from gapless._core.dtypes import Array
 from gapless._core.spelling import in_python
-from gapless._formats.data_arrays import data_of
 from gapless._formats.metadata import Coordinate, Metadata
 
 _SHORT = {"latitude": "lat", "longitude": "lon"}
@@ -22,40 +20,11 @@ _AS_THEY_ARE = (
 
 
 def require_one_order(operands: Sequence[Operand]) -> None:
-    _require_one_unit([one for one in operands if type(one.array) is not np.ndarray])
     labelled = [one for one in operands if not isinstance(one.array, np.ndarray)]
     if len(labelled) > 1:
         _require_one_index(labelled)
         _require_one_order_of_axes(labelled)
         _require_one_grid(labelled)
-
-
-def _require_one_unit(operands: Sequence[Operand]) -> None:
-    """Units of different things, as of a length and a time, may well be meant."""
-    units = [(one, unit) for one in operands if (unit := _unit(one)) is not None]
-    for (other, wanted), (operand, unit) in itertools.combinations(units, 2):
-        # guard: inputs-in-two-units-are-refused
-        if _needs_converting(unit, wanted):
-            raise ValueError(
-                f"{operand.name} is in {unit} and {other.name} in {wanted}, but fn gets bare "
-                f"numbers. Convert one, as with array.to({str(wanted)!r}). To combine them as they "
-                "are, pass one as numpy.asarray(array)."
-            )
-
-
-def _unit(operand: Operand) -> Any:
-    """Astropy, Pint and unyt keep it on the array itself."""
-    with contextlib.suppress(Exception):
-        data = data_of(operand.array)
-        return getattr(data, "unit", None) or getattr(data, "units", None)
-    return None
-
-
-def _needs_converting(unit: Any, wanted: Any) -> bool:
-    with contextlib.suppress(Exception):  # each library has its own error for unlike things
-        (1.0 * unit).to(wanted)
-        return bool(1.0 * unit != 1.0 * wanted)
-    return False
 
 
 def _require_one_index(operands: Sequence[Operand]) -> None:

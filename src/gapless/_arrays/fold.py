@@ -121,7 +121,8 @@ class Fold(Sink):
         # A chunk's part has the dtype that `fn` gives the whole array. An item's has no room.
         # guard: sum-of-items-does-not-wrap-around
         if chunk is None and self._combine.is_default and any(map(_may_wrap, nests.leaves(part))):
-            part = link.compute(functools.partial(nests.map_leaves, _as_sum), part)
+            widen = functools.partial(_as_sum, self.total is None)
+            part = link.compute(functools.partial(nests.map_leaves, widen), part)
         if self.total is None:
             self.total = part
         else:
@@ -246,14 +247,17 @@ def _is_boolean(leaf: Any) -> bool:
 
 
 def _may_wrap(leaf: Any) -> bool:
-    if _kind(leaf) not in ("i", "u") or leaf.dtype.itemsize >= 8:
-        return False
-    return leaves.host_array(leaf) is not None or leaves.is_block(leaf) or leaves.is_jax(leaf)
+    return _kind(leaf) in ("i", "u") and leaf.dtype.itemsize < 8
 
 
-def _as_sum(leaf: Any) -> Any:
+def _as_sum(is_first: bool, leaf: Any) -> Any:
     """Return integers in the dtype in which their framework sums them."""
-    return leaf[None].sum(0) if _may_wrap(leaf) else leaf
+    # NumPy widens a later part as it adds it, with no copy.
+    if not _may_wrap(leaf) or (isinstance(leaf, np.ndarray) and not is_first):
+        return leaf
+    if tensors.is_tensor(leaf) or leaves.is_jax(leaf):
+        return leaf[None].sum(0)
+    return leaf.astype(f"{_kind(leaf)}8") if hasattr(leaf, "astype") else leaf
 
 
 def _is_narrow_float(leaf: Any) -> bool:

@@ -67,7 +67,7 @@ class Notes:
         elif isinstance(value, np.ndarray) and value.dtype.hasobject:
             self._doubt("an array of objects")
         elif tensors.is_tensor(value) and "sparse" in str(value.layout):
-            self._entries[id(value)], self._mutable = (None, {0: _version(value)}), True
+            self._entries[id(value)], self._mutable = (None, {0: version_of(value)}), True
         else:
             return self._read_array(value) and self._array_attributes(value)
         return True
@@ -131,7 +131,7 @@ class Notes:
         """Weights are many, and PyTorch counts the writes to them."""
         self._weights.append(tensor)
         grad = tensor.grad if tensor.is_leaf else None
-        marks = (_version(tensor), tensor.data_ptr(), grad is None or _version(grad), id(grad))
+        marks = (version_of(tensor), tensor.data_ptr(), grad is None or version_of(grad), id(grad))
         self._entries[id(tensor)], self._mutable = (None, dict(enumerate(marks))), True
 
     def _read_if_small(self, parameter: Any) -> None:
@@ -140,5 +140,5 @@ class Notes:
             self._read(parameter, contents)
 
 
-def _version(tensor: Any) -> int | None:
+def version_of(tensor: Any) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)

@@ -22,7 +22,9 @@ FIELDS = (MemberDescriptorType, type(vars(collections.namedtuple("Row", "field")
 """The types of a slot and of a named tuple's field."""
 
 _ATTRIBUTES, _CONSTANTS = ("LOAD_ATTR", "LOAD_METHOD"), ("LOAD_CONST", "LOAD_SMALL_INT")
-_DESCRIPTIONS = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "chunks", "device")
+_DESCRIPTIONS = (
+    "__len__", "shape", "dtype", "ndim", "size", "nbytes", "itemsize", "chunks", "device",
+)  # fmt: skip
 _METADATA = ("attrs", "sizes")  # properties that lead away from the data
 
 
@@ -51,7 +53,7 @@ def _uses(code: CodeType) -> Iterator[tuple[str, Path]]:
     while at < len(instructions):
         first, steps, stop = instructions[at], *_steps(instructions, at + 1)
         if at and _is_len(instructions[at - 1], instructions[stop : stop + 1]):
-            steps.append("shape")
+            steps.append("__len__")
         is_variable = first.opname.endswith("DEREF")
         chain = [first.argval if first.opcode in dis.hasname or is_variable else None, *steps]
         for number, name in enumerate(chain):

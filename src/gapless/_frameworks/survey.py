@@ -155,9 +155,9 @@ class Survey(Notes):
                 self._read_weights(all_of_them=surely)
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
         self._aside, self._in_use = True, {*self._entries, *self._contents}
-        for key, name, value in (one for one in self._unnamed if one[1] not in self._paths):
+        for key, name, value in self._unnamed:
             # guard: callbacks-attributes-are-no-state
-            if name in self._theirs:
+            if name in self._theirs and name not in self._paths:
                 self._entries[key][1].pop(name, None)
             else:
                 self._waiting.append(value)

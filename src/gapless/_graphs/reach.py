@@ -16,7 +16,7 @@ import numpy as np
 from gapless._core.sizes import GIB, KIB, MIB
 from gapless._frameworks import code, holders, leaves, libraries, tensors
 from gapless._frameworks.holders import Contents
-from gapless._frameworks.notes import TOO_MANY
+from gapless._frameworks.notes import TOO_MANY, version_of
 from gapless._frameworks.paths import Path, Paths, follow
 from gapless._frameworks.state import Snapshot, is_same
 
@@ -84,7 +84,7 @@ class Reach(Snapshot):
     def save_card(self) -> Callable[[], None] | None:
         """Return what undoes later writes to the card's arrays, or None if they are too large."""
         # Weights are many, and PyTorch has counted any write to one that was captured.
-        arrays = [a for a, seen in self._on_card.values() if seen is None or seen != _writes(a)]
+        arrays = [a for a, seen in self._on_card.values() if seen is None or seen != version_of(a)]
         if sum(array.nbytes for array in arrays) > _MOST_TO_SAVE:
             return None
         saved = [(each, each.read()) for each in map(holders.array_contents, arrays) if each]
@@ -165,7 +165,7 @@ class Reach(Snapshot):
 
     def _list(self, array: Any) -> None:
         weight = tensors.is_tensor(array) and array.requires_grad and array.is_leaf
-        self._on_card[id(array)] = array, _writes(array) if weight else None
+        self._on_card[id(array)] = array, version_of(array) if weight else None
         if weight:
             self._note(array, [("grad", array.grad)])
         if tensors.is_tensor(array) and tensors.is_plain(array):
@@ -211,10 +211,6 @@ def _getter(holder: Any) -> Callable[[Any, Any], Any]:
     if isinstance(holder, dict):
         return dict.__getitem__  # a subclass may do anything in its own
     return _own_attribute if isinstance(holder, type) else getattr
-
-
-def _writes(tensor: Any) -> int | None:
-    return None if tensor.is_inference() else int(tensor._version)
 
 
 def _lies_at(tensor: Any, address: int) -> bool:

@@ -1,5 +1,6 @@
 """Checks of what users pass: specs, state, requests and `out`. Nothing is cast at a loss."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -113,7 +114,7 @@ def _entries(value: Any) -> list[Any]:
     """Return what nested lists hold. In one array their numbers would all be of one dtype."""
     if not isinstance(value, list | tuple | range):
         return [value]
-    if set(map(type, value)) <= _PYTHONS.keys():
+    if not any(issubclass(kind, list | tuple | range) for kind in set(map(type, value))):
         return list(value)
     return [entry for part in value for entry in _entries(part)]
 
@@ -121,7 +122,7 @@ def _entries(value: Any) -> list[Any]:
 def _converted(label: str, value: Any, field: Field) -> Array:
     dtype, entries = field.dtype, _entries(value)
     fitting = {kind for kind, rank in _PYTHONS.items() if rank <= _KINDS[dtype.kind]}
-    arrays = [_numbers(label, entry) for entry in entries if type(entry) not in fitting]
+    arrays = [_numbers(label, entry) for entry in _in_doubt(entries, fitting, dtype)]
     for array in arrays:
         _require_no_loss(label, array, field)
     # An object's own conversion need not take a dtype.
@@ -143,6 +144,25 @@ def _converted(label: str, value: Any, field: Field) -> Array:
         raise _no_array(label, value, error) from error
 
 
+def _in_doubt(entries: list[Any], fitting: set[type], dtype: DType) -> list[Any]:
+    """Leave out those that fit whatever their values. A long list has few types."""
+    scalars = (kind for kind in set(map(type, entries)) if issubclass(kind, np.number))
+    fitting = fitting | {kind for kind in scalars if _always_fits(np.dtype(kind), dtype)}
+    return [
+        entry
+        for entry in entries
+        if type(entry) not in fitting
+        if type(entry) is not np.ndarray or not _always_fits(entry.dtype, dtype)
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _always_fits(given: DType, dtype: DType) -> bool:
+    """NumPy takes a double to be safe for integers of 64 bits, of which it holds 53."""
+    is_long = given.kind in "iu" and given.itemsize == 8 and dtype.kind in "fc"
+    return is_number_type(given) and np.can_cast(given, dtype, "safe") and not is_long
+
+
 def _require_no_loss(label: str, array: Array, field: Field) -> None:
     dtype = field.dtype
     # guard: large-integers-are-not-rounded
@@ -157,8 +177,7 @@ def _require_no_loss(label: str, array: Array, field: Field) -> None:
 
 
 def _is_rounded(array: Array, dtype: DType) -> bool:
-    """NumPy takes a double to be safe for integers of 64 bits, of which it holds 53."""
-    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or dtype.kind not in "fc":
+    if _always_fits(array.dtype, dtype):
         return False
     large = array[np.abs(array.astype("f8")) >= 2**53]
     return any(float(number) != number for number in large.tolist())
