@@ -152,3 +152,28 @@ def test_a_coding_without_a_decoder_is_not_called_damage(tmp_path, tags, cause):
     overwrite(tmp_path / "x.tif", **tags)
     with pytest.raises(ValueError, match=f"{cause}, which .* cannot decode"):
         gl.open(tmp_path / "x.tif")
+
+
+def test_complex_floats_may_have_a_predictor(tmp_path):
+    values = (X + 1j / (1.0 + X)).astype("c8")
+    tifffile.imwrite(tmp_path / "x.tif", values, predictor=3, **DEFLATE)
+    assert_same(read(tmp_path / "x.tif"), values)
+
+
+@pytest.mark.parametrize("bigtiff", [False, True])
+def test_colour_pages_that_are_alike_are_not_parsed_each(tmp_path, monkeypatch, bigtiff):
+    values = random_array((12, 8, 8, 5), "i2")
+    options = {"photometric": "rgb", "planarconfig": "contig", "bigtiff": bigtiff}
+    tifffile.imwrite(tmp_path / "x.tif", values, **options, **DEFLATE)
+    monkeypatch.delattr(tifffile.TiffFrame, "aspage")
+    assert_same(read(tmp_path / "x.tif"), values)
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f2"], ids=["format", "bits"])
+def test_a_colour_page_of_another_type_is_not_read_as_the_others(tmp_path, dtype):
+    with tifffile.TiffWriter(tmp_path / "x.tif") as file:
+        for number in range(12):
+            file.write(np.ones((8, 8, 3), dtype if number == 4 else "f4"), photometric="rgb",
+                       metadata=None, **DEFLATE)  # fmt: skip
+    with pytest.raises(ValueError, match="several shapes or types"):
+        gl.open(tmp_path / "x.tif")

@@ -7,6 +7,8 @@ from typing import Any
 
 # Those that give the size, type and coding of a page's pixels.
 _STORAGE_TAGS = {256, 257, 258, 259, 262, 266, 277, 278, 284, 317, 322, 323, 339}
+_PER_SAMPLE = (258, 339)
+_SHORT = 3
 
 
 def entries(page: Any) -> dict[int, bytes]:
@@ -39,4 +41,15 @@ def _is_frame(page: Any) -> bool:
 
 
 def _storage(page: Any) -> dict[int, bytes]:
-    return {code: entry for code, entry in entries(page).items() if code in _STORAGE_TAGS}
+    found = {code: entry for code, entry in entries(page).items() if code in _STORAGE_TAGS}
+    return found | {code: _inline(page, found[code]) for code in _PER_SAMPLE if code in found}
+
+
+def _inline(page: Any, entry: bytes) -> bytes:
+    """Put the values in place of their offset, since each page may have its own copy of them."""
+    form, file = page.parent.tiff, page.parent.filehandle
+    kind, count, offset = struct.unpack(f"{form.byteorder}H2{form.offsetformat[1]}", entry)
+    if kind != _SHORT or not form.offsetsize < 2 * count <= file.size - offset:
+        return entry
+    file.seek(offset)
+    return entry[: -form.offsetsize] + bytes(file.read(2 * count))

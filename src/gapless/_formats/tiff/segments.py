@@ -59,7 +59,8 @@ def obstacle(key: Any) -> str | None:
     if kind not in known.DECOMPRESSORS:
         require("imagecodecs", "tiff", "A compressed TIFF file")
         return f"the compression {getattr(kind, 'name', kind)}"
-    if key.predictor != 1 and key.dtype.kind == "c":
+    of_floats = key.predictor == 3 and key.sampleformat == 6
+    if key.predictor != 1 and key.dtype.kind == "c" and not of_floats:
         return "a predictor of complex numbers"
     if key.is_subsampled and kind not in known.IMAGE_COMPRESSIONS:
         return "subsampled colours"
