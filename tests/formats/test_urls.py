@@ -453,3 +453,85 @@ def test_a_failure_of_tls_is_called_one(server):
         gl.open(f"{server.url.replace('http', 'https')}/x.npy")
     untrusted = url_failures.failure(server.url, ssl.SSLCertVerificationError(1, "self-signed"))
     assert "SSL_CERT_FILE" in str(untrusted)
+
+
+def logged(server, fault=lambda request: None):
+    """Return a list that gains the method and the range of each request."""
+    log = []
+
+    def note(request):
+        log.append((request.command, request.headers.get("Range")))
+        return fault(request)
+
+    server.fault = note
+    return log
+
+
+def refuse_head(request):
+    return 403 if request.command == "HEAD" else None
+
+
+@pytest.mark.parametrize("kind", ["c.npy", "gzip.h5", "deflate.tif"])
+def test_a_read_needs_no_request_for_the_version(server, kind):
+    stored = gl.open(f"{server.url}/{save(server.folder, kind, LARGE).name}")
+    log = logged(server)
+    assert_equal(stored[30], LARGE[30])
+    assert ("HEAD", None) not in log
+    assert_equal(mapped(stored, chunk=1), LARGE)
+    assert log.count(("HEAD", None)) <= 3
+
+
+def test_a_url_that_is_signed_only_for_get_is_not_fetched_for_its_version(server):
+    path, log = save(server.folder, "c.npy", LARGE), logged(server, refuse_head)
+    stored = gl.open(f"{server.url}/c.npy")
+    assert_equal(mapped(stored, chunk=8), LARGE)
+    os.utime(path, (0, 0))
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        stored[30]
+    assert ("GET", None) not in log
+
+
+def test_an_empty_file_has_a_size_though_it_has_no_first_byte(server):
+    server.fault = lambda request: refuse_head(request) or 416
+    assert urls.Url(f"{server.url}/x", {}).stat().st_size == 0
+
+
+@pytest.mark.parametrize("label", ["Last-Modified", "Unknown"])
+def test_a_file_without_an_etag_is_seen_to_change(server, label):
+    server.labels = lambda etag: {label: etag}
+    os.utime(save(server.folder, "c.npy", X), (0, 0))
+    stored = gl.open(f"{server.url}/c.npy")
+    save(server.folder, "c.npy", X + 1 if label == "Last-Modified" else LARGE)
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        stored[3]
+
+
+def test_a_read_that_fetches_nothing_sees_a_change(server):
+    with pytest.importorskip("h5py").File(server.folder / "x.h5", "w") as file:
+        file.create_dataset("data", X.shape, X.dtype, chunks=True, compression="gzip")
+    stored = gl.open(f"{server.url}/x.h5")
+    os.utime(server.folder / "x.h5", (0, 0))
+    with pytest.raises(ValueError, match="changed since it was opened"):
+        stored[3]
+
+
+@pytest.mark.parametrize("samples", [(), (3,)], ids=["grey", "colour"])
+def test_the_directories_of_a_tiff_are_fetched_once(server, monkeypatch, samples):
+    monkeypatch.setattr(urls, "_BLOCKS_KEPT", 2)
+    pages = np.random.default_rng(0).integers(0, 256, (12, 400, 400, *samples), "u1")
+    pytest.importorskip("tifffile").imwrite(server.folder / "x.tif", pages, compression="zlib")
+    log = logged(server)
+    stored = gl.open(f"{server.url}/x.tif")
+    assert len(log) < 1.5 * len(pages)
+    assert_equal(stored[7], pages[7])
+
+
+@pytest.mark.parametrize(
+    ("location", "sent"),
+    [("/a b.npy", "/a%20b.npy"), ("/a%20b.npy?n=a b&s=%2F%2a|", "/a%20b.npy?n=a%20b&s=%2F%2a|")],
+    ids=["path", "query"],
+)
+def test_a_redirect_may_have_spaces(server, location, sent):
+    np.save(server.folder / "a b.npy", X)
+    server.fault = lambda request: {"/x.npy": location, sent: None}.get(request.path, 403)
+    assert_equal(gl.open(f"{server.url}/x.npy"), X)

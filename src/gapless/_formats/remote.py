@@ -66,14 +66,16 @@ def _part(reply: bytes | None, asked: Request, wanted: Request) -> bytes | None:
 @contextlib.contextmanager
 def unchanged(url: Url) -> Iterator[None]:
     """Read by what a file's header said. No descriptor keeps a file that has been replaced."""
+    replies = url.replies
     try:
         yield
     except (OSError, ValueError):
         with contextlib.suppress(OSError):  # the first failure says more
             _require_same(url)
         raise
-    # guard: bytes-of-a-replaced-url-are-refused
-    _require_same(url)
+    if not url.is_confirmed(since=replies):
+        # guard: bytes-of-a-replaced-url-are-refused
+        _require_same(url)
 
 
 def _require_same(url: Url) -> None:

@@ -28,6 +28,7 @@ _VALIDATORS = {
 _PAUSES = (0.1, 0.5, 2.0)  # seconds, before each new try
 _THREADS = 32
 _BLOCK, _BLOCKS_KEPT = 128 * KIB, 32  # for headers, which are read a few bytes at a time
+_PIECE, _PIECES_KEPT = 2 * KIB, 1 << 15  # what was used of them, which outlasts its block
 
 
 class Stamp(NamedTuple):
@@ -52,6 +53,9 @@ class Url:
     def __init__(self, text: str, options: Mapping[str, Any]) -> None:
         self._text, self._options = text, dict(options)
         self._blocks: dict[int, bytes] = {}
+        self._versions_sent: set[Hashable] = set()
+        self.replies = 0
+        """How many replies have said which version they are from. Only a web server's do."""
         # A forked child cannot use its parent's store, and would close its sockets by dropping it.
         self._by_process: dict[int, tuple[Any, str]] = {}
 
@@ -108,6 +112,10 @@ class Url:
         return LINK.split(self._text)[0].rpartition("::")[2].lower().startswith(("http:", "https:"))
 
     @property
+    def has_web_store(self) -> bool:
+        return self._text.startswith(("http:", "https:"))
+
+    @property
     def bare(self) -> str:
         """The part that names the file. It is not for showing."""
         return self._split(LINK.split(self._text)[0])[0].rstrip("/")
@@ -130,7 +138,7 @@ class Url:
         fsspec = require("fsspec", "url", "A URL")
         for link in LINK.split(self._text):
             require_protocol(fsspec, link.partition("://")[0].rpartition("::")[2])
-        if not self._text.startswith(("http:", "https:")):
+        if not self.has_web_store:
             store, key = self.ask(
                 lambda: fsspec.url_to_fs(self._text, **self._options), again=False
             )
@@ -217,6 +225,17 @@ class Url:
     def has_changed(self) -> bool:
         return self.version() != _marks(self._info)
 
+    def note_reply(self, info: Mapping[str, Any]) -> None:
+        self._versions_sent.add(_marks(info))
+        self.replies += 1
+
+    def is_confirmed(self, since: int) -> bool:
+        """Tell whether there are new replies, and all so far are from the version opened."""
+        # guard: only-a-new-reply-confirms-a-url
+        is_recent = self.replies > since
+        # guard: reply-of-another-version-confirms-nothing
+        return is_recent and self._versions_sent == {_marks(self._info)}
+
     def found(self, listing: str) -> dict[str, dict[str, Any]]:
         """Return the details of what the store's `find`, `glob` or `ls` gives, by key."""
         store, key = self._opened
@@ -225,7 +244,7 @@ class Url:
         return found if isinstance(found, dict) else {info["name"]: info for info in found}
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        return io.BufferedReader(_File(self))
+        return io.BufferedReader(_File(self), _PIECE)
 
     def read(self, start: int, stop: int) -> bytes:
         """Read a part of a header. What lies around it is kept for the next call."""
@@ -273,6 +292,8 @@ def _marks(info: Mapping[str, Any] | None) -> tuple[Any, ...]:
 class _File(VirtualFile):
     def __init__(self, url: Url) -> None:
         self._url, self._size = url, url.stat().st_size
+        # The directories of a TIFF file lie a block or more apart, and are read several times.
+        self._read_piece = functools.lru_cache(_PIECES_KEPT)(url.read)
 
     def readable(self) -> bool:
         return True
@@ -282,10 +303,17 @@ class _File(VirtualFile):
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, min(self._size, self._position + len(buffer))
-        data = self._url.read(start, stop) if start < stop else b""
+        data = self._read_some(start, stop) if start < stop else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+    def _read_some(self, start: int, stop: int) -> bytes:
+        if stop - start > _PIECE:
+            return self._url.read(start, stop)
+        first = start - start % _PIECE
+        piece = self._read_piece(first, min(self._size, first + _PIECE))
+        return piece[start - first : stop - first]
 
 
 def fetch(requests: Sequence[Request]) -> list[bytes | None]:
@@ -321,7 +349,10 @@ def _replies(requests: Sequence[Request]) -> Iterator[bytes | OSError]:
         return
     urls, starts, stops = map(list, zip(*requests, strict=True))
     store, keys = urls[0].store, [url.key for url in urls]
-    replies = urls[0].ask(lambda: store.cat_ranges(keys, starts, stops, on_error="return"))
+    options = {"note": urls[0].note_reply} if urls[0].has_web_store and len(set(urls)) == 1 else {}
+    replies = urls[0].ask(
+        lambda: store.cat_ranges(keys, starts, stops, on_error="return", **options)
+    )
     for (url, start, stop), reply in zip(requests, replies, strict=True):
         wanted = None if start is None else (stop or 0) - start
         if isinstance(reply, BaseException):
