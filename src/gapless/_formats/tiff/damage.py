@@ -25,7 +25,10 @@ def has_inferred_pages(tiff: Any) -> bool:
 def is_wrongly_uniform(tiff: Any) -> bool:
     """Tell whether tifffile has met a page unlike the few from which it judged them all alike."""
     try:
-        _ = tiff.series
+        for series in tiff.series:
+            # Newer versions read a page only when it is asked for.
+            if series.kind == "uniform":
+                _pages_held(series)
     except RuntimeError:
         return bool(tiff.is_uniform)
     return False
