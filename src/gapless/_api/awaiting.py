@@ -121,14 +121,17 @@ async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
         close()
     h5py_lock.lend_until(closed)
     # Until then the feed lacks the items that return, and a recording its last ones.
+    # It waits at least once, so that what the closing has asked of the loop comes first.
+    has_ended = False
     # guard: cancelled-closing-is-waited-for
-    while not ended.is_set():
+    while not has_ended:
         try:
             # Ctrl-C may land in the loop's callback, which would have ended this wait.
             await asyncio.wait([closed], timeout=_LOOK_AGAIN)
         except asyncio.CancelledError as cancellation:
             if not errors:
                 errors.insert(0, cancellation)
+        has_ended = ended.is_set()
     closed.cancel()  # which ends the lending
     if errors:
         raise errors.pop()
