@@ -357,9 +357,12 @@ def test_a_filter_gets_its_last_rows_back_beside_a_busy_thread(meanwhile):
 
 
 @pytest.mark.parametrize("after", [None, lambda y: y])
-def test_a_server_that_draws_random_numbers_meanwhile_does_not_end_the_check(monkeypatch, after):
+@pytest.mark.parametrize("rows", [STEP - 1, STEP], ids=["extra calls", "all calls"])
+def test_a_server_that_draws_random_numbers_meanwhile_does_not_end_the_check(
+    monkeypatch, after, rows
+):
     # This stands for its thread, as in a Dask worker.
-    monkeypatch.setattr(np, "hook", lambda x: len(x) < STEP and random.random(), raising=False)
+    monkeypatch.setattr(np, "hook", lambda x: len(x) <= rows and random.random(), raising=False)
 
     def centred(x):
         np.hook(x)

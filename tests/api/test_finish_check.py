@@ -102,7 +102,7 @@ def peaks(tile):
     [
         lambda rows: rows[np.argsort(-rows[:, 0])],
         lambda rows: rows[:20],
-        lambda rows: np.column_stack([np.arange(len(rows)), rows]),
+        lambda rows: np.column_stack([np.ones_like(rows[:, 0]).cumsum(), rows]),
         lambda rows: np.unique(rows[:, 1]),
     ],
     ids=["sort", "first", "number", "unique"],

@@ -84,7 +84,8 @@ def test_a_function_that_rounds_otherwise_in_other_batches_goes_on(blend, finish
 @pytest.mark.parametrize("skips", [False, True])
 def test_a_blend_that_is_seeded_for_each_batch_goes_on(device, stops, skips):
     def noisy(tiles):
-        return tiles + np.random.default_rng([7, gl.current().index]).random(tiles.shape, "f4")
+        noise = np.random.default_rng([7, gl.current().index]).random(tiles.shape, "f4")
+        return tiles + gl.current().xp.asarray(noise)
 
     def before(tile):
         return gl.SKIP if gl.current().start[0] < 48 else tile

@@ -26,7 +26,6 @@ class CallState(Snapshot):
         wholes = (c.host if isinstance(c, Operand) else c for c in call.constants)
         callbacks = call.fn, call.settings.before, call.settings.after, call.options.finish
         super().__init__(*callbacks, *wholes, muted=True)
-        self.overlook_random()
 
     @property
     def may_draw(self) -> bool:

@@ -3,7 +3,6 @@
 import collections
 import enum
 import itertools
-import random
 from collections.abc import Container
 from typing import Any
 
@@ -52,12 +51,6 @@ class Snapshot(Survey):
         if moved:
             return Change.DRAWN if not changes and moved <= self._generators else Change.CHANGED
         return max(changes, default=Change.NONE)
-
-    def overlook_random(self) -> None:
-        """Forget Python's generator unless it is within reach. Servers' threads draw from it."""
-        # guard: random-counts-only-within-reach
-        if not self._uses_random:
-            self._contents.pop(id(random.random.__self__), None)  # type: ignore[attr-defined]
 
     def unused_generators(self) -> set[int]:
         """Return the libraries' global generators, unless its code may draw from them."""

@@ -8,6 +8,7 @@ import enum
 import functools
 import gc
 import os
+import random
 import sys
 import types
 import typing
@@ -104,6 +105,10 @@ class Survey(Notes):
         self._seen |= {id(array): array for array in fixed}
         self._waiting += [*roots, *(generators if shared else ())]
         self._walk()
+        # Servers' threads draw from Python's own generator, which would pass for a change.
+        # guard: random-counts-only-within-reach
+        if not self._uses_random:
+            self._contents.pop(id(random.random.__self__), None)  # type: ignore[attr-defined]
 
     @property
     def inert(self) -> bool:

@@ -205,7 +205,7 @@ class CutCheck:
             )  # fmt: skip
 
     def _is_clean(self, sample: Sample) -> bool:
-        change = self._keeper.look(first=True)
+        change = self._keeper.look()
         if change is Change.GROWN and self._in_place and self._calls == 1 and self._ahead:
             # A cache has filled, or so it seems. No second chunk can tell before the first write.
             with undone(self._keeper.state), self._keeper.quiet():

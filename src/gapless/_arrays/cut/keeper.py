@@ -49,14 +49,12 @@ class Keeper:
         # From before the state was taken, and from the last time that `can_undo` was asked.
         self._times = self._times_asked = self.others_times()
 
-    def look(self, first: bool = False) -> Change:
-        """Return what has changed since the last look. `first` is until a call has been clean."""
+    def look(self) -> Change:
+        """Return what has changed since the last look."""
         self._times = self.others_times()
         before, self.state = self.state, self.state.again()
         if self.state.unknown:
             raise NoTrial
-        if not first:
-            before.overlook_random()
         return before.change_to(self.state)
 
     @property
@@ -101,7 +99,6 @@ class Keeper:
         `replay` repeats the last real call, which gives back what could not be restored.
         """
         before = self.state
-        before.overlook_random()
         with self.quiet():
             try:
                 yield before
