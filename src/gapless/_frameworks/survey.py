@@ -37,6 +37,7 @@ _WRAPPERS = (
 _DESCRIPTORS = (
     types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, *FIELDS,
 )  # fmt: skip
+_PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 _CONTAINERS = frozenset({dict, collections.OrderedDict, list, set, tuple})
 # Their code calls no method of the user's objects but those that it defines itself.
 _NO_CALLERS = (
@@ -103,12 +104,14 @@ class Survey(Notes):
         self._seen |= {} if shared else self._libraries
         # guard: inputs-are-no-state
         self._seen |= {id(array): array for array in fixed}
-        self._waiting += [*roots, *(generators if shared else ())]
-        self._walk()
-        # Servers' threads draw from Python's own generator, which would pass for a change.
+        # Servers' threads draw from Python's own, so that counts only where it is within reach.
         # guard: random-counts-only-within-reach
-        if not self._uses_random:
-            self._contents.pop(id(random.random.__self__), None)  # type: ignore[attr-defined]
+        self._waiting += [*roots, *(one for one in generators if one is not _PYTHONS_GENERATOR)]
+        self._walk()
+        if self._uses_random:
+            self._waiting.append(_PYTHONS_GENERATOR)
+            self._drain()
+            self._in_use |= self._contents.keys() & {id(_PYTHONS_GENERATOR)}
 
     @property
     def inert(self) -> bool:
