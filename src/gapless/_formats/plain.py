@@ -6,6 +6,7 @@ import fcntl
 import functools
 import mmap
 import os
+import tempfile
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -157,6 +158,14 @@ def sync_in_steps(path: Path) -> None:
 @functools.cache
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def file_in_memory() -> IO[bytes]:
+    """A Python from conda is built for so old a C library that it lacks `os.memfd_create`."""
+    close_on_exec = 1  # MFD_CLOEXEC
+    descriptor = libc().memfd_create(b"gapless", close_on_exec)
+    # Where that is refused, this serves too, or else raises the reason.
+    return open(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()
 
 
 def lock(file: IO[bytes] | int, how: int) -> bool:

@@ -82,12 +82,13 @@ def may_hide_state(native: type) -> bool:
 
 
 def held_by(value: Any) -> list[Any]:
-    """Return what a native object of Python's own refers to."""
-    held = gc.get_referents(value)
+    """Return what a native object of Python's own refers to, apart from its attributes."""
+    attributes = getattr(value, "__dict__", ())
+    held = [one for one in gc.get_referents(value) if one is not attributes]
     if not is_a(value, "functools", "_lru_cache_wrapper"):
         return held
     # Not the cache itself, which must never be put back: native code keeps a list beside it.
-    *_, cache = (one for one in held if type(one) is dict and one is not vars(value))
+    *_, cache = (one for one in held if type(one) is dict)
     return [*(one for one in held if one is not cache), *cache.values()]
 
 

@@ -15,6 +15,7 @@ from gapless._core.extras import install_command, installed, require
 from gapless._engine import closing
 from gapless._formats import recording_lock
 from gapless._formats.locations import inode
+from gapless._formats.plain import file_in_memory
 from gapless._formats.urls import Url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -128,7 +129,7 @@ def _is_draft(file: Any) -> bool:
 
 def _detached(file: Any) -> Any:
     """Put a file of no name behind its descriptor. /dev/null could not be truncated."""
-    with open(os.memfd_create("gapless"), "rb") as nowhere:
+    with file_in_memory() as nowhere:
         os.dup2(nowhere.fileno(), file.id.get_vfd_handle(), inheritable=False)
     return file
 

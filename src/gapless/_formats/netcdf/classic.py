@@ -7,11 +7,10 @@ import contextlib
 import functools
 import mmap
 import re
-import tempfile
 import types
 from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from gapless._formats.labels import labelled, readable
 from gapless._formats.locations import Location, head
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.netcdf import library as netcdf_library
-from gapless._formats.plain import FileArray, libc
+from gapless._formats.plain import FileArray, file_in_memory
 from gapless._formats.remote import plain_array
 from gapless._formats.stored import StoredArray, Unreadable, changed
 from gapless._formats.urls import Url
@@ -104,7 +103,7 @@ def _located(path: Path) -> dict[str, Variable] | None:
         return None
     scipy_io = require("scipy.io", "netcdf", "A classic netCDF file")
     # SciPy maps the file, and touches none of it. A hole of the same size does as well.
-    with path.open("rb") as file, _file_in_memory() as hole:
+    with path.open("rb") as file, file_in_memory() as hole:
         hole.truncate(path.stat().st_size)
         header = types.SimpleNamespace(
             read=file.read, seek=file.seek, tell=file.tell, fileno=hole.fileno, closed=True
@@ -113,14 +112,6 @@ def _located(path: Path) -> dict[str, Variable] | None:
             variables = scipy_io.netcdf_file(header, mmap=True).variables
             return {_text(name): _locate(variable) for name, variable in variables.items()}
     return None
-
-
-def _file_in_memory() -> IO[bytes]:
-    """A Python from conda is built for so old a C library that it lacks `os.memfd_create`."""
-    close_on_exec = 1  # MFD_CLOEXEC
-    descriptor = libc().memfd_create(b"gapless", close_on_exec)
-    # Where that is refused, this serves too, or else raises the reason.
-    return open(descriptor, "r+b") if descriptor >= 0 else tempfile.TemporaryFile()
 
 
 def _text(name: str) -> str:
