@@ -189,7 +189,7 @@ class Rig:
 
     def fn(self, x):
         np.hook(x)
-        x[:] *= self.settings["gain"]
+        x[:] *= dict(self.settings)["gain"]  # so that all of them are within its reach
         return x
 
     def adjust(self):
@@ -279,7 +279,7 @@ def test_results_that_arrive_meanwhile_stay_in_an_out_that_fn_reaches(meanwhile)
 
     def fn(x):
         np.hook(x)
-        x *= memory.ndim
+        x *= np.ndim(memory)
         return x
 
     # This stands for a download, which would end at a time of its own.
