@@ -1,7 +1,6 @@
 """Arrays are combined by position, which their own labels may show is wrong."""
 
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from gapless._arrays.operands import Operand
 from gapless._core.dtypes import Array
 from gapless._core.spelling import in_python
 from gapless._formats.metadata import Coordinate, Metadata
+from gapless._frameworks.libraries import is_a
 
 _SHORT = {"latitude": "lat", "longitude": "lon"}
 _AS_THEY_ARE = (
@@ -28,8 +28,7 @@ def require_one_order(operands: Sequence[Operand]) -> None:
 
 
 def _require_one_index(operands: Sequence[Operand]) -> None:
-    series = getattr(sys.modules.get("pandas"), "Series", ())
-    columns = [one for one in operands if isinstance(one.array, series)]
+    columns = [one for one in operands if is_a(one.array, "pandas", "Series")]
     for other, operand in itertools.combinations(columns, 2):
         # guard: series-in-two-orders-are-refused
         if _is_shuffled(operand.array.index, other.array.index):
