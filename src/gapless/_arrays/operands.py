@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gapless._arrays import gathering, rewriting, rows
-from gapless._core import nests
-from gapless._core.checks import show
-from gapless._core.dtypes import Array, DType, Shape, opaque_name, travels
+from gapless._arrays import gathering, rewriting, rows, sliceables
+from gapless._core.dtypes import Array, DType, Shape, opaque_name
 from gapless._devices.device import Device
 from gapless._devices.views import FileSpan, Host, byte_range
 from gapless._formats import boxes, data_arrays
@@ -26,7 +24,7 @@ from gapless._formats.plain import FileArray
 from gapless._formats.stored import Box, StoredArray, Unreadable, Wrapped, box_of, package_of
 from gapless._formats.unpacked import Unpacked
 from gapless._formats.versions import version
-from gapless._frameworks import leaves, tensors
+from gapless._frameworks import tensors
 
 if TYPE_CHECKING:
     from gapless._codecs.batch import Outlines
@@ -51,7 +49,7 @@ class Operand:
         data = data_arrays.data_of(array)
         self._bare = data if isinstance(data, np.ndarray) else array
         self._written = written
-        self.host: Host | None = _direct(self._bare, name)
+        self.host: Host | None = sliceables.in_memory(self._bare, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
         self._wrapped = _wrap(array, written) if self.host is None else None
         self.stored = array if isinstance(array, StoredArray) else self._wrapped
@@ -59,8 +57,8 @@ class Operand:
             self.host = self.stored.span
         self._short_rows = isinstance(self.host, FileSpan) and rows.has_short_rows(self.host)
         described = next(one for one in (self.host, self.stored, array) if one is not None)
-        self.shape: Shape = _shape(described, name)
-        self.dtype: DType = _dtype(described, name)
+        self.shape: Shape = sliceables.shape_of(described, name)
+        self.dtype: DType = sliceables.dtype_of(described, name)
         self.codings: Sequence[Coding] = (
             self.stored.codings
             if self.stored is not None and self.is_decoded and not written
@@ -110,7 +108,8 @@ class Operand:
         # The shortest index is the one that every sliceable understands.
         while len(index) > 1 and index[-1] == slice(None):
             index = index[:-1]
-        array = _values(self.array[index[0] if len(index) == 1 else index], self.name)
+        part = self.array[index[0] if len(index) == 1 else index]
+        array = sliceables.slice_values(part, self.name)
         lengths = [len(range(*cut.indices(n))) for cut, n in zip(index, self.shape, strict=False)]
         expected = (*lengths, *self.shape[len(index) :])
         if array.shape != expected or not np.can_cast(array.dtype, self.dtype, "equiv"):
@@ -342,96 +341,6 @@ def _wrap(array: Any, written: bool) -> Wrapped | None:
     from gapless._formats import table  # slow to import, and an array in memory needs no format
 
     return table.wrap(array, written)
-
-
-def is_sliceable(value: Any) -> bool:
-    has_all = all(hasattr(value, wanted) for wanted in ("shape", "dtype", "__getitem__"))
-    return has_all and not _is_sparse(value)
-
-
-def _is_sparse(value: Any) -> bool:
-    """Such a matrix or tensor slices, but not into arrays."""
-    return not tensors.is_plain(value) if tensors.is_tensor(value) else hasattr(value, "nnz")
-
-
-def _values(part: Any, name: str) -> Array:
-    """Return a slice of any sliceable as NumPy's, unless that would lose a mask."""
-    # A wrapper such as Pint's has the method, whatever it holds.
-    if hasattr(part, "__dask_graph__") and part.__dask_graph__() is not None:
-        part = part.compute()  # Dask's own conversion drops the mask
-    if not tensors.is_tensor(part):
-        part = np.asanyarray(part)
-    # netCDF4 gives masked arrays even where nothing is masked.
-    # guard: masked-slice-is-refused
-    if np.any(getattr(part, "_mask", False)):
-        leaves.refuse_masked(part, name)
-    return tensors.as_array(part) if tensors.is_host_tensor(part) else np.asarray(part)
-
-
-def _direct(array: Any, name: str) -> Array | None:
-    # guard: masked-arrays-are-refused
-    leaves.refuse_masked(array, name)
-    if leaves.on_gpu(array) or hasattr(array, "__cuda_array_interface__"):
-        raise TypeError(
-            f"{name} is already on the GPU. Call fn on it directly, pass it as "
-            "gapless.whole(array) if it should not be cut, or copy it to the host."
-        )
-    if isinstance(array, np.ndarray | np.generic):
-        return np.asarray(array)
-    if tensors.is_host_tensor(array):
-        return tensors.as_array(array)
-    if not is_sliceable(array):
-        raise _no_array(array, name)
-    return None
-
-
-def _no_array(value: Any, name: str) -> TypeError:
-    kind = type(value).__name__
-    if _is_sparse(value):
-        return TypeError(
-            f"{name} is a {kind} that is not stored as a dense array of numbers. Convert it, as "
-            "with toarray(), to_dense() or dequantize(), or give its parts to gapless.stream."
-        )
-    if hasattr(value, "columns") or nests.is_dataset(type(value)):
-        return TypeError(
-            f"{name} is a {kind}, which holds several arrays. Pass each column or variable that "
-            "fn needs as an argument of its own."
-        )
-    return TypeError(
-        f"{name} is {show.repr(value)}, which is not an array. Pass something with shape, "
-        "dtype and slicing, or a path; numpy.asarray converts a list. Give fn other values "
-        "through a closure, and use gapless.stream for a sequence of arrays."
-    )
-
-
-def _shape(array: Any, name: str) -> Shape:
-    try:
-        return tuple(int(length) for length in array.shape)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{name} has shape {array.shape!r}. Pass an array of known size."
-        ) from None
-
-
-def _dtype(array: Any, name: str) -> DType:
-    dtype = array.dtype
-    try:
-        dtype = tensors.numpy_dtype(dtype) if package_of(dtype) == "torch" else np.dtype(dtype)
-    except TypeError as error:
-        raise TypeError(
-            f"{name} has dtype {dtype}, which is not one of NumPy's. Convert it to a NumPy array; "
-            "for a pandas column, with to_numpy(dtype, na_value=...)."
-        ) from error
-    # guard: objects-and-strings-are-refused
-    if not travels(dtype):
-        kind = {"O": "an object", "U": "a string", "S": "a string", "T": "a string"}.get(
-            dtype.kind, "an"
-        )
-        raise TypeError(
-            f"{name} is {kind} array of dtype {dtype}, and only numbers and booleans can go to a "
-            "device. Convert it with astype, or pass a numeric view or field of it."
-        )
-    return dtype
 
 
 def _storage(array: Any, ndim: int, written: bool) -> Shape | None:

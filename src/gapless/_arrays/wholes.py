@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gapless._arrays.operands import Operand, is_sliceable
+from gapless._arrays.operands import Operand
+from gapless._arrays.sliceables import is_sliceable
 from gapless._core import nests
 from gapless._engine.link import Link
 from gapless._frameworks import leaves
