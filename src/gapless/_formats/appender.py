@@ -13,6 +13,7 @@ import numpy as np
 from gapless._core.dtypes import Array, Layout, native
 from gapless._core.sizes import KIB
 from gapless._devices.choice import choose
+from gapless._formats.locations import DRAFT_SUFFIX
 
 Column = Sequence[Any]
 """What some items hold for one array: host arrays or compressed frames, all of one layout."""
@@ -80,7 +81,7 @@ def beside(path: Path) -> Iterator[Path]:
     """Give a free name from which a file or folder can be moved to `path`."""
     import tempfile  # slow to import
 
-    folder = tempfile.mkdtemp(".gapless-partial", ".", path.parent)
+    folder = tempfile.mkdtemp(DRAFT_SUFFIX, ".", path.parent)
     try:
         yield Path(folder, "new")
     finally:

@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+DRAFT_SUFFIX = ".gapless-partial"
+"""Ends the name of whatever holds a result that is not yet whole."""
+
 
 class Location(NamedTuple):
     path: Path

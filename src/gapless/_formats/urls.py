@@ -16,15 +16,14 @@ from gapless._core.extras import require
 from gapless._core.sizes import KIB
 from gapless._core.url_text import LINK, shown
 from gapless._formats.url_failures import failure, require_protocol
+from gapless._formats.versions import VERSION_HEADERS
 from gapless._formats.virtual_file import VirtualFile
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_VALIDATORS = {
-    "etag", "last-modified", "lastmodified", "last_modified", "mtime", "updated", "generation",
-    "created", "content-md5", "digest",
-}  # fmt: skip
+_STORES_FIELDS = ("lastmodified", "last_modified", "mtime", "updated", "generation", "created")
+_VALIDATORS = {name.lower() for name in (*VERSION_HEADERS, *_STORES_FIELDS)}
 _PAUSES = (0.1, 0.5, 2.0)  # seconds, before each new try
 _THREADS = 32
 _BLOCK, _BLOCKS_KEPT = 128 * KIB, 32  # for headers, which are read a few bytes at a time

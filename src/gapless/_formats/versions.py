@@ -5,6 +5,9 @@ from collections.abc import Hashable
 from pathlib import Path
 from stat import S_ISDIR
 
+VERSION_HEADERS = ("ETag", "Content-MD5", "Digest", "Last-Modified")
+"""Those by which a web server tells one version of a file from another."""
+
 _FILES_A_THREAD = 64
 
 

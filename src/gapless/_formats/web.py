@@ -13,13 +13,13 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem  # type: ignore[import-untyped]
 
 from gapless._formats.url_failures import IgnoredRange
+from gapless._formats.versions import VERSION_HEADERS
 
 _CONNECTIONS = 256  # aiohttp's own limit of 100 requests would leave a fast network waiting
 _PATIENCE = 60  # seconds without a byte
 _RANGE = re.compile(r"bytes=(\d*)-(\d+)")
 _IN_A_QUERY = "%!$&'()*+,/:;=?@[]"
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
-_VALIDATORS = ("ETag", "Content-MD5", "Digest", "Last-Modified")
 
 Note = Callable[[dict[str, Any]], None]
 """Is given what a reply says of its file, in the form of `info`."""
@@ -99,7 +99,7 @@ def _described(reply: aiohttp.ClientResponse) -> dict[str, Any]:
         total = headers.get("Content-Range", "").rpartition("/")[2]
         whole = None if reply.status == 206 else reply.content_length
         size = int(total) if total.isdecimal() else whole
-    return {"size": size, **{name: headers[name] for name in _VALIDATORS if headers.get(name)}}
+    return {"size": size, **{name: headers[name] for name in VERSION_HEADERS if headers.get(name)}}
 
 
 async def _note_reply(note: Note, reply: aiohttp.ClientResponse) -> None:

@@ -5,9 +5,8 @@ import os
 from pathlib import Path
 
 from gapless._formats.format import FileFormat
-from gapless._formats.locations import Location
+from gapless._formats.locations import DRAFT_SUFFIX, Location
 
-_MARK = ".gapless-partial"
 _LONGEST_STEM = 200  # bytes, of the 255 that a name may have
 
 
@@ -46,4 +45,4 @@ def draft_folder(target: Location) -> Path:
 
         digest = hashlib.sha256(stem + os.fsencode(f"::{name}")).hexdigest()[:8]
         stem = stem[:_LONGEST_STEM].decode(errors="ignore").encode() + f".{digest}".encode()
-    return path.with_name(os.fsdecode(stem) + _MARK)
+    return path.with_name(os.fsdecode(stem) + DRAFT_SUFFIX)

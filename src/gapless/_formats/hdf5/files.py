@@ -14,12 +14,11 @@ from typing import Any
 from gapless._core.extras import install_command, installed, require
 from gapless._engine import closing
 from gapless._formats import recording_lock
-from gapless._formats.locations import inode
+from gapless._formats.locations import DRAFT_SUFFIX, inode
 from gapless._formats.plain import file_in_memory
 from gapless._formats.urls import Url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_DRAFTS = ".gapless-partial"  # ends the name of a folder in which a result is written
 
 # By id, and with no callback in Python, which would swallow a Ctrl-C.
 _through_python: dict[int, weakref.ref[Any]] = {}
@@ -124,7 +123,7 @@ def _close_in_child() -> None:
 
 
 def _is_draft(file: Any) -> bool:
-    return bool(file.driver == "sec2" and Path(file.filename).parent.name.endswith(_DRAFTS))
+    return bool(file.driver == "sec2" and Path(file.filename).parent.name.endswith(DRAFT_SUFFIX))
 
 
 def _detached(file: Any) -> Any:

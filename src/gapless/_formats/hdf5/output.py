@@ -22,7 +22,7 @@ from gapless._formats.hdf5.chunks import CHUNK, Hdf5Chunks, changing, filters
 from gapless._formats.hdf5.files import flush, identity, is_hdf5, library, open_file
 from gapless._formats.hdf5.reading import ReadableHdf5
 from gapless._formats.hdf5.writers import require_no_writer
-from gapless._formats.locations import Location
+from gapless._formats.locations import DRAFT_SUFFIX, Location
 from gapless._formats.plain import copy_bytes, sync_in_steps
 from gapless._formats.request import COMPRESSIONS
 from gapless._formats.storage_chunks import storage_chunks
@@ -231,7 +231,7 @@ class Hdf5(ReadableHdf5):
 
     def _add_to_open_file(self, result: StoredArray, file: Any, name: str) -> None:
         """The caller is writing to the file, and would go on writing to one that was replaced."""
-        partial = f"{name}.gapless-partial"
+        partial = name + DRAFT_SUFFIX
         unlink(file, partial)
         self._add(result, file, partial)
         unlink(file, name)
