@@ -53,13 +53,15 @@ class DatasetParts:
         if backing.mappings is not None:
             return _of_virtual(backing, box, functools.partial(self._find, opener, live))
         file = self._file or str(backing.location.path)
-        store = self._stores.setdefault(backing.identity, _Store())
-        grows = recording_lock.is_held(backing.location.path)
+        if (store := self._stores.get(backing.identity)) is None:
+            # A recording has its lock before it has its name, so no file starts to grow later.
+            grows = recording_lock.is_held(backing.location.path)
+            store = self._stores.setdefault(backing.identity, _Store(grows))
         if (chunks := store.chunks(backing, box, opener, file, _stamp(file, live))) is None:
             return None
         # A recording lacks no chunk, but HDF5 misses those that move in its index during a read.
         # guard: recordings-chunk-is-never-missing
-        if grows and np.any(chunks.length == MISSING):
+        if store.grows and np.any(chunks.length == MISSING):
             raise changed(backing.location)
         return [part_of(chunks, box)]
 
@@ -98,7 +100,8 @@ def codings(backing: Backing) -> list[Coding]:
 class _Store:
     """The chunks of one dataset. Its index is built once enough of them have been asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, grows: bool) -> None:
+        self.grows = grows
         self._index: tuple[Hashable, ChunkIndex] | None = None
         self._asked = 0
         self._written: int | None = None
