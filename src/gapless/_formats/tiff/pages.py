@@ -26,6 +26,7 @@ from gapless._formats.remote import plain_array
 from gapless._formats.stored import StoredArray
 from gapless._formats.tiff.directories import with_own_tags
 from gapless._formats.tiff.segments import (
+    NO_DATA,
     Decode,
     decoder,
     may_be_sparse,
@@ -42,6 +43,7 @@ _STEPS: dict[int, Step] = {
     34926: Zstd(),
     50000: Zstd(),
 }
+_as_path = functools.lru_cache(maxsize=1)(Path)  # pages that share one hash and compare quickly
 
 
 class Page(NamedTuple):
@@ -59,12 +61,12 @@ class Page(NamedTuple):
     """What native threads undo in a whole segment, if they can do without `decode`."""
 
     @classmethod
-    def of(cls, page: Any, tiff: Any, decoders: dict[Any, Decode] | None = None) -> "Page":
-        """`decoders` keeps those made so far, for pages that are stored alike."""
+    def of(cls, page: Any, tiff: Any, models: "dict[Hashable, Page] | None" = None) -> "Page":
+        """`models` keeps the first of the pages that are stored alike, to spare the others work."""
         if page is None:
             raise ValueError(f"{tiff.filehandle.path} lacks some of its pages. Copy it again.")
         key, file = page.keyframe, page.parent.filehandle
-        path, shape = Path(file.path), tuple(key.shaped)
+        path, shape = _as_path(file.path), tuple(key.shaped)
         dtype = key.dtype.newbyteorder(page.parent.byteorder)
         offsets, counts = page.dataoffsets, page.databytecounts
         end = max(map(sum, zip(offsets, counts, strict=False)), default=math.inf)
@@ -80,18 +82,19 @@ class Page(NamedTuple):
         if key.is_final and all(offsets) and sum(counts) == end - offsets[0] == key.nbytes:
             rows = shape[2] if key.nbytes <= GIB else 1  # native sizes have 31 bits
             return cls(path, shape, dtype, (1, 1, rows, *shape[3:]), offsets[:1], (), None, 0, ())
-        decoders, alike = {} if decoders is None else decoders, (key.hash, page.jpegtables)
-        if alike not in decoders:
+        models = {} if models is None else models
+        alike = key.hash, page.jpegtables, key.tags.valueof(NO_DATA)
+        if alike not in models:
             if reason := obstacle(key):
                 raise ValueError(
                     f"{path} is stored with {reason}, which tifffile and imagecodecs cannot "
                     "decode. Save it with Deflate and no predictor, as with gdal_translate."
                 )
-            decoders[alike] = decoder(key, page.jpegtables)
-        return cls(
-            path, shape, dtype, segment_shape(key), np.array(offsets, np.int64),
-            np.array(counts, np.int64), decoders[alike], no_data(key), _steps(key),
-        )  # fmt: skip
+            coding = decoder(key, page.jpegtables), no_data(key), _steps(key)
+            models[alike] = cls(path, shape, dtype, segment_shape(key), (), (), *coding)
+        return models[alike]._replace(
+            path=path, offsets=np.array(offsets, np.int64), counts=np.array(counts, np.int64)
+        )
 
     @property
     def kind(self) -> Hashable:
@@ -312,8 +315,8 @@ def pages_of(series: list[Any]) -> list[Page]:
             starts = range(one.dataoffset, one.dataoffset + one.nbytes, size)
             pages += [first._replace(offsets=(start,)) for start in starts]
         else:
-            decoders: dict[Any, Any] = {}
-            pages += [Page.of(page, one.parent, decoders) for page in with_own_tags(one)]
+            models: dict[Hashable, Page] = {}
+            pages += [Page.of(page, one.parent, models) for page in with_own_tags(one)]
     return pages
 
 

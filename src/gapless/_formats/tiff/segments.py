@@ -21,8 +21,8 @@ Decode = Callable[[bytes, int], Array]
 _JPEG = {7, 33007, 34892}
 _READS_PAST_ITS_END = {2, 3, 4, 22610, 34934}  # CCITT and JPEG XR
 _LERC = 34887
-_NO_DATA = 42113
-_GDAL_TAGS = (33550, 33922, 34264, 34735, 42112, _NO_DATA)
+NO_DATA = 42113
+_GDAL_TAGS = (33550, 33922, 34264, 34735, 42112, NO_DATA)
 
 
 def library() -> Any:
@@ -42,7 +42,7 @@ def may_be_sparse(key: Any) -> bool:
 
 def no_data(key: Any) -> Any:
     """Return what GDAL gives for a segment that was left out. tifffile has 0 for the extremes."""
-    text = str(key.tags.valueof(_NO_DATA, 0)).replace(",", ".")
+    text = str(key.tags.valueof(NO_DATA, 0)).replace(",", ".")
     with contextlib.suppress(ValueError, decimal.InvalidOperation), np.errstate(over="ignore"):
         if key.dtype.kind not in "iu":
             return key.dtype.type(float(text))
