@@ -130,7 +130,7 @@ async def _close_on_a_thread(line: Line, interrupted: bool) -> None:
             await asyncio.wait([closed], timeout=_LOOK_AGAIN)
         except asyncio.CancelledError as cancellation:
             if not errors:
-                errors.insert(0, cancellation)
+                errors.append(cancellation)
         has_ended = ended.is_set()
     closed.cancel()  # which ends the lending
     if errors:

@@ -3,13 +3,14 @@
 import collections
 import inspect
 import operator
-from collections.abc import Awaitable, Callable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, Self
 
 from gapless._core import checks, nests
 from gapless._core.markers import END, PENDING
+from gapless._engine import branches
 from gapless._engine.batch_line import BatchLine
 from gapless._engine.item import Source
 from gapless._engine.line import Line
@@ -100,8 +101,7 @@ class Stream:
     def run(self) -> Stats:
         """Take every result and drop it, for a stream whose work is done in `fn` or `after`."""
         with self:
-            for result in self:
-                nests.map_leaves(_drop, result)
+            _drop(self)
         return self.stats
 
     def close(self) -> None:
@@ -165,12 +165,15 @@ class InnerStream(Source):
         self._stream.close()
 
 
-def _drop(leaf: Any) -> Any:
-    for each in tuple(leaf) if type(leaf) in _COLLECTIONS else (leaf,):
+def _drop(values: Iterable[Any]) -> None:
+    for value in values:
         # guard: dropped-generator-is-refused
-        if type(each) in _LAZY:
-            _refuse_unstarted(each)
-    return leaf
+        if (kind := type(value)) in _LAZY:
+            _refuse_unstarted(value)
+        elif kind in _COLLECTIONS:
+            _drop(each for each in tuple(value) if type(each) in _LAZY)
+        elif not nests.is_leaf(kind):
+            _drop(branches.children(value))
 
 
 def _refuse_unstarted(lazy: Any) -> None:
