@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,7 +67,7 @@ def initial_state(state: Any) -> dict[str, Array | np.generic]:
 def conform(field: Field, value: Any) -> Array:
     """Return `value` as a C-contiguous array of the field's shape and dtype."""
     label = f"state {field.name!r}" if field.place == "memory" else field.name
-    array = _converted(label, value, field)
+    array = _converted(label, _packed(value), field)
     if array.shape != field.shape:
         raise ValueError(
             f"{label} has shape {array.shape}, but the kernel was built for {field.shape}. "
@@ -117,6 +118,15 @@ def _entries(value: Any) -> list[Any]:
     if not any(issubclass(kind, list | tuple | range) for kind in set(map(type, value))):
         return list(value)
     return [entry for part in value for entry in _entries(part)]
+
+
+def _packed(value: Any) -> Any:
+    """Return a list of NumPy's numbers of one type as an array, which is checked all at once."""
+    if type(value) in (list, tuple) and value and isinstance(value[0], np.number | np.bool_):
+        kind = type(value[0])
+        if operator.countOf(map(type, value), kind) == len(value):
+            return np.array(value, kind)
+    return value
 
 
 def _converted(label: str, value: Any, field: Field) -> Array:
