@@ -87,7 +87,7 @@ def alone(monkeypatch):
         current_thread=threading.current_thread,
         enumerate=lambda: [thread for thread in threading.enumerate() if thread not in earlier],
     )
-    monkeypatch.setattr("gapless._arrays.cut.keeper.threading", visible)
+    monkeypatch.setattr("gapless._arrays.keeper.threading", visible)
 
 
 @pytest.fixture

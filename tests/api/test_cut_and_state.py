@@ -17,7 +17,6 @@ from support import PATIENCE
 
 import gapless as gl
 from gapless._arrays import supervision
-from gapless._arrays.cut import keeper
 
 
 def stuck_rows(x):
@@ -481,7 +480,7 @@ def test_state_that_begins_after_the_check_gets_no_calls_with_the_callbacks(
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_a_large_flat_field_leaves_the_cut_checked(captured, monkeypatch):
-    monkeypatch.setattr(keeper, "MOST_BYTES", 1024)
+    monkeypatch.setattr("gapless._arrays.cut.state.MOST_BYTES", 1024)
     frames = np.random.default_rng(0).random((200, 64, 64), "f4")
     flat = frames[0] + 1
 

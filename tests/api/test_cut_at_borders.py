@@ -11,7 +11,7 @@ from api.test_cut import memory_for, run
 from api.test_cut_by_chance import by_fft, highest, holding_state, in_blocks, noise
 
 import gapless as gl
-from gapless._arrays.cut import keeper
+from gapless._arrays import keeper
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Borders
 from gapless._frameworks.muting import unwarned

@@ -1,5 +1,8 @@
 """A `finish` that looks beyond a position is refused, also where most positions are background."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -10,7 +13,6 @@ NOISE = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((900, 7
 CELLS = NOISE / NOISE.std()
 LATE = np.where(np.arange(len(CELLS))[:, None] < 400, 0, CELLS)
 WEIGHTS = np.random.default_rng(1).standard_normal((5, 2)).astype("f4")
-WEIGHTS.flags.writeable = False
 OPTIONS = [
     {"batch": 4},
     {"halo": 8, "boundary": "reflect", "blend": "gaussian"},
@@ -133,3 +135,79 @@ def test_a_finish_of_single_rows_gives_the_whole_tables_result(finish, using):
         {k: np.asarray(v) for k, v in made.items()} if isinstance(made, dict) else np.asarray(made)
     )
     np.testing.assert_equal(made, finish(table))
+
+
+DISC = ndimage.generate_binary_structure(2, 2)
+
+
+@dataclasses.dataclass
+class Labeller:
+    level: float
+
+    def __call__(self, y):
+        return ndimage.label(y > self.level)[0]
+
+
+def with_a_cache():
+    cache = {}
+    return lambda y: ndimage.binary_dilation(y > 1.5, cache.setdefault("disc", DISC), 3)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda y: ndimage.binary_dilation(y > 1.5, DISC, 3),
+        lambda: functools.partial(ndimage.median_filter, footprint=DISC),
+        lambda: Labeller(1.5),
+        with_a_cache,
+    ],
+    ids=["array", "partial", "object", "cache"],
+)
+def test_a_finish_that_only_reads_what_it_holds_is_checked(make, options):
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(np.abs, CELLS, make(), device="cpu", **options)
+
+
+def test_a_layer_that_works_along_a_cut_axis_is_refused(device):
+    torch = pytest.importorskip("torch")
+    x, options = np.stack([CELLS, -CELLS]), {"batch": 4, "using": "torch", "device": device}
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(torch.clone, x, torch.nn.Softmax(1), **options)
+    found = tiled(torch.clone, x, torch.nn.Softmax(0), **options)
+    np.testing.assert_allclose(found, torch.from_numpy(x).softmax(0), rtol=1e-5)
+
+
+def test_what_a_finish_notes_of_an_extra_call_is_undone():
+    small, count = [], np.zeros(1, int)
+
+    def finish(y):
+        if min(y.shape) < 100:
+            small.append(y.shape)
+            count[0] += 1
+        return y
+
+    x = CELLS[:512, :512]
+    assert (tiled(np.abs, x, finish, batch=4, device="cpu") == abs(x)).all()
+    assert (small, count[0]) == ([], 0)
+
+
+def test_a_finish_that_shares_a_list_with_a_callback_gets_no_extra_call():
+    small = []
+
+    def note(y):
+        small.extend([y.shape] * (min(y.shape) < 100))
+        return y
+
+    tiled(np.abs, CELLS[:512, :512], note, before=note, batch=4, device="cpu")
+    assert small == []
+
+
+def test_a_seeded_finish_draws_only_for_the_result():
+    def finish(y):
+        return y + np.random.random(y.shape)
+
+    np.random.seed(0)
+    found = tiled(np.zeros_like, CELLS, finish, batch=4, device="cpu")
+    drawn = np.random.RandomState(0).random(CELLS.size)
+    np.testing.assert_array_equal(np.sort(found, None), np.sort(drawn))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -15,18 +14,19 @@ from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.choice import gap_checks
 from gapless._arrays.cut.chunk_check import Ahead
 from gapless._arrays.cut.gap_check import Lasting
-from gapless._arrays.cut.keeper import NO_RIVALS, Rivals, state_of
 from gapless._arrays.cut.review import Review
+from gapless._arrays.cut.state import state_of
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk, Plan
+from gapless._arrays.keeper import NO_RIVALS, Rivals
 from gapless._arrays.tiles.sizing import TooHeavy
 from gapless._core.current import running
 from gapless._core.errors import is_out_of_memory
 from gapless._engine.item import Item
 from gapless._engine.sinks import Sink
-from gapless._frameworks import agreement, code
+from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot, affordable
 
 Compute = Callable[[Any], Any]
@@ -129,9 +129,10 @@ class Supervisor:
         ]
         self._check = self._early = None
         self._lasting, self._postponed = [], []
-        self._rivals = self._find_rivals() if cuts else NO_RIVALS
+        self._rivals = NO_RIVALS
         if not cuts:
             return
+        self._rivals = Rivals.of(self._callbacks, (o.array for o in call.inputs), call.options.out)
         hidden_cuts = [number for number in cuts if plan.cuts[number].auto]
         chains = self._chains()
         review = self._review(chains, hidden_cuts)
@@ -173,12 +174,6 @@ class Supervisor:
         may_read = all(operand.stable for operand in call.inputs) and not any(self._callbacks)
         early = bool(call.overwritten) and may_read
         return Review(chains, cuts, self._rivals, is_local=self._is_local, early=early)
-
-    def _find_rivals(self) -> Rivals:
-        own = [o.array for o in self._call.inputs if not code.is_library(type(o.array).__module__)]
-        return Rivals(
-            [*filter(None, self._callbacks), *own], self._call.options.out, time.monotonic()
-        )
 
     def _ahead(self) -> Ahead | None:
         call = self._call

@@ -44,7 +44,9 @@ class Share:
             before=settings.before and Stateless("before", settings.before),
             after=settings.after and Stateless("after", settings.after),
         )
-        if callable(options.finish):
+        # The wrapper has state of its own, which would keep the checks from trying `finish`.
+        # guard: finish-is-checked-on-a-cluster
+        if not Snapshot(options.finish, shared=False, most_bytes=0, muted=True).inert:
             options = dataclasses.replace(options, finish=Stateless("finish", options.finish))
         call = self._call = ChunkedCall(fn, arrays, options, settings)
         call.keeps_wholes = True

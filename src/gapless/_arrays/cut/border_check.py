@@ -17,13 +17,13 @@ from gapless._arrays.cut import probes
 from gapless._arrays.cut.borders import MOST_IN_A_CALL, Border
 from gapless._arrays.cut.comparisons import Fault, Seen
 from gapless._arrays.cut.gap_check import GapCheck, Kit
-from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
 from gapless._arrays.cut.shelves import Shelves
 from gapless._arrays.cut.trials import Sample, take
 from gapless._arrays.fold import Fold
 from gapless._arrays.geometry import Chunk
+from gapless._arrays.keeper import Call, Keeper
 from gapless._core import nests
 from gapless._core.sizes import KIB
 from gapless._engine.sinks import Sink

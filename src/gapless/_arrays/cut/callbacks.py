@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from gapless._arrays.cut.chain import Chain
 from gapless._arrays.cut.check import CutCheck
 from gapless._arrays.cut.comparisons import GLANCE, LONGEST_GLANCE
-from gapless._arrays.cut.keeper import Keeper, undone
 from gapless._arrays.cut.review import Review
 from gapless._arrays.cut.windows import Span
 from gapless._arrays.geometry import Plan
 from gapless._arrays.harmless import NoTrial, harmless
+from gapless._arrays.keeper import Keeper, undone
 from gapless._core.errors import DeviceError
 from gapless._core.sizes import round_up
 from gapless._engine.item import Item

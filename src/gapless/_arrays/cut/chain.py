@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gapless._arrays.call import ChunkedCall
-from gapless._arrays.cut.keeper import fixed_in, state_of
+from gapless._arrays.cut.state import fixed_in, state_of
 from gapless._arrays.cut.subject import Compute, Subject
 from gapless._arrays.cut.trials import Trials
 from gapless._arrays.fold import Combine

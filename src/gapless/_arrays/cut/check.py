@@ -11,19 +11,18 @@ from typing import Any
 
 from gapless._arrays.cut.chunk_check import Ahead, ChunkCheck
 from gapless._arrays.cut.gap_check import Lasting
-from gapless._arrays.cut.keeper import NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._arrays.harmless import NoTrial, harmless
+from gapless._arrays.keeper import CHANGES_OF_STATE, NO_RIVALS, Keeper, Rivals, undone
 from gapless._arrays.targets import OVERWRITTEN
 from gapless._core.current import running
 from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot
 
-_CHANGES_OF_STATE = 3  # calls in a row that change something. Fewer may be filling caches.
 # The first look at the state, the glance and its verdict each take most of the time between two
 # chunks. One after the other they would leave the link idle, so each gets a turn of its own.
 _LAGGING_CALLS = 2
@@ -211,7 +210,7 @@ class CutCheck:
             with undone(self._keeper.state), self._keeper.quiet():
                 self._trials.call(sample.inputs)
             return True
-        if change and self._calls >= _CHANGES_OF_STATE:
+        if change and self._calls >= CHANGES_OF_STATE:
             raise NoTrial
         # guard: fn-with-state-is-not-called-again
         return not change

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from gapless._arrays.cut.comparisons import Glance
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.keeper import Keeper, undone
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.download import Download
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._arrays.harmless import NoTrial
+from gapless._arrays.keeper import Keeper, undone
 from gapless._core.errors import CutError
 from gapless._frameworks.state import Change, Snapshot
 

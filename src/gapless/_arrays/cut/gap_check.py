@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from gapless._arrays.cut.borders import Border, Borders
 from gapless._arrays.cut.examiner import Examiner
-from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.rereading import Offence
 from gapless._arrays.cut.trials import Result, Trials
 from gapless._arrays.fold import Combine
 from gapless._arrays.geometry import Chunk
 from gapless._arrays.harmless import NoTrial, harmless
+from gapless._arrays.keeper import Call, Keeper
 from gapless._core import nests
 from gapless._core.current import running
 from gapless._engine.sinks import Sink

@@ -13,11 +13,11 @@ from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.comparisons import has_few_values
 from gapless._arrays.cut.gap_check import GapCheck, Kit
-from gapless._arrays.cut.keeper import Call, Keeper
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
 from gapless._arrays.cut.trials import nbytes_of, take
 from gapless._arrays.geometry import Chunk
+from gapless._arrays.keeper import Call, Keeper
 from gapless._core import nests
 from gapless._engine.sinks import Sink
 from gapless._frameworks.state import Snapshot

@@ -12,13 +12,13 @@ from gapless._arrays.cut import choice
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.chain import Chain
 from gapless._arrays.cut.gap_check import Lasting
-from gapless._arrays.cut.keeper import Call, Keeper, Rivals
 from gapless._arrays.cut.one_shape import OneShape
 from gapless._arrays.cut.overview import Overview
 from gapless._arrays.cut.refusals import refusal
 from gapless._arrays.cut.rereading import Offence, Rereading
 from gapless._arrays.fold import Fold
 from gapless._arrays.harmless import NoTrial, harmless
+from gapless._arrays.keeper import Call, Keeper, Rivals
 from gapless._core.errors import CutError
 from gapless._engine.sinks import Sink
 

@@ -61,13 +61,13 @@ class Computing:
     def __init__(
         self, link: Link, plan: GroupPlan, cropping: Cropping, first: FirstResults, *,
         apply: Callable[[Any], Any], placed: Callable[[], None] | None, finish: Any,
-        stacks: bool, has_before: bool, has_after: bool, in_place: bool, in_flight: int,
+        finish_check: FinishCheck, stacks: bool, has_before: bool, has_after: bool, in_flight: int,
     ) -> None:  # fmt: skip
         self._link, self._plan, self._cropping, self._first = link, plan, cropping, first
         self._apply, self._placed, self._stacks = apply, placed, stacks
         self._has_before, self._finish, self._in_flight = has_before, finish, in_flight
-        self.finish_check = FinishCheck(link, cropping, finish, in_place)
-        finishing = Finishing(link, cropping, finish, has_after, first, self.finish_check)
+        self.finish_check = finish_check
+        finishing = Finishing(link, cropping, finish, has_after, first, finish_check)
         given = link, plan, cropping, finishing
         self._assembly: Assembly = (
             Blend(*given, skips=has_before, apart=has_after)

@@ -5,6 +5,7 @@ until enough that stands out has lain at the windows' edges. A table has no wind
 with its two halves.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from gapless._arrays.cropping import Cropping
 from gapless._arrays.download import Download
 from gapless._arrays.geometry import index_along, lengths_along
 from gapless._arrays.harmless import NoTrial, harmless
+from gapless._arrays.keeper import CHANGES_OF_STATE, Keeper, Rivals
 from gapless._arrays.targets import OVERWRITTEN, parts_of
 from gapless._arrays.tiles.finish_trial import TOLERATED, call_aside, differences, looks_beyond
 from gapless._core import nests
 from gapless._core.current import Current
 from gapless._core.dtypes import Array, Shape
 from gapless._core.errors import CutError
+from gapless._core.sizes import MIB
 from gapless._engine.link import Link
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
@@ -30,6 +33,7 @@ _MOST_POSITIONS = 1 << 16  # of a window
 _FEWEST_MARKS, _TELLING = 10, 512  # values
 _FLIPS, _GATHERS = 0.01, 4  # the share that rounding may flip; how many times more is no chance
 _TRIES_FOR_A_STEP = 4  # after so many, one more part passes between two tries
+_STATE_FOR_A_STEP = MIB  # and one more for so much state, which a try copies three times
 
 Seam = Mapping[Any, tuple[int, int]]
 """For each table of a part, its axis and the first row of a tile near its middle."""
@@ -57,9 +61,12 @@ class _Tally:
 class FinishCheck:
     """In place, a refusal waits for `conclude` once a part may have been written."""
 
-    def __init__(self, link: Link, cropping: Cropping, finish: Any, in_place: bool) -> None:
+    def __init__(
+        self, link: Link, cropping: Cropping, finish: Any, in_place: bool, rivals: Rivals
+    ) -> None:
         self._link, self._cropping, self._finish, self._in_place = link, cropping, finish, in_place
         self._active, self._parts, self._tries, self._due = True, 0, 0, 1
+        self._rivals, self._changes = rivals, 0
         self._at_edges, self._inside = _Tally(), _Tally()
         self._table_values = 0  # that have been compared
         self._belated: str | None = None
@@ -74,22 +81,28 @@ class FinishCheck:
         self._tries += 1
         self._due += 1 + self._tries // _TRIES_FOR_A_STEP
         with harmless(self._stop):
-            # guard: finish-with-state-gets-no-window
-            if not Snapshot(self._finish, shared=False, most_bytes=0, muted=True).inert:
+            keeper = Keeper(Snapshot(self._finish, muted=True), self._rivals)
+            if keeper.state.unknown or self._changes == CHANGES_OF_STATE:
                 raise NoTrial
+            self._due += keeper.state.cost // _STATE_FOR_A_STEP
             cuts = nests.leaves(given) if seam else (b for b, _ in self._windows(given, sides))
             window = nests.refill(given, map(self._link.adapter.snapshot, cuts))
         made = call()
         with harmless(self._stop):
             if at._asked or not self._active:
                 raise NoTrial
-            # The extra call may refill an array that `finish` returns each time.
-            made = self._link.private(made)
-            # guard: finish-is-tried-on-halves-of-a-table
-            if seam:
-                self._compare_halves(made, window, seam)
-            else:
-                self._compare(given, made, window, sides)
+            # guard: finish-with-state-gets-no-window
+            if not keeper.state.only_computes and keeper.look():
+                self._changes += 1
+            # guard: finish-is-tried-only-where-that-can-be-undone
+            elif keeper.can_undo():
+                # The extra call may refill an array that `finish` returns each time.
+                made = self._link.private(made)
+                # guard: extra-calls-of-finish-are-undone
+                with keeper.guarding():
+                    problem = self._compare(given, made, window, sides, seam)
+                if problem:
+                    self._refuse(looks_beyond(problem))
         return made
 
     def conclude(self) -> None:
@@ -114,9 +127,16 @@ class FinishCheck:
             axes = distinct.pop()
             yield block[index_along(ndim, axes, middle)], axes
 
-    def _compare(self, given: Any, made: Any, window: Any, sides: list[int]) -> None:
+    def _compare(
+        self, given: Any, made: Any, window: Any, sides: list[int], seam: Seam | None
+    ) -> str | None:
+        """Return the difference that shows a fault, if there is one."""
+        # guard: finish-is-tried-on-halves-of-a-table
+        if seam:
+            return self._compare_halves(made, window, seam)
         blocks, axes = zip(*self._windows(made, sides), strict=True)
         real, alone = self._download(blocks), self._finished(window)
+        amid = functools.cache(functools.partial(self._in_the_parts_shape, given, window, sides))
         for leaf, (ours, theirs) in enumerate(zip(real, alone, strict=True)):
             marks = differences(ours, theirs)
             telling, edge = marks | agreement.foreground(ours), _edge(ours.shape, axes[leaf])
@@ -129,24 +149,22 @@ class FinishCheck:
             if marks.any() and not is_fault:
                 # A statistic of the window is near the part's. Amid repeats it is far off.
                 moved = _Tally()
-                amid = self._in_the_parts_shape(given, window, sides)[leaf]
-                moved.add(differences(ours, amid), telling)
+                moved.add(differences(ours, amid()[leaf]), telling)
                 is_fault = moved.exceeds(_FLIPS + _GATHERS * marks.sum() / telling.sum())
             # guard: finish-is-tried-on-real-parts
             if is_fault:
                 is_random = differences(theirs, self._finished(window)[leaf]).any()
-                amid = self._in_the_parts_shape(given, window, sides)[leaf]
                 # guard: finish-may-round-in-another-shape
-                if is_random or not differences(ours, amid).any():
+                if is_random or not differences(ours, amid()[leaf]).any():
                     raise NoTrial
-                self._refuse(looks_beyond(agreement.describe(ours, theirs, marks)))
-                return
+                return agreement.describe(ours, theirs, marks)
         self._active = self._at_edges.telling < _TELLING
+        return None
 
-    def _compare_halves(self, made: Any, tables: Any, seam: Seam) -> None:
+    def _compare_halves(self, made: Any, tables: Any, seam: Seam) -> str | None:
         halves = [_half(tables, seam, is_first) for is_first in (True, False)]
         if not all(math.prod(block.shape) for half in halves for block in nests.leaves(half)):
-            return
+            return None
         parts = parts_of(made)
         real, out_axes = self._download(list(parts.values())), self._cropping.out_axes.of([*parts])
         for leaf, (key, ours, *theirs) in enumerate(
@@ -156,10 +174,10 @@ class FinishCheck:
             if problem := _unlike_rows(ours, np.concatenate(theirs, axis), axis):
                 if _unlike_rows(ours, self._finished(tables)[leaf], axis):
                     raise NoTrial  # it is random
-                self._refuse(looks_beyond(problem))
-                return
+                return problem
         self._table_values += sum(math.prod(block.shape) for block in nests.leaves(tables))
         self._active = self._table_values < _TELLING
+        return None
 
     def _in_the_parts_shape(self, given: Any, window: Any, sides: list[int]) -> list[Array]:
         """Finish the window where it lay, amid repeats of its corner. It meets the same kernels."""

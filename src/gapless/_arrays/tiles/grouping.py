@@ -11,10 +11,12 @@ from typing import Any
 from gapless._arrays import planning
 from gapless._arrays.cropping import Cropping, OutAxes
 from gapless._arrays.geometry import Plan
+from gapless._arrays.keeper import Rivals
 from gapless._arrays.operands import Operand
 from gapless._arrays.options import MapOptions
 from gapless._arrays.tiles import callbacks
 from gapless._arrays.tiles.computing import Computing
+from gapless._arrays.tiles.finish_check import FinishCheck
 from gapless._arrays.tiles.first_results import FirstResults
 from gapless._arrays.tiles.groups import GroupPlan
 from gapless._arrays.tiles.sizing import Sizing, Weight
@@ -184,11 +186,14 @@ class Grouping:
         settings.memory = max(1, (settings.memory or 0) - plan.working)
         if plan.probes:
             settings.memory = 1  # with no room, the line takes one group at a time
+        options, arrays = self._options, (operand.array for operand in self._inputs)
+        rivals = Rivals.of((options.before, options.after), arrays, options.out)
+        check = FinishCheck(self._link, cropping, options.finish, in_place, rivals)
         return Computing(
             self._link, plan, cropping, self._first, apply=apply, placed=placed,
-            finish=self._options.finish, stacks=self._options.batch is not None,
+            finish=options.finish, finish_check=check, stacks=options.batch is not None,
             has_before=before is not None, has_after=after is not None,
-            in_place=in_place, in_flight=Credits(settings).limit,
+            in_flight=Credits(settings).limit,
         )  # fmt: skip
 
 

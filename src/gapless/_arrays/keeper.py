@@ -1,4 +1,4 @@
-"""Keeps `fn`'s state as the real calls have left it, whatever the extra calls do.
+"""Keeps the state of `fn` or `finish` as the real calls have left it, whatever the extra calls do.
 
 A real call that changes nothing proves little about other rows: `fn` may count those that repeat.
 """
@@ -7,25 +7,20 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-from gapless._arrays.call import ChunkedCall
 from gapless._arrays.harmless import NoTrial
 from gapless._core.current import Current
 from gapless._engine.stage import WorkerThread
-from gapless._frameworks import tensors
+from gapless._frameworks import code
 from gapless._frameworks.muting import muted
 from gapless._frameworks.state import Change, Place, Snapshot
-from gapless._frameworks.survey import MOST_BYTES
 
 Call = Callable[[], object]
 
+CHANGES_OF_STATE = 3  # real calls that change something. Fewer may be filling caches.
 _ONLY_DRAW_BARS = ("rich.", "tqdm.")
-_SHARES = 16  # of `memory`, for one copy of the state. A look holds two, and compares them.
-_LOOKS = 8  # in a run, each of which copies the state
 
 
 class Rivals(NamedTuple):
@@ -36,6 +31,12 @@ class Rivals(NamedTuple):
     out: Any = None
     since: float = math.inf
     """Workers that were made before this time are another call's."""
+
+    @classmethod
+    def of(cls, callbacks: Iterable[Any], inputs: Iterable[Any], out: Any) -> Self:
+        """Call it before the line starts. A callback may be None."""
+        own = (array for array in inputs if not code.is_library(type(array).__module__))
+        return cls([*filter(None, callbacks), *own], out, time.monotonic())
 
 
 NO_RIVALS = Rivals()
@@ -81,12 +82,15 @@ class Keeper:
         self, at: contextlib.AbstractContextManager[Current], replay: Call
     ) -> Iterator[Snapshot]:
         """Do as `undoing` does, with `fn` at this place, for which it must not ask."""
-        # The next chunk waits for this, and a look takes a fifth of a glance's time.
-        undoing = self.quiet() if self.state.only_computes else self.undoing(replay)
-        with at as current, undoing:
+        with at as current, self.guarding(replay):
             yield self.state
         if current._asked:
             raise NoTrial
+
+    def guarding(self, replay: Call | None = None) -> contextlib.AbstractContextManager[object]:
+        """Do as `undoing` does, unless there is nothing to change."""
+        # The next chunk waits for this, and a look takes a fifth of a glance's time.
+        return self.quiet() if self.state.only_computes else self.undoing(replay)
 
     def quiet(self) -> contextlib.AbstractContextManager[None]:
         # guard: extra-calls-print-nothing
@@ -137,28 +141,9 @@ class Keeper:
         return {*(rebound - theirs.uses(rebound)), *(filled if alone else ())}
 
     def _reach(self) -> Snapshot:
-        code, out, _ = self._rivals
+        theirs, out, _ = self._rivals
         # guard: results-are-not-undone
-        return Snapshot(*code, out, shared=bool(code), most_bytes=0)
-
-
-def state_of(call: ChunkedCall, *others: Any, theirs: Container[str] = ()) -> Snapshot:
-    """Return that of `fn` and the `others`. A flat field or a filter bank may be large."""
-    room, most = (call.settings.memory or 0) // _SHARES, MOST_BYTES
-    # Beside a GPU, to copy more on the host would take longer than the run.
-    # guard: large-constants-leave-fn-checked
-    if call.link.device.kind != "cuda":
-        most = max(most, min(room, call.bytes_in(range(call.plan.count)) // _LOOKS))
-    return Snapshot(
-        *call.reach(), *others, most_bytes=most, muted=True, theirs=theirs, room=room,
-        fixed=fixed_in(call),
-    )  # fmt: skip
-
-
-def fixed_in(call: ChunkedCall) -> list[Any]:
-    """Return the inputs that are plain memory, which no callback may change during the call."""
-    arrays = [] if call.overwritten else [operand.array for operand in call.inputs]
-    return [array for array in arrays if isinstance(array, np.ndarray) or tensors.is_tensor(array)]
+        return Snapshot(*theirs, out, shared=bool(theirs), most_bytes=0)
 
 
 @contextlib.contextmanager
