@@ -93,3 +93,27 @@ def test_series_with_one_index_in_two_orders_are_refused():
     assert not difference(a, a.set_axis(["y", "z", "later"])).any()
     assert not difference(a.set_axis([[0, 0, 1], [0, 1, 0]]), a).any()
     assert difference(a, b.to_numpy()).tolist() == [2, -1, -1]
+
+
+STATIONS = ["Oslo", "Bergen", "Tromsø", "Alta"]
+TEXT_WRITERS = {
+    "strings.nc": {},
+    "characters.nc": {"format": "NETCDF4_CLASSIC"},
+    "classic.nc": {"format": "NETCDF3_64BIT"},
+    "two.zarr": {"zarr_format": 2, "consolidated": False},
+    "three.zarr": {"zarr_format": 3, "consolidated": False},
+}
+
+
+@pytest.mark.parametrize("name", TEXT_WRITERS)
+def test_names_in_two_orders_are_refused(tmp_path, name):
+    array = A.rename(time="station").assign_coords(station=np.array(STATIONS, object))
+    paths = [tmp_path / f"{number}_{name}" for number in range(2)]
+    for one, path in zip((array, array.sortby("station")), paths, strict=True):
+        (one.to_netcdf if name.endswith(".nc") else one.to_zarr)(path, **TEXT_WRITERS[name])
+    assert not difference(array, paths[0]).any()
+    for first in (array, paths[0]):
+        with pytest.raises(ValueError, match="'station' of array 0 in another order"):
+            difference(first, paths[1])
+    with pytest.raises(ValueError, match="'station' in another order"):
+        gl.open(paths)

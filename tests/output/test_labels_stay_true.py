@@ -193,3 +193,35 @@ def test_a_flipped_map_keeps_its_extent(tmp_path, index, origin):
     write(tmp_path / "a.mrc", gl.open(tmp_path / "x.mrc").view[index])
     with mrcfile.open(tmp_path / "a.mrc") as file:
         assert file.header.origin.item() == origin
+
+
+@pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF4_CLASSIC", "NETCDF3_64BIT"])
+def test_names_along_an_axis_are_carried_from_a_file(tmp_path, kind, name):
+    array = along("station", ["Oslo", "Tromsø", ""])
+    array.to_netcdf(source := tmp_path / "x.nc", format=kind)
+    for variable in "vw":
+        write(f"{tmp_path / name}::{variable}", source)
+    assert all(one.equals(array) for one in load(tmp_path / name).values())
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF4_CLASSIC"])
+def test_a_result_shares_the_names_that_its_file_has(tmp_path, kind):
+    (array := along("station", ["Oslo", "Alta"])).to_netcdf(path := tmp_path / "a.nc", format=kind)
+    write(f"{path}::w", f"{path}::v")
+    write(f"{path}::other", along("river", ["Glomma"]))
+    assert load(path).w.equals(array)
+    assert load(path).other.dims == ("river",)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.nc"])
+@pytest.mark.parametrize("kind", ["zoned", "intervals", "categories"])
+def test_a_coordinate_may_have_a_type_of_pandas(tmp_path, kind, name):
+    pd = pytest.importorskip("pandas")
+    labels = {
+        "zoned": pd.date_range("2020", periods=3, tz="UTC"),
+        "intervals": pd.interval_range(0, 3),
+        "categories": pd.CategoricalIndex(["a", "b", "c"]),
+    }
+    array = xr.DataArray(np.arange(3.0), {"bin": labels[kind]}, "bin")
+    assert write(tmp_path / name, array, axis="bin")[...].tolist() == [0, 1, 2]

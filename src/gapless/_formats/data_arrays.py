@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+import numpy as np
+
 from gapless._formats.labels import labelled
 from gapless._formats.metadata import Coordinate, Metadata
 
@@ -21,13 +23,14 @@ def describe(array: Any) -> Metadata:
         return Metadata()
     labels = getattr(array, "coords", {})
     found = {str(name): _coordinate(xarray, labels[name]) for name in array.dims if name in labels}
-    kept = {name: one for name, one in found.items() if one.values.dtype.kind != "O"}
-    return labelled(list(map(str, array.dims)), array.attrs, kept)
+    return labelled(list(map(str, array.dims)), array.attrs, found)
 
 
 def _coordinate(xarray: Any, label: Any) -> Coordinate:
     """Times become numbers with a unit, as they are in a file."""
     variable = label.variable
+    if not isinstance(variable.dtype, np.dtype):  # the coders fail on pandas' own, as of intervals
+        return Coordinate(np.asarray(label.to_index()), dict(variable.attrs))
     for coder in (xarray.coders.CFDatetimeCoder(), xarray.coders.CFTimedeltaCoder()):
         variable = coder.encode(variable)
     return Coordinate(variable.values, dict(variable.attrs))

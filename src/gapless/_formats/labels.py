@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._core.dtypes import Array, native
+from gapless._core.dtypes import Array, native, travels
 from gapless._core.packing import packing_of
 from gapless._formats.metadata import Coordinate, Metadata
 
@@ -25,10 +25,24 @@ def labelled(
     steps, units, origins = (_for_each(attrs.get(key), axes) for key in _OWN[1:])
     spacing = {name: (float(steps[name]), units.get(name) or None) for name in _numbers(steps)}
     origin = {name: float(origins[name]) for name in _numbers(origins)}
-    for name, coordinate in (coordinates or {}).items():
+    kept = {name: one for name, given in (coordinates or {}).items() if (one := usable(given))}
+    for name, coordinate in kept.items():
         if (even := _even(unpacked_values(coordinate))) is not None:
             origin[name], spacing[name] = even[0], (even[1], _unit(coordinate))
-    return Metadata(axes, spacing, public, coordinates or {}, origin)
+    return Metadata(axes, spacing, public, kept, origin)
+
+
+def usable(coordinate: Coordinate) -> Coordinate | None:
+    """Return it as numbers, or as NumPy's text however that was stored. Anything else is None."""
+    values = np.asarray(coordinate.values)
+    if values.ndim == 2 and values.dtype == "S1":  # netCDF's classic model has no strings
+        values = np.array([row.tobytes().partition(b"\0")[0] for row in values], "S")
+    if values.ndim != 1 or values.dtype.kind not in "SUOT":
+        return coordinate if values.ndim == 1 and travels(values.dtype) else None
+    texts = list(map(readable, values.tolist()))
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    return Coordinate(np.array(texts, str), coordinate.without(["_Encoding"]).attrs)
 
 
 def readable(value: Any) -> Any:

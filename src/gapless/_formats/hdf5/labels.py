@@ -9,7 +9,7 @@ import numpy as np
 from gapless._core.dtypes import Array
 from gapless._formats.axis_names import MEANING, Dimension, fitted
 from gapless._formats.hdf5.files import library
-from gapless._formats.labels import readable
+from gapless._formats.labels import readable, usable
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.request import spacing_attributes
 
@@ -67,25 +67,32 @@ def is_bare_dimension(scale: Any) -> bool:
     return str(readable(scale.attrs.get("NAME"))).startswith(_BARE_DIMENSION)
 
 
+def is_text(scale: Any) -> bool:
+    """Tell whether it has a string, or a row of characters, for each sample."""
+    is_list = scale.ndim == 1 or (scale.ndim == 2 and scale.dtype == "S1")
+    return is_list and library().check_string_dtype(scale.dtype) is not None
+
+
 def dimension(group: Any, name: str) -> Dimension | None:
     if group.get(name, getlink=True) is None:
         return None
     node = group.get(name)
-    if not isinstance(node, library().Dataset) or node.ndim != 1 or not node.is_scale:
+    if not isinstance(node, library().Dataset) or not node.is_scale:
+        return Dimension(None)
+    if node.ndim != 1 and not is_text(node):
         return Dimension(None)
     if is_bare_dimension(node):
         return Dimension(len(node), keeps_spacing=False)
-    values = node.asstr()[...] if library().check_string_dtype(node.dtype) else node[...]
     attrs = {key: readable(node.attrs[key]) for key in MEANING if key in node.attrs}
-    return Dimension(len(node), Coordinate(values, attrs))
+    return Dimension(len(node), usable(Coordinate(node[...], attrs)))
 
 
 def storable(coordinate: Coordinate) -> tuple[Array, dict[str, Any]]:
     """Return its values and attributes."""
     values = np.asarray(coordinate.values)
     attrs = dict(coordinate.alone().attrs)
-    if values.dtype.kind in "SUOT":
-        values = np.array(list(map(readable, values.tolist())), library().string_dtype())
+    if values.dtype.kind == "U":
+        values = np.array(values.tolist(), library().string_dtype())
     return values, attrs
 
 

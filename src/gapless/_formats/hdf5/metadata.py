@@ -50,9 +50,11 @@ def _namesake(group: Any, name: str) -> Any:
 
 
 def _coordinate(scale: Any, length: int) -> Coordinate | None:
-    if not isinstance(scale, library().Dataset) or not scale.shape or not travels(scale.dtype):
+    if not isinstance(scale, library().Dataset) or not scale.shape:
         return None
-    if scale.ndim != 1 or hdf5_labels.is_bare_dimension(scale):
+    if hdf5_labels.is_text(scale):
+        return Coordinate(scale[...], attributes(scale)) if len(scale) == length else None
+    if scale.ndim != 1 or not travels(scale.dtype) or hdf5_labels.is_bare_dimension(scale):
         return None
     if len(scale) == length + 1 and not scale.is_scale:  # the edges of bins
         edges = np.asarray(scale[:], float)

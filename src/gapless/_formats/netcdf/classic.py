@@ -90,7 +90,7 @@ def _describe(path: Path, name: str, variables: Mapping[str, Variable], seen: Ha
         variables = _variables(path)  # the coordinates may lie elsewhere by now
     for axis, length in zip(variable.dimensions, variable.layout.shape, strict=True):
         label = variables.get(axis)
-        if label is not None and label.dimensions == (axis,) and travels(label.layout.dtype):
+        if label and netcdf_library.is_coordinate(axis, label.dimensions, label.layout.dtype):
             if len(values := _array(path, axis, variables)[:length]) < length:
                 raise changed(Location(path, name))
             found[axis] = Coordinate(values.astype(values.dtype.newbyteorder("=")), label.attrs)

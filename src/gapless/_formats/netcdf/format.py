@@ -183,7 +183,8 @@ def _make_dimension(
     group: Any, name: str, length: int, coordinate: Coordinate | None, is_classic: bool
 ) -> None:
     group.dimensions[name] = length
-    if coordinate is not None and length:
+    # The classic model has no strings.
+    if coordinate and length and not (is_classic and coordinate.values.dtype.kind == "U"):
         values, attrs = hdf5_labels.storable(coordinate)
         values = values.astype(_WIDER.get(values.dtype, values.dtype))
         if is_classic and values.dtype.kind in "iu" and values.dtype not in ("i1", "i2", "i4"):

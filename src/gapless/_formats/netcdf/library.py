@@ -113,11 +113,16 @@ def attributes(variable: Any) -> dict[str, Any]:
     return {key: variable.getncattr(key) for key in variable.ncattrs()}
 
 
+def is_coordinate(axis: str, dimensions: tuple[str, ...], dtype: Any) -> bool:
+    """Text may have a second dimension, for its characters."""
+    return dimensions == (axis,) or (dimensions[:-1] == (axis,) and dtype == "S1")
+
+
 def describe(variable: Any) -> Metadata:
     coordinates = {}
     for dimension in variable.get_dims():
         label = dimension.group().variables.get(dimension.name)
-        if label is not None and label.dimensions == (dimension.name,):
+        if label is not None and is_coordinate(dimension.name, label.dimensions, label.dtype):
             with as_stored(label):
                 coordinates[dimension.name] = Coordinate(np.asarray(label[:]), attributes(label))
     return labelled(variable.dimensions, attributes(variable), coordinates)

@@ -10,9 +10,10 @@ import numpy as np
 
 from gapless._core.dtypes import Shape
 from gapless._formats.axis_names import Dimension, fitted
+from gapless._formats.labels import usable
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.plain import sync_path
-from gapless._formats.request import as_json, json_attributes, spacing_attributes
+from gapless._formats.request import json_attributes, spacing_attributes
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.nodes import dimensions
 from gapless._formats.zarr.reading import is_store, open_node
@@ -37,7 +38,7 @@ def fitted_to_group(metadata: Metadata, shape: Shape, place: Path, fixed: bool) 
     def find(name: str) -> Dimension | None:
         node = nodes.get(name)
         if isinstance(node, library().Array) and dimensions(node) == [name]:
-            return Dimension(lengths[name], Coordinate(node[...], node.attrs))
+            return Dimension(lengths[name], usable(Coordinate(node[...], node.attrs)))
         if name in nodes or (name == place.name and len(shape) > 1):
             return Dimension(None)
         return Dimension(lengths[name]) if name in lengths else None
@@ -93,12 +94,12 @@ def label(path: Path, metadata: Metadata) -> None:
 
 def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int) -> None:
     values = np.asarray(coordinate.values)
-    is_text = values.dtype.kind in "SUOT"
+    is_text = values.dtype.kind == "U"
     array = library().create_array(
         path, shape=values.shape, dtype=str if is_text else values.dtype, zarr_format=version,
         chunks=(max(1, len(values)),), config={"write_empty_chunks": True}, overwrite=True,
     )  # fmt: skip
-    array[:] = np.array(as_json(values), object) if is_text else values
+    array[:] = values.astype(object) if is_text else values
     label(path, Metadata((name,), attrs=coordinate.alone().attrs))
     for file in (path, *path.rglob("*")):
         sync_path(file)

@@ -60,9 +60,12 @@ def choose(location: Location, nodes: Nodes) -> tuple[str | None, Any]:
 
 
 def _refuse_pickles(node: Any, location: Location | str) -> None:
-    codecs = {**node.metadata.to_dict(), "attributes": None}
-    if node.dtype.hasobject or _PICKLE.search(str(codecs)):
+    if node.dtype.hasobject or _has_pickles(node):
         raise ValueError(f"{location} holds pickled objects, which are never loaded. Save numbers.")
+
+
+def _has_pickles(node: Any) -> bool:
+    return bool(_PICKLE.search(str({**node.metadata.to_dict(), "attributes": None})))
 
 
 def _only_array(group: Any, location: Location, asked: str | None) -> str:
@@ -114,8 +117,11 @@ def describe(node: Any, nodes: Nodes, name: str = "", folder: str = "") -> Metad
     for axis, length in zip(names, node.shape, strict=True) if is_member else ():
         key = posixpath.join(posixpath.dirname(name) if name else "..", str(axis))
         label: Any = nodes(key) if _is_key(axis) else None
-        if _is_array(label) and label.shape == (length,) and travels(label.dtype):
+        if not _is_array(label) or label.shape != (length,):
+            continue
+        if travels(label.dtype):
             _refuse_pickles(label, axis)
+        if travels(label.dtype) or (label.dtype.kind in "SUT" and not _has_pickles(label)):
             found[axis] = Coordinate(np.asarray(label[:]), _attributes(label, nodes, key))
     return labelled(names, attrs, found)
 
