@@ -1,6 +1,8 @@
 """netCDF of each version, against xarray."""
 
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -172,3 +174,19 @@ def test_a_packed_variable_of_h5netcdf_takes_only_stored_numbers(tmp_path):
             gl.map(lambda x: x, np.array([300.0, 600.0]), out=file["v"], device="cpu")
         gl.map(np.negative, file["v"], out=file["v"], device="cpu")
         assert file["v"][:].tolist() == [-1, -2]
+
+
+def test_a_dataset_that_was_dropped_is_closed_before_another_is_read(tmp_path):
+    """The collector would close it beside a read, and the library is not safe for threads."""
+    for name in "ab":
+        with netcdf4.Dataset(tmp_path / f"{name}.nc", "w") as file:
+            file.createDimension("x", 4)
+            file.createVariable("v", "f4", "x")[:] = 1
+    gc.disable()
+    try:
+        dropped = weakref.ref(netcdf4.Dataset(tmp_path / "a.nc"))
+        with netcdf4.Dataset(tmp_path / "b.nc") as file:
+            y = gl.map(lambda x: x * (dropped() is None), file["v"], chunk=1, device="cpu")
+    finally:
+        gc.enable()
+    assert y.tolist() == [1, 1, 1, 1]

@@ -36,7 +36,8 @@ Index = tuple[slice, ...]
 class Operand:
     """An array given by the user: anything with `shape`, `dtype` and slicing, or a path."""
 
-    def __init__(self, array: Any, name: str, written: bool = False) -> None:
+    def __init__(self, array: Any, name: str, written: bool = False, behind: bool = False) -> None:
+        """One that is `behind` a wrapper is only looked at, and never read or written."""
         if is_path(array):
             from gapless._formats import files
 
@@ -52,6 +53,8 @@ class Operand:
         self.host: Host | None = sliceables.in_memory(self._bare, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
         self._wrapped = _wrap(array, written) if self.host is None else None
+        if self._wrapped is not None and not behind:
+            self._wrapped.expect_threads()
         self.stored = array if isinstance(array, StoredArray) else self._wrapped
         if self.stored is not None:
             self.host = self.stored.span
@@ -227,7 +230,10 @@ class Operand:
         for array in arrays:
             try:
                 given = str(array) if isinstance(array, Location) else array
-                yield given if isinstance(given, HeldFile) else Operand(given, self.name)
+                if isinstance(given, HeldFile):
+                    yield given
+                else:
+                    yield Operand(given, self.name, behind=True)
             except (TypeError, ValueError, OSError, RuntimeError) as error:
                 # Otherwise it is closed or holds no numbers, which a read of it will tell.
                 # guard: missing-data-behind-a-wrapper-is-refused

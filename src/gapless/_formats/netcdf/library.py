@@ -1,6 +1,7 @@
 """Variables that the netCDF4 package reads."""
 
 import contextlib
+import gc
 import os
 import threading
 from collections.abc import Hashable, Iterator
@@ -42,6 +43,15 @@ class WrappedVariable(Wrapped):
             chunks = variable.chunking()
             self.chunks = tuple(chunks) if isinstance(chunks, list) else None
             self.dtype = _dtype(variable) if isinstance(variable.dtype, np.dtype) else np.dtype("O")
+
+    def expect_threads(self) -> None:
+        """A `Dataset` that was dropped unclosed is closed by any thread's next collection.
+
+        That enters the library without `LOCK`, and crashes a read that is under way.
+        """
+        with LOCK:
+            # guard: dropped-netcdf-file-is-closed-first
+            gc.collect()
 
     def read(self, box: Box) -> Array:
         if 0 in lengths(box):
