@@ -14,7 +14,7 @@ _is_nest: dict[type, bool] = {}
 def is_nest(value: Any) -> bool:
     kind = type(value)
     if kind not in _is_nest:
-        _is_nest[kind] = nests.map_leaves(lambda _: None, value) is not None
+        _is_nest[kind] = not nests.is_leaf(kind)
     return _is_nest[kind]
 
 
@@ -39,8 +39,13 @@ def rebuild(nest: Any, new: Sequence[Any]) -> Any:
         return tuple(new)
     if type(nest) is dict:
         return dict(zip(nest, new, strict=True))
-    # `refill` knows each kind of nest, and takes for a leaf whatever stands in a flat one.
-    return nests.refill(_flattened(nest), new)
+    try:
+        # `refill` knows each kind of nest, and takes for a leaf whatever stands in a flat one.
+        return nests.refill(_flattened(nest), new)
+    except TypeError:
+        if not isinstance(nest, tuple):
+            raise
+        return tuple(new)  # such as a `torch.Size`, which holds only integers
 
 
 def _is_keyed(nest: Any) -> bool:

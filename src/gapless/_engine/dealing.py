@@ -9,7 +9,7 @@ import numpy as np
 from gapless._core import checks
 from gapless._core.markers import SKIP, HostOnly
 from gapless._core.sizes import MIB
-from gapless._engine import branches
+from gapless._engine import attributes, branches
 from gapless._engine.item import Item
 from gapless._engine.link import DeviceLeaf
 from gapless._engine.sinks import Sink
@@ -89,6 +89,11 @@ def _check(column: Any, count: int) -> None:
             f"fn returned {checks.show.repr(column)} for a batch of {count}. {_ADVICE} "
             "Return it in a list, once for each item."
         )
+    if hasattr(column, "iloc"):
+        raise ValueError(
+            f"fn returned a {type(column).__name__}, whose rows are not dealt out to the items of "
+            'a batch. Return a list, as from its to_dict("records") or tolist().'
+        )
     require_batch_axis(column.shape, count)
 
 
@@ -112,7 +117,9 @@ def _assemble(branch: _Branch | None, supply: Iterator[Sequence[Any]], count: in
         return rows
     if type(branch.nest) is ListItem:
         return list(map(list, rows))
-    return [branches.rebuild(branch.nest, row) for row in rows]
+    nests = [branches.rebuild(branch.nest, row) for row in rows]
+    attributes.deal(branch.nest, nests)
+    return nests
 
 
 def may_skip(batch: Batch) -> bool:

@@ -14,7 +14,7 @@ from gapless._core.markers import HostOnly
 from gapless._core.sizes import KIB
 from gapless._devices.device import Device
 from gapless._devices.views import view_of
-from gapless._engine import branches
+from gapless._engine import attributes, branches
 from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.refills import standing_for
@@ -128,8 +128,11 @@ class Stacker:
         if branches.is_nest(first):
             columns = zip(*map(branches.children, values), strict=True)
             stacks = [self._stack(batch, column) for column in columns]
-            marked = self._dealt and type(first) is list
-            return ListItem(stacks) if marked else branches.rebuild(first, stacks)
+            if self._dealt and type(first) is list:
+                return ListItem(stacks)
+            nest = branches.rebuild(first, stacks)
+            attributes.gather(nest, values, self._dealt)
+            return nest
         if form_of(first) is None:
             return HostOnly(_listed(values))
         if hasattr(first, "__gapless_stack__"):
