@@ -120,6 +120,51 @@ def test_a_mapping_that_cannot_be_written_is_stacked_and_left_alone(device):
     assert [repr(dict(y)) for y in results] == [repr(dict(x)) for x in given]
 
 
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    x: np.ndarray
+
+
+class Record(dict):
+    pass
+
+
+def with_attributes(kind, number):
+    item = kind(x=np.full(2, number))
+    vars(item).update(name=f"scan {number}", unit="K", weights=np.ones(3))
+    return item
+
+
+@pytest.mark.parametrize("kind", [Scan, Record, collections.UserDict])
+@pytest.mark.parametrize("options", [{}, {"after": same}, {"download": False}])
+def test_each_result_keeps_the_other_attributes_of_its_own_item(device, kind, options):
+    given = [with_attributes(kind, number) for number in range(5)]
+    results = gl.stream(same, given, batch=2, device=device, **options)
+    assert [(y.name, y.unit) for y in results] == [(f"scan {n}", "K") for n in range(5)]
+    assert [x.name for x in given] == [f"scan {n}" for n in range(5)]
+
+
+@pytest.mark.parametrize("kind", [Scan, Record])
+def test_other_attributes_become_lists_where_the_items_differ_in_them(device, kind):
+    given = [with_attributes(kind, number) for number in range(2)]
+    (batch,) = gl.prefetch(given, batch=2, device=device)
+    assert (batch.name, batch.unit, batch.weights.shape) == (["scan 0", "scan 1"], "K", (3,))
+
+
+def test_an_item_may_hold_the_shape_of_a_tensor():
+    size = pytest.importorskip("torch").Size
+    given = [(np.ones(2), size([number, 7])) for number in range(3)]
+    results = gl.stream(same, given, batch=2, device="cpu")
+    assert [shape for _, shape in results] == [(0, 7), (1, 7), (2, 7)]
+
+
+@pytest.mark.parametrize("kind", ["DataFrame", "Series"])
+def test_a_table_as_a_result_is_refused_with_the_way_on(kind):
+    make = getattr(pytest.importorskip("pandas"), kind)
+    with pytest.raises(ValueError, match=rf"returned a {kind}.*Return a list"):
+        next(gl.stream(lambda x: make(x.sum(axis=1)), numbered(4), batch=2, device="cpu"))
+
+
 def test_other_leaves_become_lists_and_a_list_is_dealt_out(device):
     def fn(item):
         x, names = item
@@ -219,8 +264,10 @@ def test_fn_may_skip_a_whole_batch(device):
     assert (stats.delivered, stats.skipped) == (3, 4)
 
 
-def test_only_results_that_were_taken_count_as_delivered(device):
-    with gl.stream(same, numbered(9), batch=4, device=device) as results:
+@pytest.mark.parametrize("option", [None, "out", "progress"])
+def test_only_results_that_were_taken_count_as_delivered(device, option, tmp_path):
+    options = {None: {}, "out": {"out": tmp_path / "y.npy"}, "progress": {"progress": "auto"}}
+    with gl.stream(same, numbered(9), batch=4, device=device, **options[option]) as results:
         next(results)
         assert results.stats.delivered == 1
     assert (results.stats.delivered, list(results)) == (1, [])

@@ -227,3 +227,16 @@ def test_a_recording_stream_may_close_before_it_has_read(tmp_path):
     feed.close()
     assert numbers(feed) == [0, 1]
     assert not list(tmp_path.iterdir())
+
+
+def test_items_that_return_to_the_feed_do_not_count_as_dropped(device):
+    feed = gl.Feed()
+    for number in range(10):
+        feed.put(np.full(2, number))
+    feed.close()
+    results = gl.stream(lambda _: 1 / 0, feed, on_full="drop_oldest", device=device)
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    left = len(list(feed))
+    assert left
+    assert results.stats.dropped == 10 - left

@@ -3,7 +3,7 @@
 import collections
 import inspect
 import operator
-from collections.abc import Awaitable, Callable, Iterable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any, Self
@@ -49,11 +49,12 @@ class Stream:
     # `weakref.finalize` would keep the stream for good wherever `fn` leads back to it.
     _on_drop: Callable[[], object] = _NOTHING
     __del__ = property(operator.attrgetter("_on_drop"))
-    _ready: Sized = ()  # results that the line counts as delivered, and has yet to give
     _loop_driver: "LoopDriver | None" = None
 
     def __init__(self, line: Line) -> None:
         self._line = line
+        # Results that the line counts as delivered, and has yet to give.
+        self._ready = line.ready if isinstance(line, BatchLine) else collections.deque[Any]()
         # guard: dropped-stream-is-closed
         self._on_drop = line.close
 
@@ -116,7 +117,7 @@ class Stream:
         received, skipped = counts.received, counts.skipped + counts.skipped_early
         dropped = counts.dropped
         if intake.drops and self._line.closed:
-            dropped = received - counts.delivered - skipped
+            dropped = received - counts.delivered - skipped - counts.returned
         return Stats(received, counts.delivered - len(self._ready), skipped, dropped)
 
     def __gapless_source__(self, link: Link, settings: Settings) -> Source:
@@ -125,12 +126,6 @@ class Stream:
 
 class BatchStream(Stream):
     """Takes the results of a batch without asking the line for each."""
-
-    _ready: collections.deque[Any]
-
-    def __init__(self, line: BatchLine) -> None:
-        super().__init__(line)
-        self._ready = line.ready
 
     def __next__(self) -> Any:
         try:

@@ -73,6 +73,8 @@ class Counts:
     skipped: int = 0
     passed: int = 0
     """The items before this index have been delivered, skipped or dropped."""
+    returned: int = 0
+    """Those that the source took back as the line closed."""
 
     def first_in_flight(self) -> int:
         # `passed` stands still while the caller takes the results of a batch.

@@ -305,6 +305,7 @@ class FeedSource(Source):
             # guard: undelivered-items-return-to-feed
             feed._entries.extendleft(reversed(self._taken.values()))
             feed._gone, feed._counts = feed._gone - len(self._taken), Counts()
+            self.counts.returned += len(self._taken)
             self._taken.clear()
             feed._wake_readers()
 
