@@ -423,3 +423,17 @@ def test_a_file_gives_its_lines_and_a_path_is_pointed_to_frames(tmp_path):
         assert list(gl.stream(len, file)) == [2, 1]
     with pytest.raises(TypeError, match=r"gapless\.frames"):
         gl.stream(double, tmp_path / "raw")
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"batch": 2, "depth": 1}], ids=str)
+def test_the_groups_of_a_groupby_keep_their_members(device, options):
+    def frames():
+        buffer = np.zeros(1)
+        for number in range(7):
+            buffer[0] = number
+            yield buffer
+
+    groups = itertools.groupby(frames(), lambda frame: int(frame[0]) // 3)
+    results = gl.stream(lambda item: item, groups, device=device, **options)
+    got = [(key, [frame[0] for frame in group]) for key, group in results]
+    assert got == [(0, [0, 1, 2]), (1, [3, 4, 5]), (2, [6])]

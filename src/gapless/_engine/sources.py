@@ -3,7 +3,7 @@
 import itertools
 import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,19 @@ def source_of(iterable: Iterable[Any], link: Link, settings: Settings) -> Source
         return source
     if (queued := queue_source(iterable)) is not None:
         return queued
+    if type(iterable) is itertools.groupby and (settings.depth > 1 or settings.batch):
+        return IterableSource(_whole_groups(iterable, link))
     # Where nothing but the upload will see a tensor, and that need not tell the framework by it.
     unseen = link.decided and settings.before is None and settings.batch is None
     listed = unseen and type(iterable) in (list, tuple)
     tensors_first = listed and tensors.is_tensor(next(iter(iterable), None))
     return TensorSource(iterable) if tensors_first else IterableSource(iterable)
+
+
+def _whole_groups(groups: Iterable[Any], link: Link) -> Iterator[Any]:
+    """A group is empty once the next one has been read, which a line does ahead of its use."""
+    for key, group in groups:
+        yield key, iter(list(map(link.duplicate, group)))
 
 
 class IterableSource(Source):
