@@ -55,7 +55,7 @@ def test_each_fault_gets_its_finding_and_no_other(code, log):
 @pytest.mark.parametrize("depth", [1, 6])
 def test_a_line_that_keeps_up_with_its_frames_has_no_finding(depth):
     busy = {"read": 0.01, "compute": 0.2, "after": 0.52}
-    paced = report(run(busy=busy, depth=depth, verb="stream", nbytes={"read": MIB}))
+    paced = report(run(busy=busy, depth=depth, verb="stream", live=True))
     assert (paced.findings, paced.bottleneck) == ([], "read")
     assert "The source sets the pace" in paced.verdict
 
@@ -65,7 +65,7 @@ def test_a_small_depth_is_told_a_number_since_it_may_be_the_automatic_one():
 
 
 def test_a_callback_that_holds_frames_back_is_found():
-    behind = report(run(busy={"read": 0.01, "after": 0.98}, verb="stream", nbytes={"read": MIB}))
+    behind = report(run(busy={"read": 0.01, "after": 0.98}, verb="stream", live=True))
     assert (behind.findings[0].code, behind.bottleneck) == ("slow-callback", "after")
 
 

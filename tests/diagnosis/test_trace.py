@@ -11,8 +11,9 @@ from support import LARGE, PATIENCE, Sliceable, assert_same, random_array, run_p
 import gapless as gl
 from gapless._core import spans
 from gapless._devices import choice
-from gapless._diagnosis import observer, saving
+from gapless._diagnosis import observer, run_rules, saving
 from gapless._diagnosis import trace as tracing
+from gapless._diagnosis.readers import files
 from gapless._native import Sim
 from gapless._native.timeline import DeviceClock
 
@@ -419,3 +420,31 @@ def test_each_chunk_of_a_batch_counts_once(resume, tmp_path):
     with gl.trace() as trace:
         gl.map(np.negative, np.ones((40, 8)), device="cpu", **options)
     assert sum(run.batched for run in trace._read()) == 40
+
+
+@pytest.mark.parametrize("source", ["feed", "stream"])
+def test_a_callback_that_keeps_up_with_its_source_is_not_blamed(source, tmp_path):
+    feed = gl.Feed()
+
+    def produce():
+        with feed:
+            for _ in range(6):
+                feed.put(taking(0.1)(np.ones(4)))
+
+    producer = threading.Thread(target=produce)
+    with gl.trace() as t:
+        items = feed if source == "feed" else gl.stream(double, feed, device="cpu")
+        results = gl.stream(double, items, before=taking(0.04), device="cpu")
+        producer.start()
+        results.run()
+    producer.join(PATIENCE)
+    t.save(tmp_path / "run.json")
+    for whole in (t.report(), run_rules.report_on(*files.load(tmp_path / "run.json"))):
+        report = (whole.parts or [whole])[-1]
+        assert (report.findings, report.bottleneck) == ([], "read")
+
+
+def test_a_total_over_items_is_not_told_to_use_a_faster_disk():
+    with gl.trace() as t:
+        gl.reduce(double, map(taking(0.05), np.ones((6, 4))), device="cpu")
+    assert "speed up the source" in t.report().verdict

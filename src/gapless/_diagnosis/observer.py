@@ -88,6 +88,7 @@ class RunObserver:
             batched=run.facts["count_batched"]() if "count_batched" in run.facts else 0,
             graph=bool(run.facts.get("graph")),
             spans=spans,
+            live=bool(run.facts.get("live")),
             why_host=run.facts.get("why_host"),
         )
 

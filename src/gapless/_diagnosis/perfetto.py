@@ -102,6 +102,7 @@ def _log(event: Event) -> RunLog:
         forgotten=int(args["forgotten"]),
         batched=max(0, int(args.get("batched", 0))),
         graph=bool(args.get("graph", False)),
+        live=bool(args.get("live", "read" in args["nbytes"])),
         why_host=printable(args["why_host"]) if args.get("why_host") else None,
     )
 

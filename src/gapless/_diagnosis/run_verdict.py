@@ -43,7 +43,7 @@ _FASTER_WITH = {
 
 
 def keeps_up(log: RunLog, seconds: float) -> bool:
-    """Tell whether work of that length leaves a run waiting for frames that come by themselves."""
+    """Tell whether work of that length leaves a run waiting for items that come by themselves."""
     return log.live and seconds < _BUSY * log.wall and log.wall > BRIEF * log.items
 
 
@@ -51,6 +51,8 @@ def advice(log: RunLog, stage: str) -> str:
     is_coded = log.decodes_on_card and log.busy.get("decode")
     if is_coded and stage in _FASTER_CODED and (stage == "decode" or log.verb in ("map", "reduce")):
         return f"To go faster, {_FASTER_CODED[stage]}."
+    if stage == "read" and log.verb == "reduce" and log.cutting is None:  # it is over items
+        return f"To go faster, {_FASTER[stage]}."
     special = _FASTER_WITH.get((stage, log.verb)) or _FASTER_WITH.get((stage, log.device))
     return f"To go faster, {special or _FASTER[stage]}."
 

@@ -61,15 +61,12 @@ class RunLog:
     spans: list[Span] = field(default_factory=list)
     why_host: str | None = None
     """Why compressed chunks were not decoded on the card."""
+    live: bool = False
+    """Whether its items come by themselves, so that the wait for one is no part of `read`."""
 
     @property
     def wall(self) -> float:
         return self.end - self.start
-
-    @property
-    def live(self) -> bool:
-        """Whether its source is `frames`, whose wait for a frame is no part of `read`."""
-        return "read" in self.nbytes
 
     @property
     def decodes_on_card(self) -> bool:

@@ -427,6 +427,8 @@ def _observer(source: Source, link: Link, settings: Settings) -> spans.Observer 
     before, after = settings.workers
     workers = {"read": max(1, source.loaders), "before": before, "after": after, "write": 1}
     device = link.device
+    # Another stream's results, too, are waited for outside every stage.
+    settings.facts["live"] = source.live or source.tied
     run = spans.Run(
         settings.verb, device.name, device.context, settings.depth, workers, settings.facts
     )
