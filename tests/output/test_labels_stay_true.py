@@ -225,3 +225,24 @@ def test_a_coordinate_may_have_a_type_of_pandas(tmp_path, kind, name):
     }
     array = xr.DataArray(np.arange(3.0), {"bin": labels[kind]}, "bin")
     assert write(tmp_path / name, array, axis="bin")[...].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.h5", *GROUPS, "classic.nc"])
+def test_a_coordinate_keeps_those_of_its_attributes_that_the_format_can_hold(tmp_path, name):
+    odd = {"crs": {"epsg": 4326}, "note": None, "regular": True, "matrix": np.eye(2), "count": 2}
+    array = along("x", [0.0, 2.0], units="m", since=np.datetime64("2020"), **odd)
+    path = tmp_path / name
+    if name == "classic.nc":
+        along("other", [1.0]).rename("first").to_netcdf(path, format="NETCDF4_CLASSIC")
+    assert write(f"{path}::v", array).spacing == {"x": (2.0, "m")}
+    if name != "a.h5":
+        assert load(path).x.units == "m"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("a.nc", [[1, 0], [0, 1]]), ("a.nc", True), ("a.ome.tif", "\x1b[1mbold")]
+)
+def test_an_attribute_that_would_spoil_the_file_is_refused(tmp_path, name, value):
+    with pytest.raises((TypeError, ValueError), match=r"attrs\['note'\]"):
+        write(gl.output(tmp_path / name, attrs={"note": value}), np.ones((2, 5), "f4"))
+    assert not list(tmp_path.iterdir())

@@ -105,5 +105,8 @@ def _make_scale(group: Any, name: str, axis: str, coordinate: Coordinate) -> Non
     values, attrs = storable(coordinate)
     scale = group.create_dataset(name, data=values, track_times=False)
     scale.make_scale(axis)
-    write_attributes(scale.attrs, attrs)
+    for key, value in attrs.items():
+        # An input's attribute that HDF5 cannot hold is no reason to refuse the result.
+        with contextlib.suppress(TypeError):
+            write_attributes(scale.attrs, {key: value})
     mark(scale, SCALE)

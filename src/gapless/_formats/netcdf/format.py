@@ -2,8 +2,8 @@
 
 import posixpath
 import sys
-from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ class Netcdf(Hdf5):
     def try_attributes(self, file: Any) -> None:
         with _h5netcdf().File(file, "w") as root:
             variable = root.create_variable("trial", (), "f8")
-            hdf5_labels.write_attributes(variable.attrs, self.request.attrs)
+            _write_attributes(variable, self.request.attrs)
 
     def check_target(self) -> bool:
         path, name = self.target.path, str(self.target.name)
@@ -117,7 +117,7 @@ class Netcdf(Hdf5):
                     _make_dimension(group, axis, length, coordinate, "_nc3_strict" in file.attrs)
                     hdf5_labels.mark(file[posixpath.join(*parents, axis)], hdf5_labels.SCALE)
             variable = group.create_variable(own, metadata.axes, layout.dtype, **options)
-            hdf5_labels.write_attributes(variable.attrs, metadata.attrs)
+            _write_attributes(variable, metadata.attrs)
         hdf5_labels.mark(file[name], hdf5_labels.RESULT)
         return file[name]
 
@@ -158,6 +158,18 @@ def _h5netcdf() -> Any:
     return require("h5netcdf", "netcdf", "Writing a netCDF file")
 
 
+def _write_attributes(variable: Any, attrs: Mapping[str, Any]) -> None:
+    """h5netcdf would write a table, and netCDF's own library then opens nothing in the file."""
+    for key, value in attrs.items():
+        entries = np.asarray(value, object)
+        if entries.ndim > 1 or any(isinstance(one, bool | np.bool_) for one in entries.flat):
+            raise TypeError(
+                f"attrs[{key!r}] cannot be stored in netCDF, which has neither booleans nor nested "
+                "lists. Pass a string, a number, or a flat list of either."
+            )
+    hdf5_labels.write_attributes(variable.attrs, attrs)
+
+
 def _dimension(file: Any, folder: str, name: str) -> Dimension | None:
     """A group also has the dimensions of the groups above it."""
     group = file.get(folder or "/")
@@ -190,4 +202,7 @@ def _make_dimension(
         if is_classic and values.dtype.kind in "iu" and values.dtype not in ("i1", "i2", "i4"):
             values = values.astype("i4" if np.array_equal(values.astype("i4"), values) else "f8")
         variable = group.create_variable(name, (name,), values.dtype, values)
-        hdf5_labels.write_attributes(variable.attrs, attrs)
+        for key, value in attrs.items():
+            # An input's attribute that netCDF cannot hold is no reason to refuse the result.
+            with suppress(TypeError, _h5netcdf().CompatibilityError):
+                _write_attributes(variable, {key: value})

@@ -1,6 +1,7 @@
 """Writing OME-TIFF. tifffile writes the XML."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gapless._formats.tiff.output import Tiff, sample_axis
 
 _PLANES = ("yx", "yxs", "yxc", "syx")
 _OUTER = "tcz"
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 class OmeTiff(Tiff):
@@ -26,7 +28,12 @@ class OmeTiff(Tiff):
 
     def check_description(self) -> None:
         request = self.request
-        json_attributes(request.attrs, reserved=(ALL_AXES,))
+        for key, value in json_attributes(request.attrs, reserved=(ALL_AXES,)).items():
+            if _NOT_IN_XML.search(f"{key}{value}"):
+                raise ValueError(
+                    f"attrs[{key!r}] has a control character, which would leave OME's XML "
+                    "unreadable. Remove it, or end out in plain .tif."
+                )
         letters = [letter(name) for name in request.axes or "yx"]
         outers = (letters[: -len(end)] for end in _PLANES if letters[-len(end) :] == list(end))
         fits = any(set(outer) <= set(_OUTER) for outer in outers)

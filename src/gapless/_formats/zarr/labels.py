@@ -1,6 +1,7 @@
 """A result's axes in Zarr, as xarray keeps them: names in each array, coordinates beside it."""
 
 import base64
+import contextlib
 import json
 import struct
 from pathlib import Path
@@ -100,7 +101,12 @@ def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int
         chunks=(max(1, len(values)),), config={"write_empty_chunks": True}, overwrite=True,
     )  # fmt: skip
     array[:] = values.astype(object) if is_text else values
-    label(path, Metadata((name,), attrs=coordinate.alone().attrs))
+    attrs: dict[str, Any] = {}
+    for key, value in coordinate.alone().attrs.items():
+        # An input's attribute that JSON cannot hold is no reason to refuse the result.
+        with contextlib.suppress(TypeError):
+            attrs |= json_attributes({key: value})
+    label(path, Metadata((name,), attrs=attrs))
     for file in (path, *path.rglob("*")):
         sync_path(file)
 
