@@ -55,3 +55,8 @@ def test_info_gives_the_cause_for_a_file_that_cannot_be_read(tmp_path, capsys):
     (tmp_path / "x.mrc").touch()
     assert main(["info", f"{tmp_path}/x.mrc"]) == 1
     assert "it is empty" in capsys.readouterr().err
+
+
+def test_a_view_that_does_not_fit_is_one_message(tmp_path, capsys):
+    assert main(["info", str(save(tmp_path, "c.npy", X)), "--view", "9"]) == 1
+    assert capsys.readouterr().err.startswith("gapless info: --view does not fit")

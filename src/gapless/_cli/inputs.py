@@ -72,7 +72,10 @@ def open_all(paths: Sequence[str], arguments: argparse.Namespace) -> list[Stored
             "apply."
         )
     arrays = [open_one(path, arguments, *(layout if path in raw else ())) for path in paths]
-    return arrays if arguments.view is None else [array.view[arguments.view] for array in arrays]
+    try:
+        return [one if arguments.view is None else one.view[arguments.view] for one in arrays]
+    except IndexError as error:
+        raise ValueError(f"--view does not fit an input. {error}") from None
 
 
 def open_one(path: str, arguments: argparse.Namespace, *layout: Any) -> StoredArray:
