@@ -176,7 +176,16 @@ def test_a_packed_variable_of_h5netcdf_takes_only_stored_numbers(tmp_path):
         assert file["v"][:].tolist() == [-1, -2]
 
 
-def test_a_dataset_that_was_dropped_is_closed_before_another_is_read(tmp_path):
+class Reader:
+    def __init__(self, variable):
+        self.variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
+
+    def __getitem__(self, index):
+        return self.variable[index]
+
+
+@pytest.mark.parametrize("wrap", [lambda variable: variable, Reader], ids=["bare", "wrapped"])
+def test_a_dataset_that_was_dropped_is_closed_before_another_is_read(tmp_path, wrap):
     """The collector would close it beside a read, and the library is not safe for threads."""
     for name in "ab":
         with netcdf4.Dataset(tmp_path / f"{name}.nc", "w") as file:
@@ -186,7 +195,7 @@ def test_a_dataset_that_was_dropped_is_closed_before_another_is_read(tmp_path):
     try:
         dropped = weakref.ref(netcdf4.Dataset(tmp_path / "a.nc"))
         with netcdf4.Dataset(tmp_path / "b.nc") as file:
-            y = gl.map(lambda x: x * (dropped() is None), file["v"], chunk=1, device="cpu")
+            y = gl.map(lambda x: x * (dropped() is None), wrap(file["v"]), chunk=1, device="cpu")
     finally:
         gc.enable()
     assert y.tolist() == [1, 1, 1, 1]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -53,8 +54,6 @@ class Operand:
         self.host: Host | None = sliceables.in_memory(self._bare, name)
         """The array as the mover can reach it, or None if only its own slicing can."""
         self._wrapped = _wrap(array, written) if self.host is None else None
-        if self._wrapped is not None and not behind:
-            self._wrapped.expect_threads()
         self.stored = array if isinstance(array, StoredArray) else self._wrapped
         if self.stored is not None:
             self.host = self.stored.span
@@ -78,6 +77,15 @@ class Operand:
         """The stored numbers, where this is what they unpack to."""
         mapped = _mapping(self._bare)
         self._mapped_file = inode(mapped.filename) if getattr(mapped, "filename", None) else None
+        if not behind and self._uses_netcdf4():
+            from gapless._formats.netcdf import library
+
+            library.close_dropped()
+
+    def _uses_netcdf4(self) -> bool:
+        if (variable := getattr(sys.modules.get("netCDF4"), "Variable", None)) is None:
+            return False
+        return any(isinstance(one, variable) for one in (self.array, *self._in_files))
 
     def read(self, index: Index, device: Device, outlines: "Outlines | None" = None) -> Host:
         if self._short_rows and (span := self._split_rows(index)):

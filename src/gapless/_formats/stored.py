@@ -227,9 +227,6 @@ class Wrapped(StoredArray):
         super().__init__(Location(path or Path(), array.name), array.shape, array.dtype)
         self.array, self.paths = array, [path] if path else []
 
-    def expect_threads(self) -> None:
-        """Make it safe to use on one thread while others run."""
-
     def read(self, box: Box) -> Array:
         return np.asarray(self.array[box])
 

@@ -30,6 +30,16 @@ def library() -> Any:
     return require("netCDF4", "netcdf", "A netCDF file")
 
 
+def close_dropped() -> None:
+    """A `Dataset` that was dropped unclosed is closed by any thread's next collection.
+
+    That enters the library without `LOCK`, and crashes a read that is under way.
+    """
+    with LOCK:
+        # guard: dropped-netcdf-file-is-closed-first
+        gc.collect()
+
+
 class WrappedVariable(Wrapped):
     """It gives what the variable gives, with NaN for what that masks."""
 
@@ -43,15 +53,6 @@ class WrappedVariable(Wrapped):
             chunks = variable.chunking()
             self.chunks = tuple(chunks) if isinstance(chunks, list) else None
             self.dtype = _dtype(variable) if isinstance(variable.dtype, np.dtype) else np.dtype("O")
-
-    def expect_threads(self) -> None:
-        """A `Dataset` that was dropped unclosed is closed by any thread's next collection.
-
-        That enters the library without `LOCK`, and crashes a read that is under way.
-        """
-        with LOCK:
-            # guard: dropped-netcdf-file-is-closed-first
-            gc.collect()
 
     def read(self, box: Box) -> Array:
         if 0 in lengths(box):
