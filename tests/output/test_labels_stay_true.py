@@ -246,3 +246,12 @@ def test_an_attribute_that_would_spoil_the_file_is_refused(tmp_path, name, value
     with pytest.raises((TypeError, ValueError), match=r"attrs\['note'\]"):
         write(gl.output(tmp_path / name, attrs={"note": value}), np.ones((2, 5), "f4"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_ends_at_its_first_null(tmp_path):
+    with h5py.File(source := tmp_path / "x.h5", "w") as file:
+        file["v"], file["station"] = np.ones(2), np.array([b"Alta\0n", b"Bergen"])
+        file["station"].make_scale()
+        file["v"].dims[0].attach_scale(file["station"])
+    write(tmp_path / "a.nc", source)
+    assert load(tmp_path / "a.nc").station.values.tolist() == ["Alta", "Bergen"]

@@ -36,13 +36,14 @@ def usable(coordinate: Coordinate) -> Coordinate | None:
     """Return it as numbers, or as NumPy's text however that was stored. Anything else is None."""
     values = np.asarray(coordinate.values)
     if values.ndim == 2 and values.dtype == "S1":  # netCDF's classic model has no strings
-        values = np.array([row.tobytes().partition(b"\0")[0] for row in values], "S")
+        values = np.array([row.tobytes() for row in values], "S")
     if values.ndim != 1 or values.dtype.kind not in "SUOT":
         return coordinate if values.ndim == 1 and travels(values.dtype) else None
     texts = list(map(readable, values.tolist()))
     if not all(isinstance(text, str) for text in texts):
         return None
-    return Coordinate(np.array(texts, str), coordinate.without(["_Encoding"]).attrs)
+    ended = [text.partition("\0")[0] for text in texts]  # C leaves any bytes after the end
+    return Coordinate(np.array(ended, str), coordinate.without(["_Encoding"]).attrs)
 
 
 def readable(value: Any) -> Any:
