@@ -133,9 +133,8 @@ class Supervisor:
         if not cuts:
             return
         self._rivals = Rivals.of(self._callbacks, (o.array for o in call.inputs), call.options.out)
-        hidden_cuts = [number for number in cuts if plan.cuts[number].auto]
         chains = self._chains()
-        review = self._review(chains, hidden_cuts)
+        review = self._review(chains, cuts)
         if any(self._callbacks):
             together = [CallbackCheck(chain, cuts) for chain in chains]
             # guard: before-and-after-are-checked
@@ -143,7 +142,7 @@ class Supervisor:
         merge = combine.merge if combine else None
         subject = Subject.of_batches(call, self._callbacks[1])
         trials = Trials(call.link, subject.apply, merge, call.settings.memory or 0)
-        for number in hidden_cuts if call.plan is plan else ():
+        for number in cuts if call.plan is plan else ():
             self._lasting += gap_checks(call, subject, trials, number, combine, self._is_local)
         self._lasting += filter(None, [review])
         self._check = CutCheck(

@@ -16,6 +16,7 @@ from gapless._arrays.cut import symptoms
 from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.rereading import Offence, Rereading, described
 from gapless._arrays.cut.trials import Sample, Trials
+from gapless._core.dtypes import Array
 from gapless._frameworks.state import Snapshot
 
 _EIGHTHS = 8  # each step takes one of a chunk's
@@ -44,6 +45,14 @@ def offence_in(
 def may_be_times(trials: Trials, blocks: list[Any], axis: int) -> bool:
     narrow = [x for x in blocks if math.prod(x.shape) <= _WIDEST_TABLE * x.shape[axis]]
     return any(symptoms.has_sorted_column(trials.download(x), axis) for x in narrow)
+
+
+def mix(ours: Array, theirs: Array, shares: Array) -> None:
+    """Give our values such shares of theirs along the last axis. Booleans say which to replace."""
+    if ours.dtype.kind in "iufc" and shares.dtype != bool:
+        ours[...] = ours + (theirs * shares - ours * shares)
+    else:
+        np.copyto(ours, theirs, where=shares > 0.5)
 
 
 class FarRows:
@@ -133,10 +142,7 @@ class FarRows:
         shares = np.interp(np.arange(half), [self._eighth - 1, half], [1, 0])
         for both in zip(arrays, self._from(far), strict=True):
             ours, theirs = (self._inwards(array)[..., :half] for array in both)
-            if ours.dtype.kind in "iufc":
-                ours[...] = ours + (theirs * shares - ours * shares)
-            else:
-                np.copyto(ours, theirs, where=shares > 0.5)
+            mix(ours, theirs, shares)
         return self._sample(near, arrays)
 
     def _inwards(self, array: Any) -> Any:
@@ -169,5 +175,4 @@ class FarRows:
     def _at_every_place(self, sample: Sample, is_made_up: bool) -> Offence | None:
         number, places = self._borders.number, self._places(sample)
         fault = self._examiner.fault_at_every_place(sample, number, places, self._state)
-        among = ", with some from far off among them" if is_made_up else ""
-        return fault and Offence(sample, number, fault, described(sample.chunk) + among)
+        return fault and Offence(sample, number, fault, described(sample.chunk, is_made_up))

@@ -135,7 +135,7 @@ class GapCheck(Lasting):
         return chunk.trim(self.number).fits(nests.leaves(result), self._axes)
 
     def _has_exact_totals(self, leaves: list[Any]) -> bool:
-        """What a cut does to a sum of floats is either common, or lost in the rounding."""
+        """What one cut does to a sum of floats is either common, or lost in the rounding."""
         assert self._combine is not None
         counts = any(self._trials.is_count(self._trials.block(leaf)) for leaf in leaves)
         # guard: other-combines-get-no-borders

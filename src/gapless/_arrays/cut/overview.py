@@ -12,6 +12,7 @@ from gapless._arrays.cut import far_rows
 from gapless._arrays.cut.border_check import BorderCheck
 from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.comparisons import has_few_values
+from gapless._arrays.cut.far_totals import FarTotals
 from gapless._arrays.cut.gap_check import GapCheck, Kit
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
@@ -45,7 +46,9 @@ class Overview(GapCheck):
         self._inputs: list[list[Any]] = []
         self._results: list[list[Any]] = []
         self._kept = 0
+        self._compares_bytes, self._rounds = True, False
         self._started: tuple[Border, Probes] | None = None
+        self._totals: FarTotals | None = None
 
     def begin(self, run: range, sink: Sink) -> None:
         """A run that lacks some of the picks reads them all again, if it has the last chunk."""
@@ -74,10 +77,8 @@ class Overview(GapCheck):
             if self._inputs and not self._start(keeper):
                 self._picks, self._collects = self._near, False
                 return self.proceed(keeper, settle, ended)
-            if ended and self._started:
-                (border, probes), self._started = self._started, None
-                self.stop()
-                return self._judge(keeper, border, list(probes.doubted()))
+            if ended and (self._started or self._totals):
+                return self._conclude(keeper)
         return None
 
     def review(self, keeper: Keeper) -> Offence | None:
@@ -91,7 +92,9 @@ class Overview(GapCheck):
     def stop(self) -> None:
         if self._started is not None:
             self._started[1].cancel()
-        self.active, self._started, self._kept = False, None, 0
+        if self._totals is not None:
+            self._totals.cancel()
+        self.active, self._started, self._totals, self._kept = False, None, None, 0
         self._inputs, self._results = [], []
 
     def _wants(self, index: int) -> bool:
@@ -121,7 +124,12 @@ class Overview(GapCheck):
     def _takes(self, chunk: Chunk, result: Any) -> bool:
         found = nests.leaves(result)
         if self._combine is not None:
-            return has_few_values(found) if self._selects else self._has_exact_totals(found)
+            kinds = (self._trials.kind_of(self._trials.block(leaf)) for leaf in found)
+            # guard: total-of-floats-gets-far-rows
+            self._rounds = not self._selects and any(kind not in ("i", "u", "b") for kind in kinds)
+            exact = has_few_values(found) if self._selects else self._has_exact_totals(found)
+            self._compares_bytes = exact
+            return exact or self._rounds
         if not self._find_axes(chunk, result):
             return False
         self._is_aligned = self._has_a_row_for_each(chunk, result)
@@ -144,9 +152,22 @@ class Overview(GapCheck):
         results = list(map(trials.join, self._axes, *cores)) if len(cores) == count else None
         border = Border(0, borders.in_a_row(count), inputs, results, count)
         with self._extra_calls(keeper, border) as state:
-            probes = Probes(trials, borders, self._examiner, state, [border], self._axes)
-            self._started = border, probes
+            if self._compares_bytes:
+                probes = Probes(trials, borders, self._examiner, state, [border], self._axes)
+                self._started = border, probes
+            if self._rounds:
+                self._totals = FarTotals(trials, self._rereading, border)
         return True
+
+    def _conclude(self, keeper: Keeper) -> Offence | None:
+        started, totals, self._started, self._totals = self._started, self._totals, None, None
+        self.stop()
+        doubts = list(started[1].doubted()) if started else []
+        if totals and totals.is_in_doubt():
+            with self._extra_calls(keeper, totals.overview) as state:
+                if offence := totals.offence(self._picks, state):
+                    return offence
+        return started and self._judge(keeper, started[0], doubts)
 
     @property
     def _borders_have_doubted(self) -> bool:

@@ -29,8 +29,9 @@ def refusal(
         return (
             f"{seen} that were {'added' if combine.adds else 'combined'}, gave "
             f"{difference}. Pass the combine that suits fn, such as combine=np.maximum for a "
-            "maximum; for a mean, return a sum and a count. To accept the cut, pass both a "
-            "chunk and a combine of your own."
+            "maximum; for a mean, return a sum and a count. If fn needs a mean or a maximum, get "
+            "that from an earlier reduce. To accept the cut, pass both a chunk and a combine of "
+            "your own."
         )
     if subject.blends:
         return (

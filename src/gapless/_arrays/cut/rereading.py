@@ -73,5 +73,6 @@ class Rereading:
         return fault and Offence(sample, self.borders.number, fault, described(sample.chunk))
 
 
-def described(chunk: Chunk) -> str:
-    return f"The rows from {chunk.start} to {chunk.stop}"
+def described(chunk: Chunk, is_made_up: bool = False) -> str:
+    among = ", with some from far off among them" if is_made_up else ""
+    return f"The rows from {chunk.start} to {chunk.stop}{among}"

@@ -1,0 +1,114 @@
+"""Totals of floats that lose little to a cut within a chunk, and much to a drift between chunks."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from api.test_cut import fold
+from api.test_cut_by_chance import holding_state, noise
+
+import gapless as gl
+
+pytestmark = pytest.mark.usefixtures("alone")
+
+STEP, CHUNKS = 24_000, 48
+TIME = np.linspace(0, 1, STEP * CHUNKS)
+COURSES = {"drift": 3 * TIME, "step": 2 * (TIME > 0.51), "hill": 3 * np.sin(np.pi * TIME)}
+SIGNALS = {name: (10 + noise(len(TIME)) + course).astype("f4") for name, course in COURSES.items()}
+DRIFT = SIGNALS["drift"]
+
+
+def squares(x):
+    return ((x - x.mean()) ** 2).sum()
+
+
+ABOUT_A_STATISTIC = {
+    "squares": squares,
+    "deviations": lambda x: abs(x - np.median(x)).sum(),
+    "chi square": lambda x: ((x - x.mean()) ** 2 / x.mean()).sum(),
+    "above the mean": lambda x: x[x > x.mean()].sum(),
+    "likelihood": lambda x: (0.9 + (x - x.mean()) ** 2 / 2).sum(),
+    "with a count": lambda x: {"count": len(x), "squares": float(squares(x))},
+}
+
+
+@pytest.mark.parametrize("course", COURSES)
+@pytest.mark.parametrize("name", ABOUT_A_STATISTIC)
+def test_a_sum_about_a_statistic_of_the_chunk_is_refused(name, course):
+    with pytest.raises(gl.CutError, match="get that from an earlier reduce"):
+        fold(ABOUT_A_STATISTIC[name], SIGNALS[course], step=STEP, device="cpu")
+
+
+@pytest.mark.parametrize("using", [None, "torch"])
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk": 20}, {"before": abs}], ids=["auto", "chunk", "before"]
+)
+def test_so_in_frames_whose_noise_averages_out(device, using, options):
+    x = SIGNALS["step"].reshape(-1, 30, 40)
+    options = {"step": 20, "device": device, "using": using, **options}
+    with pytest.raises(gl.CutError, match="from far off"):
+        fold(holding_state(squares), x, **options)
+    total = fold(lambda x: ((x - 11) ** 2).sum(), x, **options)
+    assert float(total) == pytest.approx(((x - 11) ** 2).sum(dtype="f8"), rel=1e-5)
+
+
+def test_moments_must_be_merged_with_the_distance_of_their_means():
+    def merged(weight):
+        def merge(a, b):
+            count, gap = a[0] + b[0], b[1] - a[1]
+            between = weight * gap**2 * a[0] * b[0] / count
+            return count, a[1] + gap * b[0] / count, a[2] + b[2] + between
+
+        options = {"combine": gl.whole(merge), "step": STEP, "device": "cpu"}
+        return fold(lambda x: (len(x), x.mean(), squares(x)), DRIFT.astype("f8"), **options)
+
+    assert merged(1)[2] / len(DRIFT) == pytest.approx(DRIFT.var(dtype="f8"))
+    with pytest.raises(gl.CutError, match="from far off"):
+        merged(0)
+
+
+def in_blocks(size):
+    return lambda x: sum(map(squares, np.split(x, range(size, len(x), size))))
+
+
+def dead_time(table):
+    gaps = np.diff(table[:, 0])
+    return gaps[gaps > 100].sum() + table[:, 1].sum()
+
+
+def integral(table):
+    return table[:, 1].sum() * np.diff(table[:, 0]).mean()
+
+
+TABLE = np.column_stack([np.arange(len(DRIFT)), DRIFT])
+RIGHT = {
+    "in blocks": (in_blocks(1000), DRIFT, STEP),
+    "in blocks as long as the chunk": (in_blocks(250), DRIFT[::96], 250),
+    "unwrapped": (lambda x: np.unwrap(x).sum(), 6 * TIME, STEP),
+    "dead time": (dead_time, TABLE, STEP),
+    "integral": (integral, TABLE, STEP),
+    "from a time on": (lambda t: t[np.searchsorted(t[:, 0], 9e5) :, 1].sum(), TABLE, STEP),
+    "by a peak that all reach": (lambda x: (x / x.max()).sum(), np.minimum(DRIFT, 11), STEP),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_sum_that_only_feels_the_rows_being_moved_is_not_refused(name):
+    fn, x, step = RIGHT[name]
+    assert fold(fn, x, step=step, device="cpu") == pytest.approx(fn(x), rel=1e-5)
+
+
+def rounding(by):
+    """A long sum in low precision loses more the longer it is."""
+    return lambda x: x.sum() * (1 - by * np.log2(len(x)))
+
+
+def test_rounding_that_is_no_larger_between_far_rows_is_not_refused():
+    assert fold(rounding(0.002), DRIFT, step=STEP, device="cpu") == pytest.approx(DRIFT.sum(), 0.04)
+
+
+def test_slight_rounding_reads_nothing_again():
+    with mock.patch("gapless._arrays.cut.far_totals.mix") as mix:
+        total = fold(rounding(1e-4), DRIFT, step=STEP, device="cpu")
+    assert total == pytest.approx(DRIFT.sum(), 0.002)
+    mix.assert_not_called()
