@@ -1,4 +1,4 @@
-"""Objects that are no nests pass uncopied, so a buffer that is refilled inside them is refused."""
+"""Objects that are no nests pass uncopied, so a refill that nothing waits for is refused."""
 
 import collections
 import ctypes
@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gapless as gl
-from gapless._frameworks import refills
+from gapless._frameworks import buffers, refills
 
 REFUSAL = r"inside a \w+ has changed.*Give each one a copy"
 
@@ -60,9 +60,9 @@ def same(value):
     return value
 
 
-def refiller(wrap, buffers=1, shape=(2, 3)):
+def refiller(wrap, count=1, shape=(2, 3)):
     """Return a function that wraps the next of its buffers, filled with a number."""
-    ring = itertools.cycle([np.zeros(shape, "f4") for _ in range(buffers)])
+    ring = itertools.cycle([np.zeros(shape, "f4") for _ in range(count)])
 
     def make(number):
         buffer = next(ring)
@@ -103,7 +103,7 @@ def run_ahead(stage, make, device):
 def reads(monkeypatch):
     """The types of the buffers that have been read. None is in fact."""
     found = []
-    monkeypatch.setattr(refills, "_sample", lambda buffer: found.append(type(buffer)) or b"0")
+    monkeypatch.setattr(buffers, "_read", lambda buffer, _: found.append(type(buffer)) or b"0")
     return found
 
 
@@ -115,7 +115,7 @@ def put_all(items):
     return feed
 
 
-@pytest.mark.parametrize("stage", ["source", "before", "fn"])
+@pytest.mark.parametrize("stage", ["before", "fn"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_buffer_that_is_refilled_inside_new_objects_is_refused(device, wrapper, stage):
     WRAPPERS[wrapper](np.zeros((2, 3)))
@@ -189,10 +189,10 @@ def test_a_buffer_that_one_item_holds_is_not_read(reads):
 def test_memory_that_may_be_gone_is_not_read(reads):
     memory, released = mmap.mmap(-1, 4096), memoryview(bytearray(4))
     array = np.ndarray(4096, "u1", buffer=memory)
-    buffers = [array[1:], (ctypes.c_char * 8).from_address(array.ctypes.data), released]
+    borrowed = [array[1:], (ctypes.c_char * 8).from_address(array.ctypes.data), released]
     memory.close()
     released.release()
-    put_all(Plain(list(buffers)) for _ in range(5))
+    put_all(Plain(list(borrowed)) for _ in range(5))
     assert not reads
 
 
@@ -240,14 +240,14 @@ def test_the_search_is_short(monkeypatch):
 
 @pytest.mark.parametrize("stage", ["source", "before", "fn", "after"])
 @pytest.mark.parametrize(
-    ("wrap", "buffers", "depth"),
+    ("wrap", "count", "depth"),
     [(lambda b: Plain(b.copy()), 1, None), (Plain, 1, 1), (Plain, 5, 2)],
     ids=["copies", "plain loop", "ring"],
 )
 def test_a_refill_that_no_item_can_see_gives_the_plain_loops_results(
-    device, stage, wrap, buffers, depth
+    device, stage, wrap, count, depth
 ):
-    results = stream_with(stage, refiller(wrap, buffers), depth=depth, device=device)
+    results = stream_with(stage, refiller(wrap, count), depth=depth, device=device)
     assert [y.data[0, 0] for y in results] == list(range(12))
 
 

@@ -152,6 +152,12 @@ class InnerStream(Source):
     def tasks(self) -> Sequence[Any]:  # type: ignore[override]
         return self._stream._line.intake.source.tasks
 
+    @property
+    def pulled(self) -> bool:  # type: ignore[override]
+        # A stream that waits for its consumer takes each `read` for the consumer's return.
+        # guard: outer-stream-keeps-the-pace
+        return self._stream._line.intake.pace is not None
+
     def read(self, wakeup: Wakeup) -> Any:
         item = self._stream._line.poll(wakeup)
         return item if item is END or item is PENDING else item.value

@@ -168,7 +168,9 @@ def _start_reporting(
     recordings = delivery.recordings(*paths)
     read = _source(source, link, settings)
     results, items = (delivery.recorder(one, read, link.device) for one in recordings)
-    read = read if items is None else delivery.RecordedSource(read, items)
+    if items is not None:
+        pulled, read = read.pulled, delivery.RecordedSource(read, items)
+        read.pulled = pulled
     if results is None and not progress:
         return _start(read, fn, sink, link, settings)
     kind = delivery.ReportingLine if settings.batch is None else delivery.ReportingBatchLine

@@ -89,6 +89,7 @@ class RunObserver:
             graph=bool(run.facts.get("graph")),
             spans=spans,
             live=bool(run.facts.get("live")),
+            refills=bool(run.facts.get("refills")),
             why_host=run.facts.get("why_host"),
         )
 

@@ -103,6 +103,7 @@ def _log(event: Event) -> RunLog:
         batched=max(0, int(args.get("batched", 0))),
         graph=bool(args.get("graph", False)),
         live=bool(args.get("live", "read" in args["nbytes"])),
+        refills=bool(args.get("refills", False)),
         why_host=printable(args["why_host"]) if args.get("why_host") else None,
     )
 

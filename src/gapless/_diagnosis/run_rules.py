@@ -100,7 +100,21 @@ def _saving(report: Report, seconds: float, *mended: str) -> float:
     return max(0.0, min(seconds, report.wall - floor))
 
 
+def _refilled_source(log: RunLog, report: Report) -> Iterator[Finding]:
+    if log.refills:
+        yield Finding(
+            "refilled-source",
+            "The source reuses a buffer inside an object that is not copied, so it waits until "
+            "each item is done with that object.",
+            "Yield the array itself, bare or in a tuple, a dict or a dataclass, or give each "
+            "object a copy.",
+            max(0.0, min(log.wall, report.serial) - report.best),
+        )
+
+
 def _shallow_line(log: RunLog, report: Report) -> Iterator[Finding]:
+    if log.refills:
+        return  # no depth would help
     if log.batched and log.depth > 1 and report.workers:
         return  # several workers share one batch
     # No more than `depth` stages and workers have an item at once.
@@ -176,7 +190,7 @@ def _gil_bound(log: RunLog, report: Report) -> Iterator[Finding]:
 
 def _slow_callback(log: RunLog, report: Report) -> Iterator[Finding]:
     stage = max(STAGES, key=report.load)
-    if stage not in _CALLBACKS or stage in _hogs(log) or log.depth == 1:
+    if stage not in _CALLBACKS or stage in _hogs(log) or log.depth == 1 or log.refills:
         return
     if keeps_up(log, report.slowest):
         return
@@ -259,6 +273,7 @@ def _reads(step: int, size: int, length: int) -> float:
 
 
 _RULES: tuple[Callable[[RunLog, Report], Iterator[Finding]], ...] = (
+    _refilled_source,
     _shallow_line,
     _launch_bound,
     _fn_waits,

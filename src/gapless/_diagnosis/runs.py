@@ -63,6 +63,8 @@ class RunLog:
     """Why compressed chunks were not decoded on the card."""
     live: bool = False
     """Whether its items come by themselves, so that the wait for one is no part of `read`."""
+    refills: bool = False
+    """Whether its source refills a buffer inside an object, and so waited for each item."""
 
     @property
     def wall(self) -> float:

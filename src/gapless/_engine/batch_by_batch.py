@@ -110,14 +110,19 @@ class BatchByBatch(BatchIntake):
     def _next_value(self, wakeup: Wakeup) -> Any:
         if self._unsorted:
             return self._unsorted.popleft()
-        source, observer = self.source, self._state.observer
+        source, observer, pace = self.source, self._state.observer, self.pace
+        if pace is not None:
+            pace.resume()
         value = source.read(wakeup)
         if value is PENDING or value is END:
             return value
         if observer is not None and source.receipt is not None:
             observer.transfers(self.counts.received, [("read", source.receipt)])
         # guard: batched-item-is-copied
-        return value if source.stable else self._copy(value)
+        value = value if source.stable else self._copy(value)
+        if pace is not None:
+            self._show(pace, value, self.counts.received)
+        return value
 
     def _copy(self, value: Any) -> Any:
         if not is_small_array(value):

@@ -1,6 +1,7 @@
 """The start of a line: reads the source while there is room, and hands items to `before`."""
 
 import collections
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from gapless._devices import waiting
 from gapless._engine.credits import Credits
 from gapless._engine.item import Counts, Item, Source
 from gapless._engine.link import Link
+from gapless._engine.pace import Pace
 from gapless._engine.settings import Settings
 from gapless._engine.stage import RunState, Stage, WorkerThread
 from gapless._engine.turn import Turn
 from gapless._frameworks import tensors
+from gapless._frameworks.refills import UNWATCHED
 from gapless._native import Wakeup
 
 _MOST_TO_CATCH_UP = 64
@@ -47,6 +50,8 @@ class Intake:
         self._room = waiting.new_wakeup(spin=False)
 
         alone = depth == 1
+        ahead = not alone or settings.batch is not None
+        self.pace = Pace(settings, self.counts) if source.pulled and ahead else None
         self.stages = []
         if source.load is not None:
             self.stages.append(Stage("read", self._load, 0 if alone else source.loaders, state))
@@ -71,6 +76,8 @@ class Intake:
 
     def admit(self, only_one: bool = False) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
+        if (pace := self.pace) is not None and (held := pace.held) is not None:
+            self._release_if_through(pace, held)
         if not self._threaded and not self.drops:
             for _ in range(min(1, self.credits.free) if only_one else self.credits.free):
                 if self._exhausted or (item := self._read(self.wakeup)) is None:
@@ -87,6 +94,13 @@ class Intake:
             while self._newest and self.credits.free > 0:
                 if (item := _pop(self._newest)) is not None:
                     self._enter(item)
+
+    def _release_if_through(self, pace: Pace, held: int) -> None:
+        # Here and not in `retire`, after which the consumer has yet to use the result.
+        if self.credits.retired + self.counts.dropped + self.counts.skipped_early > held:
+            pace.release(set())
+            # guard: consumers-return-wakes-reader
+            self._room.wake()
 
     def _catch_up(self) -> None:
         """Take what a tied source has ready, keeping the newest. It may never run dry."""
@@ -113,7 +127,7 @@ class Intake:
             self._close_source()
 
     def dismiss(self) -> None:
-        self._reader = None
+        self._reader = self.pace = None
 
     def check_closed(self) -> None:
         """Raise what the source raised as the reader closed it, as a generator's `finally` may."""
@@ -140,6 +154,9 @@ class Intake:
         # guard: reader-waits-for-credit
         if not self.drops and self.credits.free <= 0:
             return False
+        if (pace := self.pace) is not None and 0 < (left := pace.time_to_wait()) < math.inf:
+            self._room.wait(left)
+            return True
         thread.reading = True
         item = self._read(self._room)
         thread.reading = False
@@ -175,11 +192,15 @@ class Intake:
             self._exhausted = True
 
     def _read(self, wakeup: Wakeup) -> Item | None:
-        source, observer = self.source, self._state.observer
+        source, observer, pace = self.source, self._state.observer, self.pace
+        if pace is not None and pace.time_to_wait():
+            return None
         index, item, entered = source.first + self.counts.received, None, None
         if observer is not None and source.blocks and not source.live:
             entered = (observer.enter("read", index),)
         try:
+            if pace is not None:
+                pace.resume()
             value = source.read(wakeup)
             if value is PENDING or value is END:
                 self._exhausted = value is END
@@ -190,6 +211,8 @@ class Intake:
                 item.place = source.place(value)
             elif not source.stable:
                 self._secure(item)
+            if pace is not None:
+                self._show(pace, item.value, index)
             self.counts.received += 1
         except BaseException as error:
             item = item or Item(index, None, None, self._link)
@@ -200,6 +223,14 @@ class Intake:
         if observer is not None and source.receipt is not None and item.error is None:
             observer.transfers(index, [("read", source.receipt)])
         return item
+
+    def _show(self, pace: Pace, value: Any, index: int) -> None:
+        try:
+            if not (self.source.pulled and pace.see(value, index)):
+                self.pace = None
+        except ValueError as error:
+            self._state.refuse(error)
+            raise
 
     def _load(self, item: Item) -> None:
         assert self.source.load is not None
@@ -213,8 +244,10 @@ class Intake:
             # guard: sources-item-is-copied
             self._link.snapshot(item)
         else:
+            # guard: refill-that-was-waited-for-is-no-error
+            watch = UNWATCHED if (pace := self.pace) and pace.protects else self._link.given
             # guard: sources-item-is-copied-for-before
-            item.value = self._link.duplicate(item.value, self._link.given, item.index)
+            item.value = self._link.duplicate(item.value, watch, item.index)
 
     def _prepare(self, item: Item) -> None:
         assert self._before is not None
@@ -233,6 +266,9 @@ class Intake:
         # `before` may refill the same buffer for the next item.
         # guard: befores-result-is-copied
         self._link.snapshot(item)
+        if (pace := self.pace) is not None and pace.prepared(item.value, item.index):
+            # guard: before-wakes-reader
+            (self._room if self._threaded else self.wakeup).wake()
 
     def _close_source(self) -> None:
         if not self._source_closed:

@@ -94,6 +94,8 @@ class Source(abc.ABC):
     """What `read` and `load` return is not refilled afterwards, so it needs no snapshot."""
     owned = False
     """Also, its arrays are C-contiguous and in native byte order, and no user can reach them."""
+    pulled = False
+    """The user's code makes each value during `read`, so it refills nothing between two."""
     loaders = 0
     """Threads for `load`. With none, it runs where `read` does."""
     load: Callable[[Any], Any] | None = None

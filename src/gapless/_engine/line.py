@@ -349,6 +349,9 @@ class Line:
             failed = failed or transfer.failed
         if failed:
             self._state.check(item)
+        # guard: spoilt-item-is-not-delivered
+        if self._state.refusal is not None:
+            raise self._state.refusal
         if item.error is None and item.value is not SKIP:
             if self._sink.commit is not None:
                 if not item.written:
@@ -404,6 +407,7 @@ class Line:
                 stage.dismiss()
             self.intake.dismiss()
             self._link.unwatch()
+            self._state.refusal = None
             self._fn = None  # a recorded one holds memory on the device
             closing.open_lines.discard(self)
             Transfer.sweep()

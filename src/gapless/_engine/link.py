@@ -21,8 +21,9 @@ from gapless._engine.coded import Coded
 from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
+from gapless._frameworks.buffers import standing_for
 from gapless._frameworks.choice import adapter_for
-from gapless._frameworks.refills import UNWATCHED, Watch, standing_for
+from gapless._frameworks.refills import UNWATCHED, Watch
 from gapless._native import Event, HostView
 
 INLINE = 64 * KIB

@@ -50,7 +50,7 @@ class IterableSource(Source):
         # On the calling thread, as in the plain loop: a DataLoader draws its seed and forks here.
         self._iterator = iter(iterable)
         self.stable = type(iterable) in _INERT
-        self.blocks = not self.stable
+        self.blocks = self.pulled = not self.stable
         # What these have given is gone, where a list or a DataLoader would give it again.
         self._once = self._iterator is iterable or isinstance(self._iterator, types.GeneratorType)
         self._released = False

@@ -17,7 +17,7 @@ from gapless._devices.views import view_of
 from gapless._engine import attributes, branches
 from gapless._engine.item import Item
 from gapless._frameworks import leaves, tensors
-from gapless._frameworks.refills import standing_for
+from gapless._frameworks.buffers import standing_for
 from gapless._native import HostView, Transfer
 
 WORTH_THE_MOVER = 32 * KIB

@@ -56,6 +56,7 @@ class RunState:
     def __init__(self, site: Site, observer: spans.Observer | None) -> None:
         self.observer = observer
         self.closed = False
+        self.refusal: BaseException | None = None  # comes in place of every item in flight
         self._site = site
         self._last = sys.maxsize  # the index of the first item that failed
 
@@ -66,6 +67,10 @@ class RunState:
         if item.error is None:
             item.error, item.value = explain(error, stage, item), None
         self._last = min(self._last, item.index)
+
+    def refuse(self, error: BaseException) -> None:
+        """Give up the items in flight, whose values may be wrong."""
+        self.refusal, self._last = error, -1
 
     def forgive(self, index: int) -> None:
         """Let the items before `index` run after all, though a batch of them has failed."""

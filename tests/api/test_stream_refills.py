@@ -1,0 +1,310 @@
+"""A source may refill a buffer inside objects that pass uncopied: it then waits for each item."""
+
+import asyncio
+import itertools
+import mmap
+import signal
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import gapless as gl
+from gapless._diagnosis import run_rules
+from gapless._diagnosis.readers import files
+from gapless._engine import pace
+
+COUNT = 20
+NUMBERS = list(range(COUNT))
+PATIENCE = 30
+REFUSAL = r"inside a Frame has changed.*Give each one a copy"
+
+
+class Frame:
+    def __init__(self, data):
+        self.data = data
+
+
+@pytest.fixture(autouse=True)
+def no_hurry(monkeypatch):
+    monkeypatch.setattr(pace, "_LONGEST_PAUSE", PATIENCE)
+
+
+def same(value):
+    return value
+
+
+def data(frame):
+    return frame.data
+
+
+def first(frame):
+    return int(frame.data[0])
+
+
+def refilled(wrap=Frame, buffer=None, numbers=NUMBERS):
+    buffer = np.zeros(6) if buffer is None else buffer
+    for number in numbers:
+        buffer[0] = number
+        yield wrap(buffer)
+
+
+def one_object():
+    frame = Frame(np.zeros(6))
+    return refilled(lambda _: frame, frame.data)
+
+
+def one_object_with_new_arrays():
+    frame = Frame(None)
+    for number in NUMBERS:
+        frame.data = np.full(6, number)
+        yield frame
+
+
+def borrowed():
+    return np.frombuffer(mmap.mmap(-1, 48))
+
+
+def one_object_around_borrowed_memory():
+    frame = Frame(borrowed())
+    return refilled(lambda _: frame, frame.data)
+
+
+def data_arrays():
+    return refilled(pytest.importorskip("xarray").DataArray)
+
+
+SOURCES = {
+    "new objects": refilled,
+    "namespaces": lambda: refilled(lambda b: types.SimpleNamespace(data=b[:3])),
+    "DataArrays": data_arrays,
+    "one object": one_object,
+    "one object with new arrays": one_object_with_new_arrays,
+    "borrowed": lambda: refilled(lambda b: Frame(b[:]), borrowed()),
+    "one object around borrowed": one_object_around_borrowed_memory,
+    "after a skip each": lambda: itertools.chain.from_iterable(
+        (each, gl.SKIP) for each in refilled()
+    ),
+}
+
+
+class Counted:
+    """An iterator that tells when it has given so many items."""
+
+    def __init__(self, items, count):
+        self._items, self._left, self.reached = iter(items), count, threading.Event()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        item, self._left = next(self._items), self._left - 1
+        if not self._left:
+            self.reached.set()
+        return item
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("reader", ["before", "fn", "after", "consumer"])
+def test_each_stage_sees_the_plain_loops_values(device, source, reader):
+    stages = {"fn": same, "consumer": same, reader: first}
+    fn, consumer = stages.pop("fn"), stages.pop("consumer")
+    results = gl.stream(fn, SOURCES[source](), **stages, device=device)
+    assert [consumer(y) for y in results] == NUMBERS
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"workers": 3}, {"batch": 4}, {"batch": 4, "depth": 1}, {"on_full": "drop_oldest"}],
+    ids=str,
+)
+def test_before_may_take_the_array_out(device, source, options):
+    results = gl.stream(same, SOURCES[source](), before=data, device=device, **options)
+    assert [int(y[0]) for y in results] == NUMBERS
+
+
+@pytest.mark.parametrize("kind", ["bytearray", "tensor"])
+def test_other_buffers_are_seen(kind):
+    buffer = bytearray(6) if kind == "bytearray" else pytest.importorskip("torch").zeros(6)
+    assert list(gl.stream(first, refilled(buffer=buffer), device="cpu")) == NUMBERS
+
+
+def test_a_change_in_one_pixel_is_seen():
+    image = np.zeros(100_000)
+    source = refilled(lambda _: Frame(image), image[7:])
+    assert list(gl.stream(lambda frame: int(frame.data[7]), source, device="cpu")) == NUMBERS
+
+
+@pytest.mark.parametrize("before", [same, lambda frame: lambda: frame], ids=["same", "closure"])
+def test_an_object_that_before_passes_on_is_waited_for(device, before):
+    results = gl.stream(same, refilled(), before=before, device=device)
+    assert [first(y() if callable(y) else y) for y in results] == NUMBERS
+
+
+def test_before_may_replace_the_array_in_its_object(device):
+    def double(frame):
+        frame.data = frame.data * 2
+        return frame
+
+    results = gl.stream(first, refilled(), before=double, device=device)
+    assert list(results) == [2 * n for n in NUMBERS]
+
+
+def test_the_first_frames_may_be_blank_or_missing(device):
+    numbers = [0] * 5 + NUMBERS
+    source = itertools.chain([gl.SKIP] * 20, [None], refilled(numbers=numbers))
+    assert [first(y) for y in gl.stream(same, source, device=device) if y] == numbers
+    results = gl.stream(same, refilled(numbers=numbers), before=first, batch=30, device=device)
+    assert list(results) == numbers
+
+
+def test_a_masked_array_may_reach_before_beside_an_object(device):
+    source = refilled(lambda b: (np.ma.zeros(2), Frame(b)))
+    results = gl.stream(same, source, before=lambda item: first(item[1]), device=device)
+    assert list(results) == NUMBERS
+
+
+def test_prefetch_and_a_stream_of_a_stream(device):
+    assert [first(y) for y in gl.prefetch(refilled(), device=device)] == NUMBERS
+    for options in ({"after": first}, {"before": first}, {"before": first, "batch": 3}):
+        inner = gl.prefetch(refilled(), device=device)
+        assert list(gl.stream(same, inner, device=device, **options)) == NUMBERS
+
+
+def test_reduce(device):
+    total = gl.reduce(lambda x: x * x, refilled(), before=data, device=device)
+    assert total[0] == sum(n * n for n in NUMBERS)
+    assert gl.reduce(first, one_object(), device=device) == sum(NUMBERS)
+
+
+def test_async_for(device):
+    async def take():
+        found = []
+        async for frame in gl.stream(same, refilled(), device=device):
+            await asyncio.sleep(0)
+            found.append(first(frame))
+        return found
+
+    assert asyncio.run(asyncio.wait_for(take(), PATIENCE)) == NUMBERS
+
+
+def test_a_recording(device, tmp_path):
+    path = tmp_path / "out.npy"
+    gl.stream(same, refilled(), after=data, out=path, device=device).run()
+    assert np.load(path)[:, 0].tolist() == NUMBERS
+
+
+def test_later_items_overlap_once_before_has_taken_the_array_out(device):
+    source = Counted(refilled(), 5)
+    with gl.stream(same, source, before=data, device=device) as results:
+        next(results)
+        assert source.reached.wait(PATIENCE)
+
+
+def accumulate(item):
+    item[1].data += 1
+
+
+SHARED = Frame(np.arange(6.0))
+MAPPED = Frame(borrowed())
+RIGHT = {
+    "new arrays": (1, lambda n: Frame(np.full(6, n)), same),
+    "constant": (8, lambda n: Frame(SHARED.data), same),
+    "constant beside an array": (3, lambda n: (np.ones(2), SHARED), same),
+    "borrowed constant": (3, lambda n: (np.ones(2), MAPPED), same),
+    "bytes": (0, lambda n: Frame(np.frombuffer(b"constant")), same),
+    "accumulator": (8, lambda n: (n, SHARED), accumulate),
+}
+
+
+@pytest.mark.parametrize("program", RIGHT)
+def test_a_source_that_refills_nothing_is_soon_read_ahead(device, program):
+    waited, make, fn = RIGHT[program]
+    source = Counted(map(make, NUMBERS), waited + 5)
+    with gl.stream(fn, source, device=device) as results:
+        for _ in range(waited + 1):
+            next(results)
+        assert source.reached.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("options", [{}, {"before": same}, {"depth": 1}], ids=["", "before", "1"])
+@pytest.mark.parametrize("source", [refilled, one_object, one_object_with_new_arrays])
+def test_objects_in_a_batch_are_refused_before_any_result(device, source, options):
+    results = gl.stream(same, source(), batch=4, device=device, **options)
+    with pytest.raises(ValueError, match=REFUSAL):
+        next(results)
+
+
+@pytest.mark.parametrize("options", [{"batch": 4}, {"on_full": "drop_oldest"}], ids=str)
+def test_the_camera_may_be_in_every_item_beside_a_copy(device, options):
+    source = Counted(((each.data.copy(), each) for each in one_object()), COUNT)
+    with gl.stream(lambda item: item[0], source, device=device, **options) as results:
+        found = [int(next(results)[0]) for _ in range(4)]
+        assert source.reached.wait(PATIENCE)
+        assert [*found, *(int(y[0]) for y in results)][-1] == COUNT - 1
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch": 4, "wait": 0.001}, {"on_full": "drop_oldest"}], ids=str
+)
+def test_a_source_may_wait_for_each_answer(device, options):
+    answered = threading.Semaphore(0)
+
+    def source():
+        for frame in refilled():
+            yield frame
+            assert answered.acquire(timeout=PATIENCE)
+
+    for number, frame in enumerate(gl.stream(same, source(), device=device, **options)):
+        assert first(frame) == number
+        answered.release()
+    assert number == COUNT - 1
+
+
+def test_a_dropping_source_does_not_wait_long_for_its_first_item(device, monkeypatch):
+    monkeypatch.setattr(pace, "_LONGEST_PAUSE", 0.01)
+    source = Counted((Frame(np.full(2, n)) for n in NUMBERS), COUNT)
+
+    def fn(frame):
+        assert source.reached.wait(PATIENCE)
+        return first(frame)
+
+    assert list(gl.stream(fn, source, on_full="drop_oldest", device=device))[-1] == COUNT - 1
+
+
+@pytest.mark.parametrize("ending", ["close", "drop", "interrupt"])
+def test_a_source_that_waits_is_closed(device, ending, no_leaks):
+    closed = threading.Event()
+
+    def source():
+        try:
+            yield from refilled()
+        finally:
+            closed.set()
+
+    def fn(frame):
+        if first(frame) == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    results = gl.stream(fn, source(), device=device)
+    assert list(itertools.islice(results, 3)) == [None] * 3
+    if ending == "interrupt":
+        with pytest.raises(KeyboardInterrupt):
+            next(results)
+    elif ending == "close":
+        results.close()
+    else:
+        del results
+    assert closed.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("refills", [True, False])
+def test_a_trace_says_why_the_source_waits(refills, tmp_path):
+    with gl.trace() as trace:
+        source = refilled(Frame if refills else lambda b: Frame(b.copy()))
+        gl.stream(first, source, device="cpu").run()
+    trace.save(tmp_path / "trace.json")
+    for report in (trace.report(), run_rules.report_on(*files.load(tmp_path / "trace.json"))):
+        assert ("refilled-source" in [each.code for each in report.findings]) == refills
