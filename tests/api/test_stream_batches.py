@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import os
 import socket
 import threading
 import types
@@ -445,3 +446,24 @@ def test_a_trace_counts_items_and_batches(device):
     with gl.trace() as trace:
         gl.stream(same, numbered(11), batch=4, after=same, device=device).run()
     assert trace.report().counts == {"items": 11, "batches": 3}
+
+
+class Record(list):
+    pass
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_an_item_that_is_a_lists_subclass_comes_back_whole(device, batch):
+    given = [Record([x, number]) for number, x in enumerate(numbered(6))]
+    for number, record in enumerate(given):
+        record.name = str(number)
+    results = gl.stream(same, given, batch=batch, device=device)
+    for result, record in zip(results, given, strict=True):
+        assert (type(result), result[1], result.name) == (Record, record[1], record.name)
+        assert_same(result[0], record[0])
+
+
+def test_a_files_status_keeps_its_fractions_of_a_second(device, tmp_path):
+    os.utime(tmp_path, (1.5, 2.25))
+    results = gl.stream(same, [(np.ones(2), tmp_path.stat())] * 3, batch=2, device=device)
+    assert [status.st_mtime for _, status in results] == [2.25] * 3

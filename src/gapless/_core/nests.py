@@ -50,6 +50,10 @@ def refill(nest: Any, new_leaves: Iterable[Any]) -> Any:
 def _rebuilder(kind: type) -> Rebuild | None:
     if issubclass(kind, tuple) and hasattr(kind, "_make"):
         return _named_tuple
+    # A record such as `os.stat_result` is more than its entries.
+    # guard: record-with-hidden-fields-is-no-nest
+    if issubclass(kind, tuple) and _has_hidden_fields(kind):
+        return None
     if issubclass(kind, tuple | list):
         return _sequence
     if issubclass(kind, dict | UserDict):
@@ -62,6 +66,10 @@ def _rebuilder(kind: type) -> Rebuild | None:
         return None
     is_handle = kind.__module__.partition(".")[0] in HANDLE_PACKAGES
     return _mapping if issubclass(kind, Mapping) and not is_handle else None
+
+
+def _has_hidden_fields(kind: Any) -> bool:
+    return hasattr(kind, "n_sequence_fields") and kind.n_fields > kind.n_sequence_fields
 
 
 def is_dataset(kind: type) -> bool:

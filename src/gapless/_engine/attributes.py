@@ -36,7 +36,7 @@ def _names(nest: Any) -> list[str]:
     if not (names := getattr(nest, "__dict__", None)):
         return []
     children = branches.names(nest)
-    if isinstance(nest, dict | UserDict):
+    if isinstance(nest, dict | UserDict | list):
         # The private ones may be how it stores its entries, as `data` is for a UserDict.
         children += ("data",) * isinstance(nest, UserDict)
         return [name for name in names if name not in children and not name.startswith("_")]

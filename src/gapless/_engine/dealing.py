@@ -58,7 +58,7 @@ class Columns(Sink):
     def receive(self, item: Item, result: Any) -> None:
         assert isinstance(item, Batch)
         columns: list[Any] = []
-        item.outline, item.needs = _take_apart(result, len(item.indices), columns), []
+        item.outline, item.needs = _take_apart(result, item, columns), []
         self._sink.receive(item, columns[0] if item.outline is None else tuple(columns))
         # Only now has every framework's array a shape to ask for.
         for column in _columns(item):
@@ -67,14 +67,15 @@ class Columns(Sink):
                 _check(column.block if type(column) is DeviceLeaf else column, len(item.indices))
 
 
-def _take_apart(result: Any, count: int, columns: list[Any]) -> _Branch | None:
-    if isinstance(result, list) and type(result) is not ListItem:
+def _take_apart(result: Any, batch: Batch, columns: list[Any]) -> _Branch | None:
+    count = len(batch.indices)
+    if isinstance(result, list) and type(result) not in batch.lists:
         require_entry_for_each(result, count)
         # Boxed, its entries are spared the search for arrays.
         plain = IMMUTABLE.issuperset(map(type, result))
         columns.append(HostOnly(list(result)) if plain else list(result))
     elif branches.is_nest(result):
-        children = [_take_apart(child, count, columns) for child in branches.children(result)]
+        children = [_take_apart(child, batch, columns) for child in branches.children(result)]
         return _Branch(branches.rebuild(result, [None] * len(children)), children)
     elif result is None or isinstance(result, str | bytes):
         columns.append(HostOnly([result] * count))

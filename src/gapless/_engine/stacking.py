@@ -32,12 +32,13 @@ _tensor_form = operator.attrgetter("shape", "dtype", "is_cpu", "layout")
 class Batch(Item):
     """Several of the user's items, as one of the line's. Its index is that of the first."""
 
-    __slots__ = ("indices", "members", "outline", "values")
+    __slots__ = ("indices", "lists", "members", "outline", "values")
 
     def __init__(self, indices: Sequence[int], link: Any) -> None:
         super().__init__(indices[0], None, None, link)
         self.indices = indices
         self.values: Sequence[Any] | None = None  # kept where one of them may prove damaged
+        self.lists: tuple[type, ...] = (ListItem,)  # those that are nests in `fn`'s result
         self.outline: Any = None  # of `fn`'s result, whose columns are then in `value`
         self.members: list[Item] = []  # its results one by one, where `after` takes them
 
@@ -130,6 +131,9 @@ class Stacker:
             stacks = [self._stack(batch, column) for column in columns]
             if self._dealt and type(first) is list:
                 return ListItem(stacks)
+            if isinstance(first, list):
+                # guard: items-own-list-is-a-nest
+                batch.lists += (type(first),)
             nest = branches.rebuild(first, stacks)
             attributes.gather(nest, values, self._dealt)
             return nest
