@@ -52,6 +52,19 @@ def test_so_in_frames_whose_noise_averages_out(device, using, options):
     assert float(total) == pytest.approx(((x - 11) ** 2).sum(dtype="f8"), rel=1e-5)
 
 
+@pytest.mark.parametrize("absent", [slice(100), slice(None, None, 7)], ids=["start", "scattered"])
+def test_so_where_values_are_marked_as_absent(absent):
+    x = SIGNALS["step"].reshape(-1, 1200).copy()
+    x[absent, : absent.step and 1] = 1e9
+    with pytest.raises(gl.CutError, match="from far off"):
+        fold(
+            lambda x: squares(x[x < 1e9]) if (x < 1e9).any() else x.dtype.type(0),
+            x,
+            step=20,
+            device="cpu",
+        )
+
+
 def test_moments_must_be_merged_with_the_distance_of_their_means():
     def merged(weight):
         def merge(a, b):
@@ -67,8 +80,8 @@ def test_moments_must_be_merged_with_the_distance_of_their_means():
         merged(0)
 
 
-def in_blocks(size):
-    return lambda x: sum(map(squares, np.split(x, range(size, len(x), size))))
+def in_blocks(size, fn=squares):
+    return lambda x: sum(map(fn, np.split(x, range(size, len(x), size))))
 
 
 def dead_time(table):
@@ -83,6 +96,7 @@ def integral(table):
 TABLE = np.column_stack([np.arange(len(DRIFT)), DRIFT])
 RIGHT = {
     "in blocks": (in_blocks(1000), DRIFT, STEP),
+    "in halves": (in_blocks(STEP // 2, lambda x: (x - x.min()).sum()), TIME, STEP),
     "in blocks as long as the chunk": (in_blocks(250), DRIFT[::96], 250),
     "unwrapped": (lambda x: np.unwrap(x).sum(), 6 * TIME, STEP),
     "dead time": (dead_time, TABLE, STEP),

@@ -50,6 +50,12 @@ def test_so_is_a_dependence_on_the_rows_of_other_tasks(spread, fn):
         spread(fn)
 
 
+def test_so_is_a_total_about_a_mean_that_differs_between_tasks(spread):
+    np.save("x.npy", np.tile(X[:1], (len(X), 1)) + (np.arange(len(X)) >= 400)[:, None])
+    with pytest.raises(gl.CutError, match="from far off"):
+        spread(lambda x: ((x - x.mean()) ** 2).sum(), verb=gl.reduce)
+
+
 def test_combine_may_have_a_function_for_each_part_or_take_whole_results(spread, device):
     def fn(x):
         return x.min(), x.max()

@@ -43,7 +43,7 @@ def test_it_is_an_error_to_skip_every_tile(client, options):
 
 @pytest.mark.parametrize("memory", [60_000, None])
 def test_a_finish_that_looks_beyond_a_position_is_refused(client, memory):
-    np.save("x.npy", np.where(X > np.quantile(X, 0.98), X, 0))
+    np.save("x.npy", np.where(np.quantile(X, 0.98) < X, X, 0))
     with pytest.raises(gl.CutError, match="finish depends on the part"):
         gl.map(
             abs, "x.npy", finish=lambda y: np.cumsum(y, 0), batch=4, out="y.npy", cluster=client,

@@ -94,6 +94,23 @@ def test_nor_are_thresholds_behind_them(torch, cupy, monkeypatch):
     assert_unnoticed(lambda: lambda x: abs(cupy.fft.rfft(x, axis=1)) > 16, drifting)
 
 
+def test_nor_are_totals_behind_them(torch, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    w = torch.tensor(W).cuda()
+    drifting = np.tile(X[: 3 * STEP], (4, 1)) + np.linspace(-3, 3, 12 * STEP, dtype="f4")[:, None]
+    for product in (lambda x: x @ w, lambda x: (x.bfloat16() @ w.bfloat16()).float()):
+        total = run(lambda x, f=product: f(x).sin().sum(0), drifting, gl.reduce, using="torch")
+        np.testing.assert_allclose(total, np.sin(drifting @ W).sum(0), atol=100)
+
+
+@pytest.mark.parametrize("using", ["cupy", "torch", "jax"])
+def test_a_total_about_the_mean_is_refused_in_each_framework(using):
+    pytest.importorskip(using)
+    x = np.tile(X[:STEP], (12, 1)) + (np.arange(12 * STEP) >= 6 * STEP)[:, None]
+    with pytest.raises(gl.CutError, match="from far off"):
+        run(lambda x: ((x - x.mean()) ** 2).sum(), x, gl.reduce, using=using)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("using", ["cupy", "torch"])
 def test_far_rows_are_tried_in_each_framework(cupy, using, dtype):

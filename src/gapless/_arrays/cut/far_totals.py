@@ -5,6 +5,7 @@ rounding. But it loses all that the mean drifts from chunk to chunk. So the fron
 is put before the back of another. Rounding stays as it was, and such a loss grows.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -21,11 +22,12 @@ from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 
 _LEAST_LOSS = 2.0**-10  # of the total
+_LEFT_BY_A_FADE = 1 / 16  # of the loss, at least. A sum of squares keeps a quarter.
 _GROWTH = 2  # so many times what any cut loses within the chunks is no rounding
 
 
 class Split(NamedTuple):
-    """One leaf on the host: of some rows in one piece, and of their two parts combined."""
+    """One leaf on the host: of some rows in one piece, and of their parts combined."""
 
     whole: Array
     combined: Array
@@ -47,15 +49,15 @@ class Split(NamedTuple):
 
 
 class FarTotals:
-    """Making it calls `fn` on the `overview` and its two parts. It does not wait for them."""
+    """Making it calls `fn` on the `overview` and its thirds. It does not wait for them."""
 
     def __init__(self, trials: Trials, rereading: Rereading, overview: Border) -> None:
         self._trials, self._rereading, self.overview = trials, rereading, overview
         self._borders = borders = rereading.borders
         sample = overview.sample(trials.call(overview.inputs))
         # Two halves would be alike where the data rises and falls again.
-        place = borders.length * max(1, overview.cuts * 3 // 8)
-        totals = sample.result, trials.total(sample, borders.number, [place])
+        thirds = {borders.length * max(1, overview.cuts * third // 3) for third in (1, 2)}
+        totals = sample.result, trials.total(sample, borders.number, sorted(thirds))
         both = [[thinned(leaf, GLANCE) for leaf in total.leaves] for total in totals]
         self._download = trials.start_download(both)
 
@@ -69,13 +71,16 @@ class FarTotals:
     def offence(self, picks: list[int], state: Snapshot) -> Offence | None:
         """The overview has a piece of each of these chunks."""
         pieces = list(self._borders.each(self.overview, []))
-        pairs = [self._of_two(pieces[0], piece) for piece in pieces[1:]]
-        for leaf, splits in enumerate(zip(*pairs, strict=True)):
+        # Either end may be blank.
+        every = itertools.combinations(range(len(picks)), 2)
+        pairs = [(early, late) for early, late in every if early == 0 or late == len(picks) - 1]
+        tried = [self._of_two(pieces[early], pieces[late]) for early, late in pairs]
+        for leaf, splits in enumerate(zip(*tried, strict=True)):
             far = max(range(len(splits)), key=[split.loss for split in splits].__getitem__)
             # guard: sum-that-rounds-reads-nothing-again
             if splits[far].loses_over(0):
-                offence = self._between(picks[0], picks[1 + far], leaf, state)
-                if offence:
+                early, late = (picks[number] for number in pairs[far])
+                if offence := self._between(early, late, leaf, state):
                     return offence
         return None
 
@@ -96,9 +101,9 @@ class FarTotals:
                 return None
         place = min(found, key=lambda place: found[place].loss)
         # An unwrapping or a mean interval of times feels only the jump, which real rows lack.
-        fade = 1 - rows / len(rows)
+        faded = self._split(self._mixed(early, late, 1 - rows / len(rows)), place)[leaf]
         # guard: total-that-feels-only-a-jump-is-no-fault
-        if not self._split(self._mixed(early, late, fade), place)[leaf].loses_over(noise):
+        if faded.loss < _LEFT_BY_A_FADE * found[place].loss:
             return None
         for item in (early, late):
             sample = self._rereading.sample(item, self._borders.plan.chunk(item))
@@ -106,7 +111,9 @@ class FarTotals:
             usual = max(self._split(sample, at)[leaf].loss for at in near)
             # guard: loss-must-grow-with-the-distance
             if not found[place].loses_over(_GROWTH * usual):
-                return None
+                # It is rounding, or this very chunk holds the change.
+                return self._rereading.examine([(item, sample.chunk)], state)
+        sample = self._mixed(early, late, rows < place)
         comparison = self._rereading.examiner.comparison(sample, number, state)
         # guard: total-of-blocks-as-long-as-the-chunk-is-no-fault
         if comparison.is_random() or comparison.repeats_with_chunk([place]):
@@ -119,7 +126,8 @@ class FarTotals:
         blocks, borders = self.overview.inputs, self._borders
         row = sum(math.prod(x.shape) // x.shape[borders.cut.axis] for x in blocks)
         some = self._trials.download([thinned(x, GLANCE) for x in blocks])
-        return agreement.cancellation(some, row * borders.cut.step)
+        tamed = [agreement.tamed(array)[0] for array in some]  # a no-data value would excuse all
+        return agreement.cancellation(tamed, row * borders.cut.step)
 
     def _mixed(self, early: int, late: int, shares: Array) -> Sample:
         """Each row has such a share of the early chunk's in its place, so times stay in order."""
