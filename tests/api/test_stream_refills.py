@@ -9,15 +9,15 @@ import types
 
 import numpy as np
 import pytest
+from support import PATIENCE
 
 import gapless as gl
 from gapless._diagnosis import run_rules
 from gapless._diagnosis.readers import files
-from gapless._engine import pace
+from gapless._engine import intake, pace
 
 COUNT = 20
 NUMBERS = list(range(COUNT))
-PATIENCE = 30
 REFUSAL = r"inside a Frame has changed.*Give each one a copy"
 
 
@@ -28,7 +28,7 @@ class Frame:
 
 @pytest.fixture(autouse=True)
 def no_hurry(monkeypatch):
-    monkeypatch.setattr(pace, "_LONGEST_PAUSE", PATIENCE)
+    monkeypatch.setattr(pace, "_LONGEST_PAUSE", 2 * PATIENCE)
 
 
 def same(value):
@@ -201,6 +201,16 @@ def test_later_items_overlap_once_before_has_taken_the_array_out(device):
     with gl.stream(same, source, before=data, device=device) as results:
         next(results)
         assert source.reached.wait(PATIENCE)
+
+
+def test_the_source_goes_on_for_a_consumer_that_was_away(device, monkeypatch):
+    idle, read_on = threading.Event(), intake.Intake.read_on
+    monkeypatch.setattr(intake.Intake, "read_on", lambda self: (read_on(self), idle.set())[0])
+    found = []
+    for frame in gl.stream(lambda frame: idle.clear() or frame, refilled(), device=device):
+        assert idle.wait(PATIENCE)
+        found.append(first(frame))
+    assert found == NUMBERS
 
 
 def accumulate(item):
