@@ -1,5 +1,8 @@
 """Data with values so large that their rounding would hide all that the cut does to the rest."""
 
+import functools
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from api.test_cut import run
@@ -250,3 +253,42 @@ def test_two_results_differ_beside_a_dead_pixel():
     x = frames(np.random.default_rng(0))[0][:2].astype("f4")
     assert agreement.difference(x, np.nextafter(x, np.inf), [x]) is None
     assert "2046 of 2048 values differ" in agreement.difference(x, x + 99, [x])
+
+
+KELVIN = (290 + np.random.default_rng(0).normal(0, 0.1, 8 * 37_500)).astype("f4")
+BINS = {
+    "every": lambda x, size: x[::size],
+    "peaks": lambda x, size: np.maximum.reduceat(x, range(0, len(x), size)),
+    "means": lambda x, size: x[: len(x) // size * size].reshape(-1, size).mean(1),
+}
+
+
+@pytest.mark.parametrize("size", [7, 8, 24, 365])
+@pytest.mark.parametrize("name", BINS)
+def test_bins_that_do_not_divide_the_chunk_are_refused_on_a_pedestal(name, size):
+    fn = functools.partial(BINS[name], size=size)
+    with pytest.raises(gl.CutError, match="multiple_of"):
+        run(fn, KELVIN, step=37_500, device="cpu")
+    found = run(fn, KELVIN, step=37_500, multiple_of=size, device="cpu")
+    np.testing.assert_array_equal(found, fn(KELVIN))
+
+
+def test_bins_that_do_divide_it_may_round():
+    def sums(x):
+        return np.diff(np.cumsum(x)[49::50], prepend=np.float32(0))
+
+    found = run(sums, KELVIN, step=37_500, device="cpu")
+    np.testing.assert_allclose(found, KELVIN.reshape(-1, 50).sum(1), rtol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 2)], ids=["signal", "stereo"])
+@pytest.mark.parametrize("pedestal", [0, 290])
+def test_a_filter_in_front_of_a_decimation_needs_its_halo(pedestal, shape):
+    def decimated(x):
+        return ndimage.uniform_filter1d(x, 9, 0)[::4]
+
+    x, options = (KELVIN - 290 + pedestal).reshape(shape), {"step": 16_384, "device": "cpu"}
+    with pytest.raises(gl.CutError, match="halo"):
+        run(decimated, x, multiple_of=4, **options)
+    found = run(decimated, x, scale=Fraction(1, 4), halo=4, **options)
+    np.testing.assert_allclose(found, decimated(x), atol=1e-4)

@@ -29,6 +29,7 @@ from gapless._frameworks import agreement
 _NEAR = 4096  # rows on each side of a cut that is tried on other rows
 _FEWEST_MOVED = 8
 _FEWEST_ALIKE, _MOSTLY = 10, 0.6  # of the values that differ, which must do so in a whole chunk too
+_COMMON = 0.1  # a greater share of values than rounding flips
 _NO_ROUNDING = 16  # so many floats do not differ by just the same again in another shape
 
 
@@ -192,8 +193,12 @@ class Joined(JoinedGlances):
 
         if span.has_halo:
             shown = detail.beyond_its_column(shown, whole, parts, inputs, axis)
+        if self._has_repeats or not seam:
+            return False
         # guard: flips-are-not-tried-in-the-usual-shape
-        if self._has_repeats or not (seam and symptoms.crowds(whole, parts, shown, axis, seam)):
+        crowds = symptoms.crowds(whole, parts, shown, axis, seam)
+        # guard: signal-on-a-pedestal-is-tried-in-the-usual-shape
+        if not (crowds or self._seems_resampled(leaf, place, seam, shown)):
             return False
         first = again(span.at_the_end(place), slice(-seam, None))
         if span.has_halo and first.shape[axis] == seam:
@@ -205,6 +210,23 @@ class Joined(JoinedGlances):
         if both.shape != whole.shape:
             return False
         return bool(symptoms.suspect(whole, both, inputs, axis)[shown].mean() > _MOSTLY)
+
+    def _seems_resampled(self, leaf: int, place: int, seam: int, shown: Array) -> bool:
+        """A signal has few values at a cut. They alone differ, or else many behind them do too."""
+        if self._aligned[leaf]:
+            return False
+        behind = take(shown, self._axes[leaf], slice(seam, None))
+        if np.count_nonzero(behind) <= _COMMON * behind.size:
+            # guard: filter-before-decimation-needs-a-halo
+            return symptoms.gathers(shown, self._axes[leaf], seam)
+
+        def agrees(place: int, width: int) -> bool:
+            both, *halves = self._trials.download([r.leaves for r in self._around(place, width)])
+            whole, parts = both[leaf], self._joined(*halves)[leaf]
+            return whole.size > 0 and self._are_alike(whole, parts, self._axes[leaf])
+
+        # guard: bins-of-a-running-sum-may-round
+        return not any(self._in_tiny_windows(place, agrees))
 
     def _drifts(self, leaf: int, place: int, inputs: list[Array]) -> bool:
         span, whole, axis = self._span, self._whole[leaf], self._axes[leaf]
