@@ -8,6 +8,7 @@ from api.test_cut import fold
 from api.test_cut_by_chance import holding_state, noise
 
 import gapless as gl
+from gapless._arrays.cut.border_check import BorderCheck
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -65,19 +66,31 @@ def test_so_where_values_are_marked_as_absent(absent):
         )
 
 
+def variance(x, weight):
+    def merge(a, b):
+        count, gap = a[0] + b[0], b[1] - a[1]
+        between = weight * gap**2 * a[0] * b[0] / count
+        return count, a[1] + gap * b[0] / count, a[2] + b[2] + between
+
+    options = {"combine": gl.whole(merge), "step": STEP, "device": "cpu"}
+    return fold(lambda x: (len(x), x.mean(), squares(x)), x, **options)[2] / len(x)
+
+
 def test_moments_must_be_merged_with_the_distance_of_their_means():
-    def merged(weight):
-        def merge(a, b):
-            count, gap = a[0] + b[0], b[1] - a[1]
-            between = weight * gap**2 * a[0] * b[0] / count
-            return count, a[1] + gap * b[0] / count, a[2] + b[2] + between
-
-        options = {"combine": gl.whole(merge), "step": STEP, "device": "cpu"}
-        return fold(lambda x: (len(x), x.mean(), squares(x)), DRIFT.astype("f8"), **options)
-
-    assert merged(1)[2] / len(DRIFT) == pytest.approx(DRIFT.var(dtype="f8"))
+    assert variance(DRIFT.astype("f8"), 1) == pytest.approx(DRIFT.var(dtype="f8"))
     with pytest.raises(gl.CutError, match="from far off"):
-        merged(0)
+        variance(DRIFT.astype("f8"), 0)
+
+
+def test_that_distance_may_be_off_by_the_rounding_of_the_means():
+    assert variance(DRIFT, 1.01) == pytest.approx(DRIFT.var(dtype="f8"), 0.01)
+
+
+def test_small_chunks_of_ones_own_are_not_each_tried_again():
+    with mock.patch.object(BorderCheck, "proceed") as proceed:
+        assert gl.reduce(len, DRIFT, chunk=STEP, device="cpu") == len(DRIFT)
+        assert gl.reduce(lambda x: (x > 0).sum(), DRIFT, chunk=STEP, device="cpu") == len(DRIFT)
+    proceed.assert_not_called()
 
 
 def in_blocks(size, fn=squares):
@@ -96,9 +109,10 @@ def integral(table):
 TABLE = np.column_stack([np.arange(len(DRIFT)), DRIFT])
 RIGHT = {
     "in blocks": (in_blocks(1000), DRIFT, STEP),
-    "in halves": (in_blocks(STEP // 2, lambda x: (x - x.min()).sum()), TIME, STEP),
+    "in halves": (in_blocks(STEP // 2, lambda x: (x - x.min()).sum()), DRIFT / 100 + TIME, STEP),
     "in blocks as long as the chunk": (in_blocks(250), DRIFT[::96], 250),
-    "unwrapped": (lambda x: np.unwrap(x).sum(), 6 * TIME, STEP),
+    "unwrapped": (lambda x: np.unwrap(x).sum(), 2 * DRIFT.astype("f8") + 20 * TIME, STEP),
+    "lock-in": (lambda t: np.exp(1e-5j * (t[0, 0] + np.arange(len(t)))) @ t[:, 1], TABLE, STEP),
     "dead time": (dead_time, TABLE, STEP),
     "integral": (integral, TABLE, STEP),
     "from a time on": (lambda t: t[np.searchsorted(t[:, 0], 9e5) :, 1].sum(), TABLE, STEP),

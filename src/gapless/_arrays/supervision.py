@@ -1,4 +1,4 @@
-"""Runs chunks that gapless has chosen: checks their cut, and shrinks them if they do not fit."""
+"""Runs a call's chunks: checks their cut, and shrinks automatic ones that do not fit."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ Compute = Callable[[Any], Any]
 
 
 class Supervisor:
-    """Runs a call's chunks, and watches `fn` where the cut is not the user's."""
+    """Runs a call's chunks, and watches `fn` unless the user has accepted the cut."""
 
     def __init__(
         self, call: ChunkedCall, combine: Combine | None, is_local: bool,

@@ -41,7 +41,7 @@ def gap_checks(
     if not call.overwritten and call.settings.before is None:
         stable, whole = all(operand.stable for operand in call.inputs), of_chunks.applying(shape)
         rereading = Rereading(call.read, stable, whole, borders, Examiner(whole, subject, combine))
-    if are_affordable(borders, row):
+    if _may_try_each_cut(borders, row):
         # A cluster's task counts once it has ended. Here each chunk that is written does.
         # guard: resumed-run-looks-back
         back = MOST_UNJUDGED if is_local else 0
@@ -71,7 +71,7 @@ def may_read_each_cut(call: ChunkedCall, borders: Borders) -> bool:
     depth = max((2 * one.storage[cut.axis] for one in decoded if one.storage), default=0)
     # guard: blended-tiles-do-not-end-at-their-cuts
     overlaps = options.blend is not None and call.tiles.has_halo
-    return not (is_slow or overlaps) and are_affordable(borders, _row_bytes(call, cut), depth)
+    return not (is_slow or overlaps) and _may_try_each_cut(borders, _row_bytes(call, cut), depth)
 
 
 def picks_to_read(call: ChunkedCall, borders: Borders, fills: bool) -> list[list[int]]:
@@ -83,6 +83,12 @@ def picks_to_read(call: ChunkedCall, borders: Borders, fills: bool) -> list[list
     if fills or any(operand.is_decoded for operand in call.inputs):
         most = min(most, max(_FEWEST_PICKS, borders.plan.count // _CHUNKS_FOR_A_DEAR_PICK))
     return [picks_for(borders, _row_bytes(call, cut), n, most) for n in (cut.count, MOST_IN_A_CALL)]
+
+
+def _may_try_each_cut(borders: Borders, row: int, depth: int = 0) -> bool:
+    """A chunk of the user's own may be so small that this would take most of the time."""
+    # guard: given-chunk-gets-no-borders
+    return borders.cut.auto and are_affordable(borders, row, depth)
 
 
 def _row_bytes(call: ChunkedCall, cut: Cut) -> int:

@@ -17,11 +17,13 @@ from gapless._arrays.cut.comparisons import GLANCE
 from gapless._arrays.cut.far_rows import mix
 from gapless._arrays.cut.rereading import Offence, Rereading, described
 from gapless._arrays.cut.trials import Sample, Trials, thinned
+from gapless._arrays.fold import Combine
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 
-_LEAST_LOSS = 2.0**-10  # of the total
+# Of the total. A merge of moments multiplies the rounding of the means by their distance.
+_LEAST_LOSS, _LEAST_OF_A_MERGE = 2.0**-10, 2.0**-5
 _LEFT_BY_A_FADE = 1 / 16  # of the loss, at least. A sum of squares keeps a quarter.
 _GROWTH = 2  # so many times what any cut loses within the chunks is no rounding
 
@@ -43,15 +45,20 @@ class Split(NamedTuple):
     def exceeds_rounding(self, rows: int) -> bool:
         return self.is_comparable and bool(symptoms.beyond_rounding(*self, [], rows).any())
 
-    def loses_over(self, least: float) -> bool:
-        share = max(_LEAST_LOSS, 4 * agreement.epsilon(self.whole.dtype))
-        return self.loss > least + share * agreement.magnitude(self.whole) if self.loss else False
+    def loss_beyond(self, share: float) -> float:
+        """Return by how much the loss exceeds this share of the total, or else 0."""
+        share = max(share, 4 * agreement.epsilon(self.whole.dtype))
+        return self.loss and max(0.0, self.loss - share * agreement.magnitude(self.whole))
 
 
 class FarTotals:
     """Making it calls `fn` on the `overview` and its thirds. It does not wait for them."""
 
-    def __init__(self, trials: Trials, rereading: Rereading, overview: Border) -> None:
+    def __init__(
+        self, trials: Trials, rereading: Rereading, overview: Border, combine: Combine
+    ) -> None:
+        # guard: merge-of-moments-may-round
+        self._share = _LEAST_LOSS if combine.is_plain else _LEAST_OF_A_MERGE
         self._trials, self._rereading, self.overview = trials, rereading, overview
         self._borders = borders = rereading.borders
         sample = overview.sample(trials.call(overview.inputs))
@@ -74,22 +81,21 @@ class FarTotals:
         # Either end may be blank.
         every = itertools.combinations(range(len(picks)), 2)
         pairs = [(early, late) for early, late in every if early == 0 or late == len(picks) - 1]
-        tried = [self._of_two(pieces[early], pieces[late]) for early, late in pairs]
-        for leaf, splits in enumerate(zip(*tried, strict=True)):
-            far = max(range(len(splits)), key=[split.loss for split in splits].__getitem__)
+        tried = [self._losses(pieces[early], pieces[late]) for early, late in pairs]
+        for leaf, losses in enumerate(np.transpose(tried)):
             # guard: sum-that-rounds-reads-nothing-again
-            if splits[far].loses_over(0):
-                early, late = (picks[number] for number in pairs[far])
+            if losses.any():
+                early, late = (picks[number] for number in pairs[losses.argmax()])
                 if offence := self._between(early, late, leaf, state):
                     return offence
         return None
 
-    def _of_two(self, first: Border, second: Border) -> list[Split]:
+    def _losses(self, first: Border, second: Border) -> list[float]:
         trials, borders = self._trials, self._borders
         both = zip(first.inputs, second.inputs, strict=True)
         inputs = [trials.join(borders.cut.axis, *pair) for pair in both]
         sample = Sample(0, borders.in_a_row(2), inputs, trials.call(inputs))
-        return self._split(sample, borders.length)
+        return [split.loss_beyond(self._share) for split in self._split(sample, borders.length)]
 
     def _between(self, early: int, late: int, leaf: int, state: Snapshot) -> Offence | None:
         number, rows, noise = self._borders.number, np.arange(self._borders.cut.step), self._noise()
@@ -97,10 +103,10 @@ class FarTotals:
         # guard: period-in-a-total-is-no-fault
         for place in self._borders.places:
             found[place] = self._split(self._mixed(early, late, rows < place), place)[leaf]
-            if not found[place].loses_over(noise):
+            if found[place].loss_beyond(self._share) <= noise:
                 return None
         place = min(found, key=lambda place: found[place].loss)
-        # An unwrapping or a mean interval of times feels only the jump, which real rows lack.
+        # An unwrapping feels only the jump, which real rows lack.
         faded = self._split(self._mixed(early, late, 1 - rows / len(rows)), place)[leaf]
         # guard: total-that-feels-only-a-jump-is-no-fault
         if faded.loss < _LEFT_BY_A_FADE * found[place].loss:
@@ -110,7 +116,7 @@ class FarTotals:
             near = [place, *sample.span(number).like(place)]
             usual = max(self._split(sample, at)[leaf].loss for at in near)
             # guard: loss-must-grow-with-the-distance
-            if not found[place].loses_over(_GROWTH * usual):
+            if found[place].loss_beyond(self._share) <= _GROWTH * usual:
                 # It is rounding, or this very chunk holds the change.
                 return self._rereading.examine([(item, sample.chunk)], state)
         sample = self._mixed(early, late, rows < place)
@@ -130,14 +136,25 @@ class FarTotals:
         return agreement.cancellation(tamed, row * borders.cut.step)
 
     def _mixed(self, early: int, late: int, shares: Array) -> Sample:
-        """Each row has such a share of the early chunk's in its place, so times stay in order."""
+        """Return the late chunk with such a share of the early one in each row."""
         read, trials, plan = self._rereading.read, self._rereading.trials, self._borders.plan
         arrays, axis = read(chunk := plan.chunk(late)), self._borders.cut.axis
-        for ours, theirs in zip(arrays, read(plan.chunk(early)), strict=True):
-            mix(np.moveaxis(ours, axis, -1), np.moveaxis(theirs, axis, -1), shares)
+        for both in zip(arrays, read(plan.chunk(early)), strict=True):
+            ours, theirs = (np.moveaxis(array, axis, -1) for array in both)
+            # `fn` may count on from the first of its times or indexes.
+            # guard: times-in-a-total-stay-in-step
+            mix(ours, np.where(_are_sorted(ours), ours, theirs), shares)
         inputs = trials.put(arrays)
         return Sample(late, chunk, inputs, trials.call(inputs))
 
     def _split(self, sample: Sample, place: int) -> list[Split]:
         total = self._trials.total(sample, self._borders.number, [place])
         return list(map(Split, *self._trials.download([sample.result.leaves, total.leaves])))
+
+
+def _are_sorted(array: Array) -> Array:
+    """Mark the runs along the last axis that rise and never fall, or the reverse."""
+    values = agreement.numbers(array).real
+    steps = values[..., 1:], values[..., :-1]
+    rises, falls = (compare(*steps).any(-1, keepdims=True) for compare in (np.greater, np.less))
+    return np.asarray(rises != falls)

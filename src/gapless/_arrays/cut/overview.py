@@ -46,7 +46,7 @@ class Overview(GapCheck):
         self._inputs: list[list[Any]] = []
         self._results: list[list[Any]] = []
         self._kept = 0
-        self._compares_bytes, self._rounds = True, False
+        self._compares_bytes, self._has_floats = True, False
         self._started: tuple[Border, Probes] | None = None
         self._totals: FarTotals | None = None
 
@@ -124,18 +124,22 @@ class Overview(GapCheck):
     def _takes(self, chunk: Chunk, result: Any) -> bool:
         found = nests.leaves(result)
         if self._combine is not None:
-            kinds = (self._trials.kind_of(self._trials.block(leaf)) for leaf in found)
-            # guard: total-of-floats-gets-far-rows
-            self._rounds = not self._selects and any(kind not in ("i", "u", "b") for kind in kinds)
-            exact = has_few_values(found) if self._selects else self._has_exact_totals(found)
-            self._compares_bytes = exact
-            return exact or self._rounds
+            return self._choose_comparisons(found)
         if not self._find_axes(chunk, result):
             return False
         self._is_aligned = self._has_a_row_for_each(chunk, result)
         each = nbytes_of(found) * self._borders.length // chunk.extents[self.number].length
         # guard: large-results-get-no-overview
         return each * len(self._picks) * _SHARES <= self._memory
+
+    def _choose_comparisons(self, totals: list[Any]) -> bool:
+        """Return whether any suits these leaves of a result of `reduce`."""
+        kinds = {self._trials.kind_of(self._trials.block(leaf)) for leaf in totals}
+        # guard: total-of-floats-gets-far-rows
+        self._has_floats = not self._selects and not kinds <= {"i", "u", "b"}
+        is_exact = has_few_values(totals) if self._selects else self._has_exact_totals(totals)
+        self._compares_bytes = is_exact
+        return is_exact or self._has_floats
 
     def _keep(self, blocks: list[Any]) -> list[Any]:
         self._kept += nbytes_of(blocks)
@@ -155,8 +159,8 @@ class Overview(GapCheck):
             if self._compares_bytes:
                 probes = Probes(trials, borders, self._examiner, state, [border], self._axes)
                 self._started = border, probes
-            if self._rounds:
-                self._totals = FarTotals(trials, self._rereading, border)
+            if self._combine and self._has_floats:
+                self._totals = FarTotals(trials, self._rereading, border, self._combine)
         return True
 
     def _conclude(self, keeper: Keeper) -> Offence | None:
