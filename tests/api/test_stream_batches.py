@@ -152,6 +152,24 @@ def test_other_attributes_become_lists_where_the_items_differ_in_them(device, ki
     assert (batch.name, batch.unit, batch.weights.shape) == (["scan 0", "scan 1"], "K", (3,))
 
 
+class Settings:
+    def __init__(self):
+        self.gains = {"dark": np.ones(2), "limit": float("nan")}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: np.array([1, np.nan]), lambda: float("nan"), Settings],
+    ids=["array", "nan", "object"],
+)
+def test_items_agree_in_attributes_that_are_alike_though_not_equal(make):
+    given = [Scan(np.ones(2)), Scan(np.ones(2))]
+    for item in given:
+        vars(item)["flat"] = make()
+    (batch,) = gl.prefetch(given, batch=2, device="cpu")
+    assert type(batch.flat) is type(make())
+
+
 def test_an_item_may_hold_the_shape_of_a_tensor():
     size = pytest.importorskip("torch").Size
     given = [(np.ones(2), size([number, 7])) for number in range(3)]

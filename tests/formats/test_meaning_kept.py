@@ -139,6 +139,13 @@ def test_a_joined_coordinate_may_fall_or_be_no_more_than_names(tmp_path):
     assert np.array_equal(joined(tmp_path, stations[:3], stations[3:]), whole)
 
 
+@pytest.mark.parametrize("name", ["a.nc", "a.h5"])
+def test_a_coordinate_may_hold_file_names_with_stray_bytes(tmp_path, name):
+    names = np.array(["a\udcff", *"bcdef"], object)
+    found = gl.map(same, climate().assign_coords(lat=names), out=tmp_path / name)
+    assert np.array_equal(found, climate())
+
+
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr", "a.h5"])
 def test_a_given_spacing_is_not_replaced_by_that_of_the_store(tmp_path, name):
     path = tmp_path / name

@@ -1,6 +1,8 @@
 """What a nest holds beside its children. A batch starts with those of its first item."""
 
+import contextlib
 import dataclasses
+import pickle
 from collections import UserDict
 from collections.abc import Sequence
 from typing import Any
@@ -44,9 +46,14 @@ def _names(nest: Any) -> list[str]:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray) or tensors.is_host_tensor(one):
+        with contextlib.suppress(Exception):  # only numbers can be NaN
+            return np.array_equal(one, other, equal_nan=True)
+    with contextlib.suppress(Exception):  # tuples of arrays have no single truth
+        if one == other:
+            return True
     try:
-        if isinstance(one, np.ndarray) or tensors.is_host_tensor(one):
-            return np.array_equal(one, other)
-        return bool(one == other)
+        # This way NaN equals NaN, and objects without `__eq__` count by what they hold.
+        return pickle.dumps(one) == pickle.dumps(other)
     except Exception:
-        return False  # such as tuples of arrays, whose comparison has no single truth
+        return False

@@ -43,7 +43,9 @@ def usable(coordinate: Coordinate) -> Coordinate | None:
     if not all(isinstance(text, str) for text in texts):
         return None
     ended = [text.partition("\0")[0] for text in texts]  # C leaves any bytes after the end
-    return Coordinate(np.array(ended, str), coordinate.without(["_Encoding"]).attrs)
+    # No file can hold the surrogates that `os.listdir` makes of a name's stray bytes.
+    written = [text.encode(errors="backslashreplace").decode() for text in ended]
+    return Coordinate(np.array(written, str), coordinate.without(["_Encoding"]).attrs)
 
 
 def readable(value: Any) -> Any:
