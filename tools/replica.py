@@ -1,5 +1,6 @@
 """A copy of the tree with an extension of its own, for checks that change the code or its build."""
 
+import fcntl
 import filecmp
 import os
 import shutil
@@ -22,6 +23,9 @@ class Replica:
     def __init__(self, name: str, sanitizers: str = "") -> None:
         self.root = ROOT / "build" / name
         self._sanitizers = sanitizers
+        self.root.mkdir(parents=True, exist_ok=True)
+        # Held until the process ends. Two runs at once would undo each other's mutants.
+        fcntl.flock(os.open(self.root, os.O_RDONLY), fcntl.LOCK_EX)
         self._mirror()
         (self.root / "sitecustomize.py").write_text(_SITE)
         self.environment = {
