@@ -15,6 +15,7 @@ import gapless as gl
 from gapless._diagnosis import run_rules
 from gapless._diagnosis.readers import files
 from gapless._engine import intake, pace
+from gapless._frameworks import buffers
 
 COUNT = 20
 NUMBERS = list(range(COUNT))
@@ -131,6 +132,37 @@ def test_other_buffers_are_seen(kind):
     assert list(gl.stream(first, refilled(buffer=buffer), device="cpu")) == NUMBERS
 
 
+@pytest.mark.parametrize("is_one_object", [True, False])
+def test_a_tensor_around_an_array_is_waited_for(is_one_object):
+    frame = Frame(pytest.importorskip("torch").from_numpy(np.zeros(6)))
+    source = refilled((lambda _: frame) if is_one_object else Frame, frame.data)
+    assert [first(y) for y in gl.stream(same, source, device="cpu")] == NUMBERS
+
+
+@pytest.mark.parametrize("size", [10, 2**24])
+def test_a_view_of_an_array_that_was_resized_is_not_read(size, monkeypatch):
+    buffer, read = np.zeros(2**23, "u1"), []
+
+    def source():
+        yield Frame(buffer[:])
+        buffer.resize(size, refcheck=False)
+        read.clear()
+        yield Frame(buffer[:])
+
+    def note(view, count):
+        read.append(view[-1:].ctypes.data - buffer.ctypes.data)
+        return b""
+
+    monkeypatch.setattr(buffers, "_read", note)
+    gl.stream(lambda frame: None, source(), device="cpu").run()
+    assert all(0 <= offset < size for offset in read)
+
+
+def test_a_sample_of_large_records_is_small():
+    records = np.zeros(1000, [("image", "u2", (32, 32))])
+    assert 0 < len(buffers.sample_of(records)) < records.nbytes / 100
+
+
 def test_a_change_in_one_pixel_is_seen():
     image = np.zeros(100_000)
     source = refilled(lambda _: Frame(image), image[7:])
@@ -239,6 +271,39 @@ def test_a_source_that_refills_nothing_is_soon_read_ahead(device, program):
         assert source.reached.wait(PATIENCE)
 
 
+@pytest.mark.parametrize("make", [same, lambda tensor: tensor.numpy()], ids=["tensor", "array"])
+def test_a_configuration_may_hold_what_a_tensor_shares_with_numpy(make):
+    config = Frame(make(pytest.importorskip("torch").from_numpy(np.ones(3))))
+    source = Counted(((n, config) for n in NUMBERS), 13)
+    with gl.stream(same, source, device="cpu") as results:
+        list(itertools.islice(results, 9))
+        assert source.reached.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("options", [{"batch": 1}, {"batch": 4, "wait": 0}], ids=str)
+def test_a_buffer_that_fn_has_let_go_may_come_again(device, options):
+    resumed, freed, seen = threading.Event(), threading.Event(), threading.Event()
+
+    def frames():
+        buffer = np.zeros(6)  # stands for the memory that an allocator gives out twice
+        yield Frame(buffer)
+        resumed.set()
+        assert freed.wait(PATIENCE)
+        buffer[0] = 1
+        yield Frame(buffer)
+        seen.set()
+
+    def fn(batch):
+        assert resumed.wait(PATIENCE)
+        (frame,) = batch
+        number, frame.data = first(frame), None
+        freed.set()
+        assert seen.wait(PATIENCE)
+        return [number]
+
+    assert list(gl.stream(fn, frames(), device=device, **options)) == [0, 1]
+
+
 @pytest.mark.parametrize("options", [{}, {"before": same}, {"depth": 1}], ids=["", "before", "1"])
 @pytest.mark.parametrize("source", [refilled, one_object, one_object_with_new_arrays])
 def test_objects_in_a_batch_are_refused_before_any_result(device, source, options):
@@ -254,6 +319,15 @@ def test_the_camera_may_be_in_every_item_beside_a_copy(device, options):
         found = [int(next(results)[0]) for _ in range(4)]
         assert source.reached.wait(PATIENCE)
         assert [*found, *(int(y[0]) for y in results)][-1] == COUNT - 1
+
+
+def test_a_frame_may_name_its_camera_and_still_be_dropped(device):
+    frames = (types.SimpleNamespace(data=each.data.copy(), camera=each) for each in one_object())
+    source = Counted(frames, COUNT)
+    with gl.stream(first, source, on_full="drop_oldest", device=device) as results:
+        found = list(itertools.islice(results, 4))
+        assert source.reached.wait(PATIENCE)
+        assert [*found, *results][-1] == COUNT - 1
 
 
 @pytest.mark.parametrize(

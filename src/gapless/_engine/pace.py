@@ -48,6 +48,37 @@ class _Look:
         return {address: buffers.sample_of(buffer, count) for address, buffer in found.items()}
 
 
+class _Step:
+    """How an item follows the last one. Its sets are of addresses."""
+
+    def __init__(self, last: _Look, parts: list[Any], found: dict[int, Any]) -> None:
+        now, self._in_new_objects = last.sample(), _find(parts, but=last.parts).keys()
+        self.shared = found.keys() & last.ids.keys()
+        self.has_own = any(map(_is_array, parts)) or bool(self._in_new_objects - self.shared)
+        """Whether it has an array of its own, beside which a shared one is seldom the data."""
+        self.is_same = not self.has_own and all(map(operator.is_, parts, last.parts))
+        self.changed = {a for a, then in last.samples.items() if now.get(a, b"") != then}
+        # An object that every item names may be changed by a stage, or be the camera itself. And
+        # a buffer that a stage has let go leaves its address to a new one.
+        # guard: address-of-a-freed-buffer-is-no-refill
+        self.rewrapped = self.changed & self._in_new_objects & now.keys()
+        # Only if it is kept does such a buffer differ from a new one that takes its address.
+        self.loose = {a: found[a] for a in self.shared - now.keys() if buffers.place_of(found[a])}
+        unread = (a for a in self.shared & now.keys() if now[a] is None)
+        # guard: borrowed-memory-that-returns-is-waited-for
+        self.borrowed_again = {a for a in unread if self._seems_refilled(found[a], a, last)}
+
+    def _seems_refilled(self, buffer: Any, address: int, last: _Look) -> bool:
+        """Guess, for memory that cannot be read."""
+        if id(buffer) != last.ids[address]:
+            return True
+        if self.has_own or not buffers.is_writable(buffer):
+            return False
+        # A tensor in an object that goes with every item is a mean, a mask or a data set.
+        # guard: configurations-tensor-is-a-constant
+        return self.is_same or address in self._in_new_objects or not buffers.is_torchs(buffer)
+
+
 class Pace:
     """The reader holds an item, and only then may another thread release it, so it has no lock."""
 
@@ -125,39 +156,29 @@ class Pace:
         self._last = look
         if last is None:
             return True
-        shared, now = found.keys() & last.ids.keys(), last.sample()
-        bare = not any(map(_is_array, parts))  # it has no array but those in its objects
-        only_shared = bare and len(shared) == len(found)
-        changed = {a for a, then in last.samples.items() if now.get(a, b"") != then}
-        # An object that every item names may be changed by a stage, or be the camera itself.
-        certain = changed & _find(parts, but=last.parts).keys()
+        step = _Step(last, parts, found)
+        self._refuse_if_spoilt(last, step, parts, found)
+        # To wait for each item is to drop none, so that takes more evidence.
+        # guard: camera-in-each-item-keeps-dropping
+        changed = step.rewrapped if self._settings.drops and step.has_own else step.changed
+        if self._waits and (changed | step.borrowed_again) - last.exposed:
+            self.refills = self._settings.facts["refills"] = True
+            self._last = None
+            return True
+        # guard: buffer-taken-out-of-its-object-is-followed
+        look.loose = step.loose
+        # guard: blank-frames-are-waited-out
+        return bool(step.shared) and self._looks <= (_FEW_LOOKS if step.has_own else _MOST_LOOKS)
+
+    def _refuse_if_spoilt(
+        self, last: _Look, step: _Step, parts: list[Any], found: dict[int, Any]
+    ) -> None:
         # guard: one-object-in-a-batch-is-refused
-        if bare and self._is_alone(last) and all(map(operator.is_, parts, last.parts)):
-            certain = changed
+        certain = step.changed if step.is_same and self._is_alone(last) else step.rewrapped
         # guard: refill-that-cannot-wait-is-refused
         if (spoilt := certain & last.exposed) and self._counts.first_in_flight() <= last.index:
             address = next(iter(spoilt & found.keys() or found))
             raise refills.refusal(found[address], next(p for p in parts if address in _find([p])))
-        # To wait for each item is to drop none, so that takes more evidence.
-        # guard: camera-in-each-item-keeps-dropping
-        reused = certain if self._settings.drops and not bare else changed
-        for address in shared:
-            buffer = found[address]
-            if address not in now and buffers.place_of(buffer):
-                # Only if it is kept does it differ from a new buffer that takes its address.
-                # guard: buffer-taken-out-of-its-object-is-followed
-                look.loose[address] = buffer
-            elif address in now and now[address] is None:
-                is_new = id(buffer) != last.ids[address]
-                # guard: borrowed-memory-that-returns-is-waited-for
-                if is_new or (only_shared and buffers.is_writable(buffer)):
-                    reused.add(address)
-        if self._waits and reused - last.exposed:
-            self.refills = self._settings.facts["refills"] = True
-            self._last = None
-            return True
-        # guard: blank-frames-are-waited-out
-        return bool(shared) and self._looks <= (_MOST_LOOKS if only_shared else _FEW_LOOKS)
 
     def _is_alone(self, last: _Look) -> bool:
         """Tell whether no stage can have been at work on the last item while the source ran."""

@@ -19,6 +19,7 @@ from gapless._frameworks import leaves, tensors
 _MOST_PARTS = 32  # that are listed of one object
 _MOST_LEVELS = 3  # of objects around a buffer, as a DataFrame, its manager and a block are
 _SAMPLED = 256  # values of a buffer that are compared, so that a large constant costs little
+_WIDEST = 16  # bytes of a value. A record may be a whole image, and then counts as many.
 
 _WRAPPERS: tuple[str | None, ...] = ("object", "dataset")
 _CONTAINERS = (tuple, list, dict)
@@ -118,6 +119,10 @@ def is_writable(buffer: Any) -> bool:
     return tensors.is_tensor(buffer) or bool(_as_array(buffer).flags.writeable)
 
 
+def is_torchs(buffer: Any) -> bool:
+    return tensors.is_tensor(_root(buffer))
+
+
 def place_of(buffer: Any) -> Hashable | None:
     """Name a buffer's memory without reading it. Return None if it may not be safe to read."""
     if (address := address_of(buffer)) is None:
@@ -127,10 +132,13 @@ def place_of(buffer: Any) -> Hashable | None:
             owns = buffer.is_contiguous() and buffer.untyped_storage().resizable()
             return address if owns else None
         owner = _root(buffer)
+        # guard: borrowed-memory-is-not-read
+        if not _has_allocated(owner):
+            return None
+        # guard: view-that-a-resize-left-behind-is-not-read
+        return (id(owner), address) if buffer is owner or _lies_in(buffer, owner) else None
     except (RuntimeError, ValueError):
         return None  # such as a memoryview just released
-    # guard: borrowed-memory-is-not-read
-    return (id(owner), address) if _has_allocated(owner) else None
 
 
 def _root(buffer: Any) -> Any:
@@ -148,6 +156,15 @@ def _has_allocated(owner: Any) -> bool:
     if issubclass(type(owner), ctypes.Array):
         return bool(owner._b_needsfree_)
     return type(owner) is bytearray or (type(owner) is np.ndarray and owner.flags.owndata)
+
+
+def _lies_in(view: Any, owner: Any) -> bool:
+    """`resize(refcheck=False)` frees memory that views still point to."""
+    view, owner = _as_array(view), _as_array(owner)
+    start = view.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
+    spans = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+    low, high = sum(min(0, span) for span in spans), sum(max(0, span) for span in spans)
+    return bool(start + low >= 0 and start + high + view.itemsize <= owner.nbytes)
 
 
 def _as_array(buffer: Any) -> Any:
@@ -170,6 +187,7 @@ def _read(buffer: Any, count: int) -> bytes:
             buffer.detach().view(-1)[:: _step(buffer.numel(), count)].clone()
         ).tobytes()
     array = _as_array(buffer)
+    count = min(count, count * _WIDEST // array.itemsize + 1)
     # As raw bytes, since a copy of records leaves their padding unset.
     return bytes(array.view(f"V{array.itemsize}").flat[:: _step(array.size, count)].tobytes())
 
