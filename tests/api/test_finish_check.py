@@ -66,6 +66,22 @@ def test_a_statistic_that_all_parts_nearly_share_is_refused(options, seed):
         tiled(np.abs, x, lambda y: y > y.mean(), device="cpu", **options)
 
 
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+def test_a_filter_is_refused_on_a_pedestal(options):
+    with pytest.raises(gl.CutError, match="finish depends on the part"):
+        tiled(
+            np.abs, 2000 + CELLS, lambda y: ndimage.gaussian_filter(y, 2), device="cpu", **options
+        )
+
+
+def test_a_pedestal_may_round_otherwise_in_a_smaller_part():
+    def product(y):
+        return y if min(y.shape) > 100 else y.astype("f2").astype("f4")
+
+    x = 2000 + CELLS[:512, :512]
+    assert (tiled(np.abs, x, product, batch=4, device="cpu") == x).all()
+
+
 def test_a_flat_background_may_round_otherwise_in_a_smaller_part():
     def quantised(y):
         return (y * (1 - 1e-6 * (len(y) == 200))).astype("u1")

@@ -138,7 +138,7 @@ class FinishCheck:
         real, alone = self._download(blocks), self._finished(window)
         amid = functools.cache(functools.partial(self._in_the_parts_shape, given, window, sides))
         for leaf, (ours, theirs) in enumerate(zip(real, alone, strict=True)):
-            marks = differences(ours, theirs)
+            marks = _changes(ours, theirs)
             telling, edge = marks | agreement.foreground(ours), _edge(ours.shape, axes[leaf])
             self._at_edges.add(marks & edge, telling & edge)
             self._inside.add(marks & ~edge, telling & ~edge)
@@ -149,13 +149,13 @@ class FinishCheck:
             if marks.any() and not is_fault:
                 # A statistic of the window is near the part's. Amid repeats it is far off.
                 moved = _Tally()
-                moved.add(differences(ours, amid()[leaf]), telling)
+                moved.add(_changes(ours, amid()[leaf]), telling)
                 is_fault = moved.exceeds(_FLIPS + _GATHERS * marks.sum() / telling.sum())
             # guard: finish-is-tried-on-real-parts
             if is_fault:
-                is_random = differences(theirs, self._finished(window)[leaf]).any()
+                is_random = _changes(theirs, self._finished(window)[leaf]).any()
                 # guard: finish-may-round-in-another-shape
-                if is_random or not differences(ours, amid()[leaf]).any():
+                if is_random or not _changes(ours, amid()[leaf]).any():
                     raise NoTrial
                 return agreement.describe(ours, theirs, marks)
         self._active = self._at_edges.telling < _TELLING
@@ -205,6 +205,19 @@ class FinishCheck:
 
     def _download(self, arrays: Sequence[Any]) -> list[Array]:
         return list(map(np.array, Download(self._link, list(arrays)).wait()))
+
+
+def _changes(first: Array, second: Array) -> Array:
+    """Do as `differences` does, but let no pedestal hide them. Another kernel may show here."""
+    marks = differences(first, second)
+    beyond = agreement.apart(first, second, agreement.rounding([first.dtype]))
+    if agreement.epsilon(first.dtype) and beyond.any():
+        values = [agreement.numbers(array) for array in (first, second)]
+        level = np.median(np.nan_to_num(values[0].real))
+        with np.errstate(all="ignore"):
+            # guard: pedestal-hides-no-fault-of-finish
+            marks |= beyond & differences(*(array - level for array in values))
+    return marks
 
 
 def _half(tables: Any, seam: Seam, is_first: bool) -> Any:
