@@ -348,6 +348,7 @@ def test_what_cannot_be_written_is_refused_before_any_work(tmp_path, name, optio
     ("name", "options", "values", "words"),
     [
         ("a.mrc", {}, X / 2, "cannot hold a result of dtype float64"),
+        ("a.tif", {}, X.astype(np.longdouble), "cannot hold a result of dtype float128"),
         ("a.nc", {}, X * 1j, "cannot hold a result of dtype complex"),
         ("a.ome.tif", {}, X.astype("i8"), "cannot hold a result of dtype int64"),
         ("a.mrc", {}, X.ravel(), "cannot be MRC"),
@@ -391,3 +392,16 @@ def test_the_command_line_stores_as_it_is_told(tmp_path, monkeypatch):
         assert (data.compression, data.chunks, data.attrs["gain"]) == ("gzip", (2, 6, 5), 2)
         assert [axis.label for axis in data.dims] == ["t", "y", "x"]
     assert gl.open("a.h5").spacing == {"t": (0.5, "second")}
+
+
+@pytest.mark.parametrize("other", ["y1.tif", "y1%d.tif"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_no_result_takes_the_name_of_anothers_slice(tmp_path, other, order):
+    def both(x):
+        return x, x + 1
+
+    with pytest.raises(ValueError, match="twice"):
+        gl.map(both, X, out=(tmp_path / "y%d.tif", tmp_path / other)[::order])
+    assert os.listdir(tmp_path) == []
+    first, second = gl.map(both, X, out=(tmp_path / "y%d.tif", tmp_path / f"z{other}")[::order])
+    assert np.array_equal(second[...] - first[...], np.ones_like(X))

@@ -221,8 +221,6 @@ def _refuse_input_file(name: str, draft: Draft, sources: Sequence[Operand]) -> N
 
 
 def _refuse_repeat(draft: Draft, outputs: Mapping[Any, Output]) -> None:
-    mine = draft.target.path / (draft.target.name or "")
     for other in drafts_of(outputs).values():
-        theirs = other.target.path / (other.target.name or "")
-        if mine.is_relative_to(theirs) or theirs.is_relative_to(mine):
+        if draft.format.may_write(other.target) or other.format.may_write(draft.target):
             raise ValueError(f"out names {str(other.target)!r} twice. Give each result its own.")

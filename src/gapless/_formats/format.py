@@ -139,6 +139,11 @@ class FileFormat(abc.ABC):
         """Return all the files or folders that a result replaces."""
         return [self.place()]
 
+    def may_write(self, other: Location) -> bool:
+        """Tell whether a result could take the place of one at that target, or of what holds it."""
+        mine, theirs = (one.path / (one.name or "") for one in (self.target, other))
+        return mine.is_relative_to(theirs)
+
     def check_target(self) -> bool:
         """Tell whether a result would replace something. Raise if it could not be written."""
         return self.target.path.exists()

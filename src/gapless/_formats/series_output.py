@@ -72,15 +72,21 @@ class Series(FileFormat):
 
     def _numbers(self) -> list[int]:
         """Return those of the files that the pattern could have named."""
-        before, width, after = _NUMBER.split(self.target.path.name)
-        numbered = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
-        folder = self.target.path.parent
-        matches = filter(
-            None, map(numbered.fullmatch, os.listdir(folder) if folder.is_dir() else ())
-        )
-        numbers = sorted(int(one[1]) for one in matches if self._path(int(one[1])).name == one[0])
+        folder, width = self.target.path.parent, _NUMBER.split(self.target.path.name)[1]
+        found = map(self._number_in, os.listdir(folder) if folder.is_dir() else ())
+        numbers = sorted(number for number in found if number is not None)
         series, longest = set(_of_one_series(numbers)), max(int(width or 0), _DIGITS)
         return [number for number in numbers if number in series or len(str(number)) <= longest]
+
+    def _number_in(self, name: str) -> int | None:
+        before, _, after = _NUMBER.split(self.target.path.name)
+        match = re.fullmatch(f"{re.escape(before)}([0-9]+){re.escape(after)}", name)
+        return int(match[1]) if match and self._path(int(match[1])).name == name else None
+
+    def may_write(self, other: Location) -> bool:
+        first = _NUMBER.sub(lambda number: number[0] % 0, other.path.name)  # if it is a series too
+        is_beside = other.path.parent == self.target.path.parent
+        return super().may_write(other) or (is_beside and self._number_in(first) is not None)
 
     def check_target(self) -> bool:
         numbers = self._numbers()

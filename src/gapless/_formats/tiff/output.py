@@ -61,6 +61,8 @@ class Tiff(ReadableTiff):
         return chunks and (*(1,) * (ndim - len(chunks)), *chunks)
 
     def stored_dtype(self, dtype: DType) -> DType:
+        if dtype.type in (np.longdouble, np.clongdouble):
+            self.refuse_dtype(dtype, "float64 or complex128")
         return np.dtype("u1") if dtype == np.bool_ else dtype
 
     def create(self, path: Path, layout: Layout, grain: Shape, target: Location) -> Address:
