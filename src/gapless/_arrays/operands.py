@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -77,15 +76,10 @@ class Operand:
         """The stored numbers, where this is what they unpack to."""
         mapped = _mapping(self._bare)
         self._mapped_file = inode(mapped.filename) if getattr(mapped, "filename", None) else None
-        if not behind and self._uses_netcdf4():
-            from gapless._formats.netcdf import library
+        if self.host is None and not behind:
+            from gapless._formats import table  # slow to import
 
-            library.close_dropped()
-
-    def _uses_netcdf4(self) -> bool:
-        if (variable := getattr(sys.modules.get("netCDF4"), "Variable", None)) is None:
-            return False
-        return any(isinstance(one, variable) for one in (self.array, *self._in_files))
+            table.expect_threads([array, *self._in_files])
 
     def read(self, index: Index, device: Device, outlines: "Outlines | None" = None) -> Host:
         if self._short_rows and (span := self._split_rows(index)):

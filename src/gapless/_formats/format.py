@@ -92,6 +92,10 @@ class FileFormat(abc.ABC):
         """Return None unless `array` is an object of this format's own library."""
         return None
 
+    def expect_threads(self, arrays: Collection[Any]) -> None:
+        """Make those that are objects of this format's library safe to use beside other threads."""
+        return
+
     def while_read(self, paths: Collection[Path]) -> AbstractContextManager[None]:
         """Keep other runs from changing those of `paths` that have this format in place."""
         return nullcontext()

@@ -123,6 +123,11 @@ def wrap(array: Any, written: bool) -> Wrapped | None:
     return next((wrapped for wrapped in found if wrapped is not None), None)
 
 
+def expect_threads(arrays: Collection[Any]) -> None:
+    for kind in FORMATS:
+        kind.expect_threads(arrays)
+
+
 @contextlib.contextmanager
 def while_read(paths: Collection[Path]) -> Iterator[None]:
     with contextlib.ExitStack() as held:

@@ -22,7 +22,7 @@ from gapless._formats.hdf5.reading import NETCDF_SUFFIXES
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.netcdf import classic as netcdf3
-from gapless._formats.netcdf.library import WrappedVariable
+from gapless._formats.netcdf.library import WrappedVariable, close_dropped
 from gapless._formats.stored import StoredArray, Wrapped
 
 _WIDER: dict[DType, DType] = {np.dtype(bool): np.dtype("i1"), np.dtype("f2"): np.dtype("f4")}
@@ -58,8 +58,11 @@ class Netcdf(Hdf5):
         return netcdf3.read(location)
 
     def wrap(self, array: Any, written: bool) -> Wrapped | None:
-        is_variable = isinstance(array, getattr(sys.modules.get("netCDF4"), "Variable", ()))
-        return WrappedVariable(array) if is_variable else None
+        return WrappedVariable(array) if _is_variable(array) else None
+
+    def expect_threads(self, arrays: Collection[Any]) -> None:
+        if any(map(_is_variable, arrays)):
+            close_dropped()
 
     def while_read(self, paths: Collection[Path]) -> AbstractContextManager[None]:
         return nullcontext()  # `Hdf5` holds these files already
@@ -206,3 +209,7 @@ def _make_dimension(
             # An input's attribute that netCDF cannot hold is no reason to refuse the result.
             with suppress(TypeError, _h5netcdf().CompatibilityError):
                 _write_attributes(variable, {key: value})
+
+
+def _is_variable(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("netCDF4"), "Variable", ()))
