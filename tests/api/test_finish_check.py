@@ -9,6 +9,8 @@ from scipy import ndimage
 
 import gapless as gl
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 NOISE = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((900, 700), "f4"), 3)
 CELLS = NOISE / NOISE.std()
 LATE = np.where(np.arange(len(CELLS))[:, None] < 400, 0, CELLS)
