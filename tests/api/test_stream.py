@@ -425,15 +425,25 @@ def test_a_file_gives_its_lines_and_a_path_is_pointed_to_frames(tmp_path):
         gl.stream(double, tmp_path / "raw")
 
 
+GROUPED = {
+    "itself": (lambda groups: groups, lambda item: item),
+    "enumerated": (enumerate, lambda item: item[1]),
+    "in a dict": (lambda groups: ({"key": k, "frames": g} for k, g in groups), dict.values),
+    "behind a skip": (lambda groups: itertools.chain([gl.SKIP], groups), lambda item: item),
+}
+
+
+@pytest.mark.parametrize("form", GROUPED)
 @pytest.mark.parametrize("options", [{}, {"batch": 2}, {"batch": 2, "depth": 1}], ids=str)
-def test_the_groups_of_a_groupby_keep_their_members(device, options):
+def test_the_groups_of_a_groupby_keep_their_members(device, options, form):
     def frames():
         buffer = np.zeros(1)
         for number in range(7):
             buffer[0] = number
             yield buffer
 
-    groups = itertools.groupby(frames(), lambda frame: int(frame[0]) // 3)
-    results = gl.stream(lambda item: item, groups, device=device, **options)
+    wrap, unwrap = GROUPED[form]
+    groups = wrap(itertools.groupby(frames(), lambda frame: int(frame[0]) // 3))
+    results = map(unwrap, gl.stream(lambda item: item, groups, device=device, **options))
     got = [(key, [frame[0] for frame in group]) for key, group in results]
     assert got == [(0, [0, 1, 2]), (1, [3, 4, 5]), (2, [6])]
