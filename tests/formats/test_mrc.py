@@ -49,6 +49,17 @@ def test_voxel_sizes_are_the_spacing(tmp_path, suffix):
     assert gl.open(save(tmp_path / "bare.mrc", voxel=0)).spacing == {}
 
 
+@pytest.mark.parametrize("suffix", [".mrcs", ".st"])
+def test_a_stack_of_one_image_keeps_its_first_axis(tmp_path, suffix):
+    for name, images in (("a", X[:1]), ("b", X[1:])):
+        with mrcfile.new(tmp_path / f"{name}{suffix}", images) as file:
+            file.set_image_stack()
+    assert_same(gl.open(tmp_path / f"*{suffix}", join="concat")[...], X)
+    sums = gl.reduce(lambda images: images.sum(0), tmp_path / f"a{suffix}", device="cpu")
+    assert_same(sums, X[0])
+    assert_same(copied(X[:1], tmp_path / f"copy{suffix}")[...], X[:1])
+
+
 def test_a_real_map_with_an_extended_header_and_its_axes_in_another_order(data, device):
     stored = gl.open(data / "EMD-3001.map")
     assert stored.axes == ("y", "x", "z")

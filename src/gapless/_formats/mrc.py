@@ -67,7 +67,7 @@ class Mrc(FileFormat):
                 f"lacks ({error}). Copy it again, or convert it."
             ) from None
         _require_no_more(location, offset, layout)
-        array = plain_array(location, offset, layout)
+        array = plain_array(location, offset, _as_named(layout, location.path))
         array.describe = functools.partial(_describe, header, array.ndim)
         return array
 
@@ -110,11 +110,8 @@ class Mrc(FileFormat):
             return Address(self, path, file.header.nbytes, layout)
 
     def address_of(self, path: Path) -> Address:
-        """A stack of one image reads as that image."""
         found = super().address_of(path)
-        if len(found.layout.shape) == 2 and self.target.path.suffix.lower() in _STACKS:
-            return found._replace(layout=Layout((1, *found.layout.shape), found.layout.dtype))
-        return found
+        return found._replace(layout=_as_named(found.layout, self.target.path))
 
     def finish(self, array: FileArray) -> None:
         """Viewers take their contrast from the header. mrcfile's sums need the memory of a copy."""
@@ -155,6 +152,13 @@ def _read_header(path: Path) -> tuple[Any, int, Layout]:
         raise ValueError(f"it gives the shape {shape}")
     layout = Layout(shape, _with_sign(utils.data_dtype_from_header(header), header))
     return header, header.nbytes + int(header.nsymbt), layout
+
+
+def _as_named(layout: Layout, path: Path) -> Layout:
+    """A stack of one image has an image's header, so only its suffix tells them apart."""
+    # guard: stack-of-one-image-is-a-stack
+    is_stack = len(layout.shape) == 2 and path.suffix.lower() in _STACKS
+    return Layout((1, *layout.shape), layout.dtype) if is_stack else layout
 
 
 def _require_no_more(location: Location, offset: int, layout: Layout) -> None:
