@@ -300,6 +300,16 @@ def test_a_period_as_long_as_a_short_chunk_passes_and_a_longer_one_does_not(wher
         run(lambda x: fn(x, 2 * step), x, verb=verb, step=step, device=where, **options)
 
 
+@pytest.mark.parametrize("years", [1, 3])
+def test_a_long_period_passes_where_the_users_chunk_keeps_to_it(where, years):
+    days = noise((12 * 365,))
+    total = gl.reduce(lambda x: x[::365].sum(), days, chunk=365 * years, device=where)
+    np.testing.assert_allclose(total, days[::365].sum(), 1e-6)
+    for fn in (lambda x: x[::366].sum(), lambda x: x[0], lambda x: x.mean(), lambda x: x.max()):
+        with pytest.raises(gl.CutError):
+            gl.reduce(fn, days, chunk=365 * years, device=where)
+
+
 def test_a_mean_of_means_is_not_taken_for_such_a_period(where):
     with pytest.raises(gl.CutError):
         run(

@@ -29,7 +29,7 @@ LONGEST_GLANCE, TINY = 1024, 64  # rows
 EDGE = 4  # rows of input on each side of a glance's cut, which must vary
 # A maximum or a threshold often agrees at one value by luck. So many must have lain at a cut.
 VALUES_AT_CUTS = 32
-LONGEST_PERIOD = 256  # rows. A longer chunk is rarely just one period.
+LONGEST_PERIOD = 256  # rows. A longer automatic chunk is rarely just one period.
 MOST_WINDOWS = 12  # of a glance, where each needs a call of its own
 _REPEATS = 4  # of a call, since atomic additions may flip a threshold only now and then
 

@@ -106,7 +106,8 @@ class Folded(Comparison):
     @property
     def _may_repeat(self) -> bool:
         trials, span = self._trials, self._span
-        if span.length > LONGEST_PERIOD and not self._counts:
+        # guard: users-chunk-may-be-a-period
+        if span.cut.auto and span.length > LONGEST_PERIOD and not self._counts:
             return False
         # A mean of two means is right for two chunks, and for no more.
         a, b = (self._on(span.shifted(at, at + 1)) for at in (0, span.length - 1))
