@@ -95,6 +95,17 @@ def test_records_that_only_another_variable_has_reached_are_missing(tmp_path, ve
     assert gl.open(path).metadata.coordinates["time"].values[-1] == 48
 
 
+@pytest.mark.parametrize("version", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_a_mask_that_xarray_saved_is_one_of_booleans(tmp_path, version, device):
+    land = np.arange(40).reshape(10, 4) % 3 == 0
+    arrays = {"land": (("y", "x"), land), "depth": (("y", "x"), land * 2, {"dtype": "metres"})}
+    xr.Dataset(arrays).to_netcdf(path := tmp_path / "x.nc", format=version)
+    assert_same(gl.map(lambda land: ~land, f"{path}::land", chunk=3, device=device), ~land)
+    assert "dtype" not in gl.open(f"{path}::land").attrs
+    assert gl.open(f"{path}::land", unpack=False).dtype == np.int8
+    assert gl.open(f"{path}::depth").attrs["dtype"] == "metres"
+
+
 def test_one_open_variable_is_written_from_another(tmp_path):
     x = random_array((40, 6), "f4")
     with netcdf4.Dataset(tmp_path / "x.nc", "w") as file:

@@ -45,6 +45,7 @@ CASES = [
     ("f4", {"_FillValue": f4("nan"), "scale_factor": f8(0.1), "add_offset": f8(0.7)}),
     ("f8", {"_FillValue": f8(-1), "scale_factor": f4(0.1)}),
     ("f2", {"_FillValue": np.float16(7)}),
+    ("i1", {"dtype": "bool"}),
 ]
 PACKED = CASES[0][1]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gapless._core.dtypes import DType, native
 
-ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,11 +61,20 @@ class Packing:
         return out
 
 
+def among(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that bear on the values. netCDF has no booleans, so xarray marks integers."""
+    found = {key: attributes[key] for key in _ATTRIBUTES if key in attributes}
+    return found | ({"dtype": "bool"} if _word(attributes.get("dtype")) == "bool" else {})
+
+
 def packing_of(attributes: Mapping[str, Any], dtype: DType) -> Packing | None:
     """Return None if the stored numbers are the values."""
     if dtype.kind not in "iufc":
         return None
     dtype = native(dtype)
+    # guard: xarrays-booleans-are-booleans
+    if dtype.kind in "iu" and "dtype" in among(attributes):
+        return Packing(dtype, np.dtype(bool), (), None, None)
     stored = _with_sign(dtype, attributes.get("_Unsigned"))
     scale, offset = (_number(attributes, key) for key in ("scale_factor", "add_offset"))
     fills = _given(attributes, "_FillValue")
@@ -93,9 +102,12 @@ def unpack_alike(first: Mapping[str, Any], second: Mapping[str, Any], dtype: DTy
         return False
 
 
+def _word(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 def _with_sign(dtype: DType, unsigned: Any) -> DType:
-    word = unsigned.decode(errors="replace") if isinstance(unsigned, bytes) else str(unsigned)
-    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, word.lower()))
+    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, _word(unsigned).lower()))
     return dtype if kind is None else np.dtype(f"{kind}{dtype.itemsize}")
 
 

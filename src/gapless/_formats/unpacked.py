@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from gapless._core.dtypes import Array, native
-from gapless._core.packing import ATTRIBUTES, Packing, packing_of
+from gapless._core.packing import Packing, among, packing_of
 from gapless._core.spelling import in_python, option
 from gapless._formats.boxes import Box
 from gapless._formats.derived import Derived
@@ -29,7 +29,8 @@ class Unpacked(Derived):
 
     def describe(self) -> Metadata:
         stored = self.packed.metadata
-        attrs = {key: value for key, value in stored.attrs.items() if key not in ATTRIBUTES}
+        applied = among(stored.attrs)
+        attrs = {key: value for key, value in stored.attrs.items() if key not in applied}
         packing = self.packing
         is_recast = packing.stored != native(self.packed.dtype)
         if is_recast or packing.scale is not None or packing.offset is not None:
@@ -43,7 +44,7 @@ def as_asked(array: StoredArray, unpack: bool | None) -> StoredArray:
     """None unpacks where the format says that the CF conventions hold."""
     if unpack is not None and not unpack:
         return array
-    named = [key for key in ATTRIBUTES if key in array.packing_attributes]
+    named = among(array.packing_attributes)
     try:
         packing = packing_of(array.packing_attributes, array.dtype)
     except ValueError as error:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gapless._codecs.chunks import Part
 from gapless._codecs.coding import Coding
-from gapless._core import h5py_lock
+from gapless._core import h5py_lock, packing
 from gapless._core.dtypes import Array, Layout
 from gapless._formats.boxes import Box, Region
 from gapless._formats.hdf5 import parts as hdf5_parts
@@ -29,7 +29,6 @@ from gapless._formats.hdf5.files import (
 )
 from gapless._formats.hdf5.filters import is_verbatim, plain_offset
 from gapless._formats.hdf5.library import read_box
-from gapless._formats.hdf5.metadata import packing_attributes
 from gapless._formats.hdf5.numbers import as_numbers, dtype_of
 from gapless._formats.locations import Location, inode
 from gapless._formats.parts import read_parts
@@ -274,5 +273,5 @@ def _unchanged(array: StoredArray, dataset: Any) -> Any:
     is_dataset = isinstance(dataset, library().Dataset)
     if not is_dataset or (dataset.shape, dtype_of(dataset)) != (array.shape, array.dtype):
         raise changed(array.location)
-    array.require_same_packing(lambda: packing_attributes(dataset))
+    array.require_same_packing(lambda: packing.among(dataset.attrs))
     return dataset

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gapless._core import packing
 from gapless._core.dtypes import Shape, native, travels
 from gapless._formats.hdf5 import labels as hdf5_labels
 from gapless._formats.hdf5 import nexus
@@ -64,11 +63,6 @@ def _coordinate(scale: Any, length: int) -> Coordinate | None:
     return (
         Coordinate(scale[:length].astype(native(scale.dtype)), attributes(scale)) if fits else None
     )
-
-
-def packing_attributes(dataset: Any) -> dict[str, Any]:
-    stored = dataset.attrs
-    return {key: stored[key] for key in packing.ATTRIBUTES if key in stored}
 
 
 def attributes(node: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
+from gapless._core import packing
 from gapless._core.dtypes import Shape
 from gapless._formats.format import FileFormat
 from gapless._formats.hdf5 import metadata as hdf5_metadata
@@ -79,7 +80,7 @@ def _dataset(location: Location, file: Any) -> StoredArray:
         array = Padded(array, shape, dataset.fillvalue)
     if isinstance(array, FileArray):
         array.reread = functools.partial(read, location)
-    array.packing_attributes = hdf5_metadata.packing_attributes(dataset)
+    array.packing_attributes = packing.among(dataset.attrs)
     array.follows_cf, array.live_files = _is_netcdf(location.path, dataset), live_files
     array.describe = functools.partial(_describe, location, dataset.shape)
     return array

@@ -142,7 +142,7 @@ def _attributes(array: Any, nodes: Nodes, name: str, folder: str = "") -> dict[s
 
 def packing_attributes(array: Any, nodes: Nodes, name: str, folder: str) -> dict[str, Any]:
     """xarray keeps `_FillValue` as Zarr 2's fill value. In Zarr 3 it writes floats in base 64."""
-    found = {key: array.attrs[key] for key in packing.ATTRIBUTES if key in array.attrs}
+    found = packing.among(array.attrs)
     if array.metadata.zarr_format == 2:
         fill = array.metadata.fill_value
         if fill is not None and (found or _is_variable(array, _groups_above(nodes, name, folder))):

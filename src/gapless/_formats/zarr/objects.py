@@ -249,7 +249,7 @@ def _telling(node: Any) -> list[str]:
     """Return the documents that say what an array's bytes stand for. Each costs a request."""
     if node.metadata.zarr_format != 2:
         return ["zarr.json"]
-    may_be_packed = zarr_nodes.dimensions(node) or set(packing.ATTRIBUTES) & set(node.attrs)
+    may_be_packed = zarr_nodes.dimensions(node) or packing.among(node.attrs)
     return [".zarray", ".zattrs"] if may_be_packed else [".zarray"]
 
 
