@@ -296,6 +296,63 @@ def in_a_gradient():
     return lambda count: (derived * count).backward(retain_graph=True), lambda: weight.grad
 
 
+def behind_a_view(view, name):
+    def add(count):
+        np.asarray(view.base if name == "base" else view._base)[-1] += count
+
+    return add, lambda: getattr(view, name)[-1]
+
+
+def in_a_locked_array():
+    rows = np.zeros(1)
+    rows.setflags(write=False)
+
+    def add(count):
+        rows.setflags(write=True)
+        rows[0] += count
+        rows.setflags(write=False)
+
+    return add, lambda: rows[0]
+
+
+def in_a_layers_buffer():
+    layer = torch.nn.Linear(1, 1)
+    layer.register_buffer("rows", torch.zeros(1))
+    return lambda count: np.add.at(layer.rows.numpy(), 0, count), lambda: layer.rows[0]
+
+
+def in_a_weights_hook():
+    weight, counts = torch.nn.Parameter(torch.zeros(())), []
+    weight.register_hook(counts.append)
+    return lambda count: torch.autograd.grad(weight * count, weight), lambda: sum(counts)
+
+
+def in_a_constructor():
+    counts = []
+
+    class Frame:
+        def __init__(self, count):
+            counts.append(count)
+
+        def another(self, count):
+            return type(self)(count)
+
+    return Frame(0).another, lambda: sum(counts)
+
+
+def in_a_plugin():
+    counts = []
+
+    class Step:
+        pass
+
+    class Counting(Step):
+        def run(self, count):
+            counts.append(count)
+
+    return lambda count: Step.__subclasses__()[0]().run(count), lambda: Counting and sum(counts)
+
+
 class Streaming(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -332,6 +389,13 @@ CHANGED = {
     "subclass": in_a_subclass,
     "table's attribute": lambda: in_an_attribute(pd.DataFrame({"gain": [1]})),
     "gradient": in_a_gradient,
+    "array behind a view": lambda: behind_a_view(np.zeros(4)[:2], "base"),
+    "tensor behind a view": lambda: behind_a_view(torch.zeros(4)[:2], "_base"),
+    "locked array": in_a_locked_array,
+    "layer's buffer": in_a_layers_buffer,
+    "weight's hook": in_a_weights_hook,
+    "constructor": in_a_constructor,
+    "plugin": in_a_plugin,
     "TorchScript": lambda: in_a_module(torch.jit.script),
     "compiled module": lambda: in_a_module(functools.partial(torch.compile, backend="eager")),
 }

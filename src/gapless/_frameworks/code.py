@@ -8,8 +8,8 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
 # The parts of the standard library that compute, and touch nothing outside their arguments.
 _PURE = frozenset({
@@ -28,6 +28,8 @@ _OUTWARD = frozenset({
     "mlflow", "mrcfile", "netCDF4", "redis", "requests", "rich", "tensorboardX", "tensorstore",
     "tifffile", "tqdm", "wandb", "zarr", "zmq",
 })  # fmt: skip
+# They keep no state in their modules that a result could show, but for global generators.
+_KNOWN = _NUMERIC | _OUTWARD | {"dask", "pandas", "pytest", "triton", "xarray"}
 # Other processes take part in their calls, and would wait for an extra one or mistake it.
 _COLLECTIVE = ("cupy_backends.cuda.libs.nccl.", "torch._C._distributed", "torch.distributed.")
 # Builtins that act outside the program, or reach what the code does not name.
@@ -94,7 +96,7 @@ class Names(NamedTuple):
         return not _INDIRECT.isdisjoint(self.globals | self.attributes)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     found: tuple[set[str], ...] = (set(), set(), set(), set())
     for instruction in dis.get_instructions(code):
@@ -108,11 +110,22 @@ def names_in(code: CodeType) -> Names:
             found[2 if operation == "IMPORT_NAME" else 0 if is_global else 1].add(
                 instruction.argval
             )
+    if "type" in found[0]:
+        found[1].add("__class__")
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             for names, more in zip(found, names_in(inner), strict=True):
                 names.update(more)
     return Names(*map(frozenset, found))
+
+
+def imported(names: Names, scope: dict[str, Any]) -> list[ModuleType]:
+    """Return the modules that the code's own imports may mean, if they are loaded."""
+    parts = (scope.get("__package__") or "").split(".")
+    # guard: relative-imports-are-followed
+    bases = [".".join(parts[:count]) for count in range(len(parts) + 1)]
+    meant = {f"{base}.{name}".strip(".") for base in bases for name in names.imports}
+    return [module for name in meant if isinstance(module := sys.modules.get(name), ModuleType)]
 
 
 def package_of(module: object) -> str:
@@ -131,6 +144,13 @@ def is_library(module: object) -> bool:
         getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in (module, top)
     )
     return any(_is_installed(str(file)) for file in files)
+
+
+def may_keep_state(module: object) -> bool:
+    """Tell whether it is installed, and none of the libraries whose ways are known."""
+    package = package_of(module)
+    is_known = package in _KNOWN or package in sys.stdlib_module_names
+    return not is_known and is_library(module)
 
 
 def acts_outward(module: object, name: object = None) -> bool:

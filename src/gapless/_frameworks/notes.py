@@ -2,17 +2,18 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
 
 from gapless._core.sizes import MIB
-from gapless._frameworks import code, holders, leaves, libraries, tensors
+from gapless._frameworks import code, holders, leaves, libraries, planted, tensors
 from gapless._frameworks.holders import Contents
 
 MOST_OBJECTS, TOO_MANY = 50_000, "too many objects"
 VALUES = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_)
+_OWNERS = ("base", "_base", "obj")  # of a view: NumPy's and CuPy's, PyTorch's, and Python's
 
 
 class Notes:
@@ -31,7 +32,10 @@ class Notes:
         self._contents: dict[int, tuple[Contents, Any]] = {}
         self._arrays: list[Any] = []  # that can be written, whether or not they were read
         self._weights: list[Any] = []  # whose writes are only counted
+        self._layers: list[Any] = []  # of PyTorch's own
         self._risks: dict[str, frozenset[str]] = {}  # doubts, if the code names these attributes
+        # What counts only if the code names an attribute, by that name.
+        self._behind: dict[str, list[Any]] = collections.defaultdict(list)
 
     def _doubt(self, reason: str) -> None:
         if not self._aside:
@@ -75,12 +79,17 @@ class Notes:
     def _read_array(self, value: Any) -> bool:
         if (contents := holders.array_contents(value)) is None:
             return False
-        if not isinstance(value, np.ndarray) or value.flags.writeable:
-            self._arrays.append(value)
-            if leaves.on_gpu(value) and MIB < value.nbytes <= self._room_left:
-                self._room_left -= value.nbytes
-                contents = holders.contents_in_place(value)
-            self._read(value, contents)
+        for name in _OWNERS:
+            if (owner := getattr(value, name, None)) is not None:
+                self._behind[name].append(owner)
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            self._risks["an array that may be unlocked"] = frozenset({"setflags", "writeable"})
+            return True
+        self._arrays.append(value)
+        if leaves.on_gpu(value) and MIB < value.nbytes <= self._room_left:
+            self._room_left -= value.nbytes
+            contents = holders.contents_in_place(value)
+        self._read(value, contents)
         return True
 
     def _array_attributes(self, array: Any, is_table: bool = False) -> bool:
@@ -107,16 +116,26 @@ class Notes:
         self._waiting.append(table.attrs or None)
         return self._array_attributes(table, is_table=True)
 
-    def _read_weights(self, all_of_them: bool) -> None:
-        for tensor in self._weights:
+    def _read_weights(self, weights: list[Any], all_of_them: bool) -> None:
+        for tensor in weights:
             contents = holders.array_contents(tensor) if tensors.is_plain(tensor) else None
             if contents and (all_of_them or contents.cost <= self._left):
                 self._read(tensor, contents)
 
+    def _named_weights(self, names: Set[str]) -> list[Any]:
+        """Code that names a buffer may write to it uncounted, as through NumPy or `batch_norm`."""
+        kinds = ("_buffers", "_parameters") if "data" in names else ("_buffers",)
+        tables = (getattr(layer, kind) for layer in self._layers for kind in kinds)
+        named = {id(table[name]) for table in tables for name in table if name in names}
+        return [tensor for tensor in self._weights if id(tensor) in named]
+
     def _layer(self, layer: Any, module: str) -> None:
         """PyTorch's own layers write only by its own operations, so nothing need be downloaded."""
         weights = []
+        # guard: global-hooks-are-followed
+        self._waiting += planted.global_hooks()
         if module.startswith("torch.nn."):
+            self._layers.append(layer)
             weights = [*layer._buffers.values(), *layer._parameters.values()]
         elif libraries.is_a(layer, "torch.jit", "RecursiveScriptModule"):
             # guard: scripts-attributes-are-state
@@ -130,6 +149,7 @@ class Notes:
     def _count_writes(self, tensor: Any) -> None:
         """Weights are many, and PyTorch counts the writes to them."""
         self._weights.append(tensor)
+        self._waiting += (tensor._backward_hooks or {}).values()
         grad = tensor.grad if tensor.is_leaf else None
         marks = (version_of(tensor), tensor.data_ptr(), grad is None or version_of(grad), id(grad))
         self._entries[id(tensor)], self._mutable = (None, dict(enumerate(marks))), True

@@ -1,6 +1,6 @@
 """A walk over all that a function can reach, which notes the values that it finds.
 
-Installed libraries count as stateless, but for their global generators.
+Well-known libraries count as stateless, but for their global generators and what users put there.
 """
 
 import collections
@@ -9,22 +9,25 @@ import functools
 import gc
 import os
 import random
-import sys
+import threading
 import types
 import typing
 import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from gapless._core.sizes import MIB
-from gapless._frameworks import code, holders, libraries, tensors
-from gapless._frameworks.notes import MOST_OBJECTS, TOO_MANY, VALUES, Notes
-from gapless._frameworks.paths import FIELDS, WHOLE, Path, Paths, follow, paths_in
+from gapless._frameworks import code, holders, libraries, planted, tensors
+from gapless._frameworks.definitions import GLUE, Definitions
+from gapless._frameworks.notes import MOST_OBJECTS, TOO_MANY, VALUES
+from gapless._frameworks.packages import Packages
+from gapless._frameworks.paths import FIELDS, WHOLE, Path
 
 MOST_BYTES = 32 * MIB
 _OBJECT_COST = 4096
+_MOST_IN_PACKAGES = 500  # objects, the nearest first, since a handle may lead anywhere
 
 _FIXED = (
     enum.Enum, np.dtype, types.CodeType, type(...), type(NotImplemented),
@@ -37,35 +40,15 @@ _WRAPPERS = (
 _DESCRIPTORS = (
     types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, *FIELDS,
 )  # fmt: skip
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _PYTHONS_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 _CONTAINERS = frozenset({dict, collections.OrderedDict, list, set, tuple})
-# Their code calls no method of the user's objects but those that it defines itself.
-_NO_CALLERS = (
-    "builtins.", "abc.", "typing.", "types.", "argparse.", "collections.", "functools.",
-    "enum.", "torch.nn.",
-)  # fmt: skip
-# Their wrappers call more of the user's code than what they wrap, as `singledispatch` does.
-_GLUE = ("builtins", "contextlib", "functools", "operator")
 _FILLING = {
-    "__setitem__",
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-}
-_CONSTRUCTORS = ("__init__", "__post_init__")
-_NEVER_CALLED = (*_CONSTRUCTORS, "__repr__", "__str__")
-# Since Python 3.14 they are a function, which reaches all of its class, and a cache that fills.
-_ANNOTATIONS = (
-    "__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__",
-    "__classdictcell__",
-)  # fmt: skip
+    "__setitem__", "add", "append", "appendleft", "extend", "insert", "setdefault", "update",
+}  # fmt: skip
 
 
-class Survey(Notes):
+class Survey(Definitions):
     """What `roots` reach through closures, defaults, named globals, attributes and containers.
 
     Without `shared`, the libraries' global generators are left out. `muted` is for a caller that
@@ -78,27 +61,11 @@ class Survey(Notes):
         self, *roots: Any, shared: bool = True, most_bytes: int = MOST_BYTES, muted: bool = False,
         theirs: Container[str] = (), room: int = 0, fixed: Sequence[Any] = (),
     ) -> None:  # fmt: skip
-        super().__init__(most_bytes, room)
-        self.compiled = False
-        """Whether it reaches a function that is compiled anew for each shape."""
-        self.packages: set[str] = set()
-        """The installed ones that it reaches."""
-        self.speaks = False
-        """Whether it prints or logs. Only a `muted` snapshot tells."""
-        self._muted, self._theirs, self._room, self._fixed = muted, theirs, room, fixed
-        self.attributes: set[str] = set()
-        """All that the user's code names."""
-        self._called: set[str] = set()  # those, and the globals that it names
-        self._assigned: set[str | int] = set()  # the names that it rebinds, and the ids of cells
-        self._initialised: set[str | int] = set()  # those that constructors bind
-        self._unnamed: list[tuple[int, str, Any]] = []  # of the user's objects and classes
-        self._paths: dict[str, frozenset[Path]] = {}  # by the attribute at which they begin
-        self._followed: set[tuple[int, Path]] = set()  # each with the id of its start
-        self._looked_up: dict[tuple[int, Any], Any] = {}  # entries on those, by the holder's id
-        self._indirect = self._draws = self._uses_random = False
+        super().__init__(most_bytes, room, muted)
+        self._theirs, self._room, self._fixed = theirs, room, fixed
+        self._runs_numba = False
         self._roots, self._shared, self._most_bytes = roots, shared, most_bytes
         self._generators: set[int] = set()
-        self._named: dict[int, set[str]] = {}  # of globals, where only some entries count
         generators = list(holders.global_generators())
         self._libraries = {id(generator): generator for generator in generators}
         self._seen |= {} if shared else self._libraries
@@ -144,8 +111,15 @@ class Survey(Notes):
         return bool(self._contents.keys() - self._generators)
 
     def _walk(self) -> None:
+        asked: set[str] = set()
         while self._waiting:
             self._drain()
+            # guard: users-accessors-are-followed
+            self._waiting += planted.members(self.attributes - asked)
+            asked |= self.attributes
+            # guard: what-an-attribute-leads-to-is-followed
+            for name in self._behind.keys() & self.attributes:
+                self._waiting += self._behind.pop(name)
             unnamed, self._unnamed = self._unnamed, []
             for key, name, value in unnamed:
                 # guard: what-is-named-later-is-followed
@@ -154,13 +128,23 @@ class Survey(Notes):
         for reason, attributes in self._risks.items():
             if not attributes.isdisjoint(self.attributes):
                 self._doubt(reason)
+        # guard: numbas-generator-is-state
+        if self._runs_numba and self._draws:
+            self._doubt("Numba's own generator")
+        # guard: named-weights-are-read
+        self._read_weights(self._named_weights(self.attributes), all_of_them=False)
         # PyTorch does not count a write through `data`.
         # guard: writes-through-data-are-seen
         if "data" in self.attributes:
             paths, names = self._paths["data"], self.attributes
             surely = "data" in self._assigned or any(map(_may_write, (p[:1] for p in paths)))
             if surely or "__setitem__" in names or _may_write(tuple(names)):
-                self._read_weights(all_of_them=surely)
+                self._read_weights(self._weights, all_of_them=surely)
+        # guard: installed-packages-may-keep-state
+        if self._installed:
+            self._packages(Packages(self._installed, self.attributes))
+            self._aside = True  # their variables hold tables and handles, which are no doubt
+            self._drain(len(self._seen) + _MOST_IN_PACKAGES)
         # A model's `save` raises no doubt if nothing calls it. But a change there still counts.
         self._aside, self._in_use = True, {*self._entries, *self._contents}
         for key, name, value in self._unnamed:
@@ -171,26 +155,14 @@ class Survey(Notes):
                 self._waiting.append(value)
         self._drain()
 
-    def _follow(self, value: Any, paths: Iterable[Path]) -> bool:
-        """Go on with what the code gets hold of by these paths. Tell whether that is all of it."""
-        if () in paths or (self._aside and paths):
-            self._waiting.append(value)
-            return True
-        for path in paths:
-            if (id(value), path) not in self._followed:
-                self._followed.add((id(value), path))
-                end = follow(value, path)
-                self._looked_up |= {(id(holder), key): found for holder, key, found in end.passed}
-                self._waiting += [end.value] * (not end.is_described)
-        return False
-
-    def _drain(self) -> None:
-        while self._waiting and len(self._seen) < MOST_OBJECTS:
+    def _drain(self, most: int = MOST_OBJECTS) -> None:
+        while self._waiting and len(self._seen) < most:
             value = self._waiting.popleft()
             if id(value) in self._seen or _is_plain(type(value)):
                 continue
             self._seen[id(value)] = value
             try:
+                self._draws |= self._is_a_draw(value)
                 self._visit(value)
             except Exception as error:
                 # Objects may do anything when they are looked at, and other threads change them.
@@ -198,6 +170,11 @@ class Survey(Notes):
         if self._waiting:
             self._doubt(TOO_MANY)
             self._waiting.clear()
+
+    def _is_a_draw(self, value: Any) -> bool:
+        """Tell whether it is a method of a global generator, as `numpy.random.normal` is."""
+        is_method = type(value) in (types.MethodType, types.BuiltinFunctionType)
+        return is_method and id(value.__self__) in self._libraries
 
     def _visit(self, value: Any) -> None:
         if type(value) in _CONTAINERS and not getattr(value, "__dict__", None):
@@ -211,6 +188,14 @@ class Survey(Notes):
         elif (contents := holders.generator_contents(value)) is not None:
             self._generators.add(id(value))
             self._read(value, contents)
+            self._waiting.append(getattr(value, "seed_seq", None))
+        # guard: spawning-is-state
+        elif libraries.is_a(value, "numpy.random", "SeedSequence"):
+            self._note(None, [("spawned", value.n_children_spawned)], key=value)
+            self._risks["a seed that spawns"] = frozenset({"spawn"})
+        # guard: lock-that-is-handed-over-is-state
+        elif isinstance(value, _LOCKS):
+            self._risks["a lock"] = frozenset({"acquire", "release"})
         elif isinstance(value, types.BuiltinFunctionType):
             self._library(value.__module__, value.__name__)
             if value.__module__ and not code.is_library(value.__module__):
@@ -228,129 +213,6 @@ class Survey(Notes):
             self.speaks = True
         elif not (self._array(value) or self._table(value) or libraries.is_read_only(value)):
             self._object(value)
-
-    def _note_variables(self, holder: Any, entries: dict[str, Any], paths: Paths) -> None:
-        for name, value in self._record(holder, entries.items()).items():
-            self._follow(value, paths.get(name, WHOLE))
-
-    def _member(self, member: enum.Enum) -> None:
-        kind, own = type(member), (types.FunctionType, property)
-        methods = {name: one for name, one in vars(kind).items() if isinstance(one, own)}
-        self._note_attributes(kind, methods, kind)
-        self._waiting.append(member.value)
-
-    def _note_attributes(self, holder: Any, entries: dict[str, Any], kind: type) -> None:
-        """Follow only what the code names, unless a library may use it."""
-        # guard: annotations-are-no-state
-        entries = {name: value for name, value in entries.items() if name not in _ANNOTATIONS}
-        bases = [base for base in kind.__mro__ if code.is_library(base.__module__)]
-        plain = all(f"{base.__module__}.".startswith(_NO_CALLERS) for base in bases)
-        self._indirect |= not plain
-        if self._aside or kind in bases:
-            return self._note(holder, entries.items())
-        for name in reversed(self._record(holder, entries.items())):
-            if name.startswith("__") or _is_for_library(name, bases):
-                self.attributes.add(name)
-                self._paths[name] = WHOLE
-            self._unnamed.append((id(holder), name, entries[name]))
-        return None
-
-    def _library(self, module: Any, name: Any = None) -> None:
-        self.packages.add(package := code.package_of(module))
-        if package == "pathlib":
-            self._risks["a path"] = code.PATH_WRITERS
-        self._uses_random |= code.may_use_random(module)
-        if self._muted and code.only_logs(module, name):
-            self.speaks = True
-        elif code.acts_outward(module, name):
-            self._doubt(f"{module}.{name}" if name else module)
-        elif f"{module}.".startswith("cupy.random."):
-            self._doubt("a generator of CuPy's")
-
-    def _function(self, function: types.FunctionType) -> None:
-        # Not its `__module__`, which a decorator copies from the function that it wraps.
-        module, names = function.__globals__.get("__name__"), None
-        paths: Paths = {}
-        if code.is_library(module):
-            self._library(module, function.__name__)
-            self.compiled |= module.startswith("torch._dynamo.")  # type: ignore[union-attr]
-            if "__wrapped__" in vars(function) and code.package_of(module) not in _GLUE:
-                return self._waiting.append(vars(function)["__wrapped__"])
-        else:
-            names, paths = code.names_in(function.__code__), paths_in(function.__code__)
-            self._note(vars(function), vars(function).items())
-            self._waiting += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-            self._code(names, paths, function.__globals__)
-            self._note_assignments(function, names.assigned)
-        for name, cell in _cells_of(function):
-            held = gc.get_referents(cell)  # an empty cell has none
-            if names and held and isinstance(held[0], types.ModuleType):
-                self._module(held[0], names.attributes)
-            else:
-                entries = {"cell_contents": held[0]} if held else {}
-                self._note_variables(cell, entries, {"cell_contents": paths.get(name, WHOLE)})
-        return None
-
-    def _note_assignments(self, function: types.FunctionType, names: frozenset[str]) -> None:
-        if names and not self._aside:
-            noted = self._initialised if function.__name__ in _CONSTRUCTORS else self._assigned
-            noted.update(names, (id(cell) for name, cell in _cells_of(function) if name in names))
-
-    def _code(self, names: code.Names, paths: Paths, scope: dict[str, Any]) -> None:
-        if outward := names.outward(but=["print"] * self._muted):
-            self._doubt(outward)
-        self.speaks |= self._muted and "print" in names.globals
-        self.attributes |= names.attributes
-        for name in names.attributes:
-            self._paths[name] = paths.get(name, WHOLE).union(self._paths.get(name, ()))
-        self._called |= names.attributes | names.globals
-        self._indirect |= names.indirect
-        self._draws |= any(name.startswith("rand") for name in names.attributes | names.globals)
-        self._mutable |= bool(names.assigned) or self._draws
-        self._uses_random |= bool(names.imports)
-        if "random" in names.attributes and _may_be_cupys(paths, scope):
-            self._library("cupy.random")
-        if "distributed" in names.attributes and "torch.distributed" in sys.modules:
-            self._library("torch.distributed")
-        self._scope(scope, names.globals, names.attributes, paths)
-        for name in names.imports & sys.modules.keys():
-            self._module(sys.modules[name], names.attributes)
-
-    def _scope(
-        self, scope: dict[str, Any], names: Iterable[str], attributes: Any, paths: Paths
-    ) -> None:
-        """Follow these names in a module, and only `attributes` in the modules that they name."""
-        followed = self._named.setdefault(id(scope), set())
-        entries = {name: scope[name] for name in names if name in scope}
-        for name, value in list(entries.items()):
-            if isinstance(value, types.ModuleType):
-                del entries[name]
-                if (mark := f"{name} {id(attributes)}") not in followed:
-                    followed.add(mark)
-                    self._module(value, attributes)
-        self._note_variables(scope, entries, paths)
-
-    def _module(self, module: types.ModuleType, attributes: Any) -> None:
-        if code.is_library(module.__name__):
-            named = vars(module).keys() & attributes if code.acts_outward(module.__name__) else ()
-            for name in named or [None]:
-                self._library(module.__name__, name)
-            self._waiting += [os.environ] * (module is os and "environ" in named)
-        else:
-            self._scope(vars(module), attributes, attributes, {})
-
-    def _class(self, kind: type) -> None:
-        if code.is_library(kind.__module__):
-            return self._library(kind.__module__, kind.__name__)
-        entries = vars(kind).items()
-        skipped = ("__dataclass_", "_abc_", "__orig_", "__slotnames__", "__dict__", "__weakref__")
-        kept = {name: v for name, v in entries if not name.startswith(skipped + _NEVER_CALLED)}
-        self._note_attributes(kind, kept, kind)
-        # Its constructor runs only if the code calls the class, which an instance does not tell.
-        # Not by `isinstance`, which a Protocol or a TypedDict refuses.
-        if not any(kind in type(value).__mro__ for value in self._seen.values()):
-            self._waiting.extend(map(vars(kind).get, _CONSTRUCTORS))
-        return self._waiting.extend(kind.__bases__)
 
     def _object(self, value: Any) -> None:
         kind = type(value)
@@ -384,7 +246,7 @@ class Survey(Notes):
     def _native(self, value: Any, native: type) -> None:
         if libraries.may_hide_state(native):
             self._doubt(f"a {type(value).__name__}, whose insides are hidden")
-        elif code.package_of(native.__module__) in _GLUE:
+        elif code.package_of(native.__module__) in GLUE:
             self._waiting += libraries.held_by(value)
 
     def _compiled(self, value: Any, module: str) -> None:
@@ -395,10 +257,8 @@ class Survey(Notes):
         if module.startswith("numba.experimental.") or libraries.hides_memory(type(value)):
             self._doubt(f"a {type(value).__name__}, whose insides are hidden")
         elif module.startswith("numba.") and isinstance(wrapped, types.FunctionType):
-            names = code.names_in(wrapped.__code__)
-            if "random" in names.attributes | names.globals:
-                self._doubt("Numba's own generator")
-            if "print" in names.globals:
+            self._runs_numba = True
+            if "print" in code.names_in(wrapped.__code__).globals:
                 self._doubt("print, in native code")
 
     def _members(self, value: Any) -> bool:
@@ -430,28 +290,10 @@ class Survey(Notes):
         self._note(None, marks.items(), key=iterator)
 
 
-def _is_for_library(name: str, bases: list[type]) -> bool:
-    """Tell whether the library's base classes may use it: `forward`, or a module's `_buffers`."""
-    is_private = name.startswith("_") and any(base is not object for base in bases)
-    return is_private or any(hasattr(base, name) for base in bases)
-
-
 def _is_plain(kind: type) -> bool:
     """Tell whether it is a mere value. The user's enum or subclass of `int` may have methods."""
     is_value = issubclass(kind, VALUES + _FIXED + _DESCRIPTORS)
     return is_value and (kind.__module__ == "builtins" or code.is_library(kind.__module__))
-
-
-def _cells_of(function: types.FunctionType) -> Iterable[tuple[str, types.CellType]]:
-    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-
-
-def _may_be_cupys(paths: Paths, scope: dict[str, Any]) -> bool:
-    """Tell whether an attribute `random` may be CuPy's, as opposed to that of another module."""
-    modules = (name for name in paths if isinstance(scope.get(name), types.ModuleType))
-    others = (name for name in modules if code.package_of(scope[name].__name__) in ("jax", "numpy"))
-    theirs = {path[1:] for name in others for path in paths[name] if path[:1] == ("random",)}
-    return "cupy" in sys.modules and not paths["random"] <= theirs
 
 
 def _may_write(steps: Path) -> bool:
