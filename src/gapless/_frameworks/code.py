@@ -29,7 +29,9 @@ _OUTWARD = frozenset({
     "tifffile", "tqdm", "wandb", "zarr", "zmq",
 })  # fmt: skip
 # They keep no state in their modules that a result could show, but for global generators.
-_KNOWN = _NUMERIC | _OUTWARD | {"dask", "pandas", "pytest", "triton", "xarray"}
+_KNOWN = _NUMERIC | _OUTWARD | {
+    "cuda", "cupy_backends", "dask", "ml_dtypes", "pandas", "pytest", "triton", "xarray",
+}  # fmt: skip
 # Other processes take part in their calls, and would wait for an extra one or mistake it.
 _COLLECTIVE = ("cupy_backends.cuda.libs.nccl.", "torch._C._distributed", "torch.distributed.")
 # Builtins that act outside the program, or reach what the code does not name.

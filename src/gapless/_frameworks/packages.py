@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import gc
+import inspect
 from collections.abc import Iterable, Set
 from types import FunctionType, ModuleType
 from typing import Any
@@ -87,7 +88,7 @@ class Packages:
 
     def _note(self, holder: Any, entries: dict[str, Any]) -> None:
         self._follow(entries.values())
-        data = {n: v for n, v in entries.items() if not (_is_code(v) or n.startswith("__"))}
+        data = {n: v for n, v in entries.items() if _is_data(v) and not n.startswith("__")}
         self._waiting += map(type, data.values())
         self.variables += [(holder, data)] * bool(data)
 
@@ -96,6 +97,10 @@ class Packages:
             # A class that code names may be called, unlike one of which there is just an object.
             constructors = [vars(value).get("__init__")] if isinstance(value, type) else []
             self._waiting += [value, *filter(_is_code, constructors)]
+
+
+def _is_data(value: Any) -> bool:
+    return not (_is_code(value) or inspect.ismethoddescriptor(value))  # as Cython's functions are
 
 
 def _is_code(value: Any) -> bool:
