@@ -9,6 +9,7 @@ from api.test_cut import memory_for, run
 from api.test_cut_at_borders import Sliceable
 from api.test_cut_by_chance import holding_state, noise
 from api.test_cut_by_statistics import SHAPES, shaped
+from scipy import ndimage, signal
 
 import gapless as gl
 from gapless._arrays.cut.far_rows import FarRows
@@ -45,6 +46,28 @@ def test_a_dependence_on_rows_many_chunks_away_is_refused(shape, course, name):
     assert not any(dim(x[at : at + step]).any() for at in range(0, len(x), step // 2))
     with pytest.raises(gl.CutError, match="from far off"):
         run(fn, x, step=step, device="cpu", **options)
+
+
+ROUNDING_ANEW = {
+    "transform": lambda x: signal.fftconvolve(x, np.ones((31, 1)) / 31, "same", axes=0),
+    "running sum": lambda x: ndimage.uniform_filter1d(x, 31, axis=0),
+    "recursive": lambda x: signal.filtfilt(*signal.butter(6, 0.04), x, axis=0),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDING_ANEW)
+@pytest.mark.parametrize("course", COURSES)
+def test_so_beside_a_filter_whose_rounding_changes_with_any_cut(name, course):
+    smooth, options = ROUNDING_ANEW[name], {"halo": 600, "step": 20_000, "device": "cpu"}
+    x = COURSES[course](np.linspace(0, 1, 300_000))[:, None] + 0.005 * noise((300_000, 2))
+    for mask in (dim, bleached) if course != "rise" else (dim,):
+        with pytest.raises(gl.CutError, match="from far off"):
+            run(lambda x, mask=mask: np.where(mask(x), 0, smooth(x)), x, **options)
+
+    def by_a_constant(x):
+        return np.where(x < 0.5, 0, smooth(x))
+
+    np.testing.assert_allclose(run(by_a_constant, x, **options), by_a_constant(x), atol=1e-6)
 
 
 def bleached(x):

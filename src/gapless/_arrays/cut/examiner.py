@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gapless._arrays.cut.borders import Borders
 from gapless._arrays.cut.by_length import fault_by_length
@@ -50,7 +50,7 @@ class Examiner:
         if finding.fault and self._after_finishes(sample, cut, finding.fault[0], state):
             return Finding()
         # guard: period-as-long-as-the-chunk-is-no-fault
-        if finding.fault and comparison.repeats_with_chunk():
+        if finding.fault and _is_excused(comparison):
             return Finding(frozenset(leaves))
         if finding.fault or not unproven or not isinstance(comparison, Folded):
             return finding
@@ -89,7 +89,7 @@ class Examiner:
                 failed = comparison
         if failed and (failed.is_random() or self._after_mends(failed)):
             raise NoTrial
-        return failed is not None and not failed.repeats_with_chunk()
+        return failed is not None and not _is_excused(failed)
 
     def fault_at_every_place(
         self, sample: Sample, cut: int, places: list[int], state: Snapshot
@@ -101,7 +101,7 @@ class Examiner:
                 return None
         if fault and (comparison.is_random() or self._after_mends(comparison)):
             raise NoTrial
-        return None if comparison.repeats_with_chunk(places) else fault
+        return None if _is_excused(comparison, places) else fault
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
@@ -132,3 +132,11 @@ class Examiner:
         return Joined(
             self._trials, sample, cut, seams, self.axes(sample.chunk, sample.result, cut), one_shape
         )
+
+
+def _is_excused(comparison: Comparison, places: Sequence[int] = ()) -> bool:
+    """Tell whether a difference is none that the real cuts cause. The other checks go on."""
+    # guard: amplified-rounding-is-no-fault
+    if isinstance(comparison, Joined) and comparison.amplifies_rounding(places):
+        return True
+    return comparison.repeats_with_chunk(places)

@@ -5,6 +5,7 @@ only feels the jump. So the far rows are brought near in two steps, of which nei
 anything by itself. If both together still do, no jump is the cause.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.rereading import Offence, Rereading, described
 from gapless._arrays.cut.trials import Sample, Trials
 from gapless._core.dtypes import Array
+from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 
 _EIGHTHS = 8  # each step takes one of a chunk's
@@ -53,6 +55,13 @@ def mix(ours: Array, theirs: Array, shares: Array) -> None:
         ours[...] = ours + (theirs * shares - ours * shares)
     else:
         np.copyto(ours, theirs, where=shares > 0.5)
+
+
+def _differ_grossly(first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return True
+    allowed = agreement.REDUCED_PRECISION if agreement.epsilon(first.dtype) else 0
+    return bool(agreement.apart(first, second, allowed).any())
 
 
 class FarRows:
@@ -162,11 +171,24 @@ class FarRows:
         return [span.length - place if self._in_front else place for place in span.places()]
 
     def _is_felt(self, sample: Sample, places: list[int] | None = None) -> bool:
-        """Tell whether any byte changes, wherever the chunk is cut."""
+        """Tell whether the result changes, wherever the chunk is cut."""
+        # guard: rounding-hides-no-far-rows
+        return self._changes(sample, places, grossly=self._rounds_anew)
+
+    @functools.cached_property
+    def _rounds_anew(self) -> bool:
+        """Whether any cut changes a real chunk's floats slightly, as with an FFT."""
+        real = self._in_steps(self._borders.position(self._item))
+        return self._changes(real, grossly=False) and not self._changes(real, grossly=True)
+
+    def _changes(self, sample: Sample, places: list[int] | None = None, *, grossly: bool) -> bool:
+        """Without `grossly`, any byte counts."""
         comparison = self._examiner.comparison(sample, self._borders.number, self._state)
 
         def differs(place: int) -> bool:
             pairs = list(zip(*comparison.in_parts([place]), strict=True))
+            if grossly:
+                return any(_differ_grossly(*pair) for pair in self._trials.download(pairs))
             flags = self._trials.download([self._trials.differs(*pair) for pair in pairs])
             return any(flags) or any(np.shape(a) != np.shape(b) for a, b in pairs)
 

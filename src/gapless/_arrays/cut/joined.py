@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._arrays.cut import detail, symptoms
+from gapless._arrays.cut import detail, own_noise, symptoms
 from gapless._arrays.cut.comparisons import (
     EDGE,
     GLANCE,
@@ -272,6 +272,27 @@ class Joined(JoinedGlances):
             if marks is not None:
                 return leaf, agreement.describe(a, b, marks)
         return None
+
+    def amplifies_rounding(self, places: Sequence[int] = ()) -> bool:
+        """Tell whether the chunk differs from its parts, and only by noise that is `fn`'s own."""
+        span, trials, explained = self._span, self._trials, []
+        if span.length < own_noise.FEWEST_ROWS:
+            return False
+        try:
+            rows = [own_noise.stirred(trials, block, self._axis) for block in self._sample.inputs]
+            again = trials.download(self._cropped(trials.call(rows), span.whole))
+            for place in [*self._tried, *places]:
+                joined = self._parts(place, span.shifted if self._one_shape else span.window)
+                explained += [
+                    own_noise.explains(whole, parts, other, axis)
+                    for whole, parts, other, axis in zip(
+                        self._whole, joined, again, self._axes, strict=True
+                    )
+                    if not self._are_alike(whole, parts, axis)
+                ]
+        except Exception:
+            return False  # `fn` may want its rows in order, and the parts may not join
+        return bool(explained) and all(explained)
 
     def agrees_after(self, after: Callable[[Any], Any]) -> bool:
         """Tell whether the chunk and its parts agree once `after` has had them."""
