@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gapless._arrays.operands import Operand
 from gapless._formats.format import FileFormat
-from gapless._formats.held import HeldFile
+from gapless._formats.held import HeldFile, Inode
 from gapless._formats.locations import inode
 
 Input = Operand | HeldFile
@@ -16,11 +16,13 @@ def is_replaced(given: Input, kind: FileFormat, named: bool) -> bool:
     """`kind` writes the result. With `named`, it leaves the other arrays in its file alone."""
     # guard: file-behind-a-wrapper-is-refused-as-out
     behind = given.sources() if isinstance(given, Operand) else ()
-    return any(_replaces(kind, named, one) for one in itertools.chain([given], behind))
+    # Once for all: a series may have thousands of files, and so may what is behind a wrapper.
+    replaced = set(map(inode, kind.replaced(kind.target))) - {None}
+    return any(_replaces(kind, named, one, replaced) for one in itertools.chain([given], behind))
 
 
-def _replaces(kind: FileFormat, named: bool, source: Input) -> bool:
-    if not _touches(kind, source):
+def _replaces(kind: FileFormat, named: bool, source: Input, replaced: set[Inode]) -> bool:
+    if not _touches(kind, source, replaced):
         return False
     # guard: another-dataset-of-inputs-file-is-allowed
     return not (named and _spares(kind, source))
@@ -32,9 +34,8 @@ def _spares(kind: FileFormat, source: Input) -> bool:
     return all(kind.spares(kind.target, holder) for holder in {r.holder for r in source.regions})
 
 
-def _touches(kind: FileFormat, source: Input) -> bool:
+def _touches(kind: FileFormat, source: Input, replaced: set[Inode]) -> bool:
     place, paths = kind.place(), source.files
-    replaced = set(map(inode, kind.replaced(kind.target))) - {None}
     # guard: files-are-compared-by-inode
     if replaced & {source.file, *map(inode, paths)}:
         return True

@@ -16,6 +16,7 @@ from gapless._devices.device import Device
 from gapless._devices.views import FileSpan, Host, byte_range
 from gapless._formats import boxes, data_arrays
 from gapless._formats.boxes import Region
+from gapless._formats.checked import CheckedFile
 from gapless._formats.composite import Composite, is_plain
 from gapless._formats.held import HeldFile
 from gapless._formats.locations import Location, inode, is_path
@@ -232,6 +233,9 @@ class Operand:
         for array in arrays:
             try:
                 given = str(array) if isinstance(array, Location) else array
+                # guard: damage-behind-a-library-is-refused
+                if isinstance(given, CheckedFile) and strict and not self._written:
+                    given.require_whole()
                 if isinstance(given, HeldFile):
                     yield given
                 else:

@@ -8,9 +8,7 @@ import collections
 import contextlib
 import functools
 import gc
-import io
 import os
-import posixpath
 import sys
 import types
 from collections.abc import Iterator
@@ -19,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gapless._formats import data_arrays, table
+from gapless._formats import libraries, table
+from gapless._formats.file_objects import FileObjects, parts_of
 from gapless._formats.held import HeldFile
 from gapless._formats.locations import Location
 from gapless._formats.stored import StoredArray, package_of
@@ -36,7 +35,6 @@ _DEAD_ENDS = (type, types.ModuleType, types.FrameType, types.CodeType, np.dtype,
 _CONTAINERS = {list, tuple, dict, set, frozenset, collections.deque, types.CellType}
 _SUFFIXES = tuple(suffix for kind in table.FORMATS for suffix in kind.suffixes)
 _GROUP_PACKAGES = ("h5py", "h5netcdf", "netCDF4", "xarray", "zarr")
-_STORES_OF_KEYS = ("LocalStore", "MemoryStore", "FsspecStore")  # others may wrap a file
 _ENTRIES = frozenset({"__getitem__", "__getattr__", "__call__"})
 _SAVING = {"save", "savez", "savez_compressed", "tofile", "imwrite", "create_dataset", "to_netcdf"}
 
@@ -64,6 +62,7 @@ class _Walk:
     def __init__(self, all_held: bool, is_probe: bool = False) -> None:
         self._all_held, self._is_probe, self._budget = all_held, is_probe, _MOST_OBJECTS
         self._code: Any = functools.cache(_code_of)
+        self._file_objects = FileObjects()
         self._sorts_settings = False
         self._tasks = _Mentions()  # of all the functions in a graph
         self._arguments: set[str] = set()  # the texts that those are given
@@ -86,7 +85,7 @@ class _Walk:
                         paths.append((str(value), mentions))
                         continue
                     if type(value) not in _CONTAINERS and _is_known(value):
-                        yield _without_fsspec(value)
+                        yield libraries.without_fsspec(value)
                     children, mentions = self._step(value, mentions)
                     steps = [(child, mentions) for child in children if type(child) not in _ATOMS]
             for child, mentions in steps:
@@ -106,7 +105,7 @@ class _Walk:
             if path.lower().endswith(_SUFFIXES) and os.path.isfile(path):
                 code = mentions or self._tasks
                 names = joined(mentions.texts) if mentions else given
-                yield HeldFile(path, names, is_watched=_SAVING.isdisjoint(code.names))
+                yield libraries.named_in_code(path, names, _SAVING.isdisjoint(code.names))
 
     def _step(self, value: Any, mentions: _Mentions | None) -> tuple[list[Any], _Mentions | None]:
         if type(value) is dict and mentions is not _UNNAMED and not self._all_held:
@@ -121,7 +120,7 @@ class _Walk:
             return _task_parts(value), None
         if isinstance(value, _DEAD_ENDS):
             return [], None
-        if (inner := _within_library(value)) is not None:
+        if (inner := libraries.within(value, self._file_objects)) is not None:
             return inner, None
         package = package_of(value)
         if package == "dask" and hasattr(value, "__dask_keys__"):
@@ -205,34 +204,6 @@ def _is_group(value: Any) -> bool:
     return has_members and not _is_array(value)
 
 
-def _within_library(value: Any) -> list[Any] | None:
-    """Step over what leads to a whole file's variables, or to all the files that are open."""
-    package, kind = package_of(value), type(value).__name__
-    if (data := data_arrays.data_of(value)) is not value:
-        return [data]
-    if package == "xarray" and hasattr(value, "variable_name") and hasattr(value, "datastore"):
-        store = value.datastore
-        name = posixpath.join(getattr(store, "_group", None) or "", value.variable_name)
-        opened_by = getattr(store._manager, "_args", None)
-        return _variable(opened_by[0] if opened_by else store._filename, name)
-    if package == "xarray" and kind == "CachingFileManager":
-        return _opened(value._args[0])
-    if package == "h5netcdf":
-        return [getattr(value, "_h5ds", None)]
-    if package == "netCDF4" and kind == "Variable":
-        group = value.group()
-        return _variable(group.filepath(), posixpath.join(group.path, value.name))
-    if package == "zarr" and kind == "Array":
-        return [] if type(value.store).__name__ in _STORES_OF_KEYS else [value.store]
-    if package == "tifffile":  # whose pages and series are not read by slicing
-        parts = _state(value).values()
-        inner = [one for one in parts if type(one) is list or package_of(one) == "tifffile"]
-        return _opened(value.filehandle.path) if kind == "TiffFile" else inner
-    if isinstance(value, io.FileIO | io.BufferedReader | io.BufferedRandom):
-        return _opened(os.readlink(f"/proc/self/fd/{value.fileno()}"))
-    return None
-
-
 def _needed_tasks(array: Any) -> Any:
     """A slice's graph still has the tasks of all that was sliced away."""
     graph, keys = array.__dask_graph__(), [*sys.modules["dask.core"].flatten(array.__dask_keys__())]
@@ -249,35 +220,8 @@ def _needed_tasks(array: Any) -> Any:
 
 def _task_parts(value: Any) -> list[Any]:
     """The dicts of Dask's own objects hold layers, tasks and keyword arguments, not settings."""
-    own = getattr(value, "__dict__", {})
-    parts = [*own.values(), *(one for one in gc.get_referents(value) if one is not own)]
+    parts = parts_of(value)
     return [one for part in parts for one in (part.values() if type(part) is dict else [part])]
-
-
-def _without_fsspec(value: Any) -> Any:
-    """Dask opens even a Zarr folder through fsspec. Return the same array, as gapless knows it."""
-    zarr: Any = sys.modules.get("zarr")
-    system = getattr(value.store, "fs", None) if zarr and type(value) is zarr.Array else None
-    if type(getattr(system, "sync_fs", system)).__name__ != "LocalFileSystem":
-        return value
-    store = zarr.storage.LocalStore(value.store.path, read_only=True)
-    return zarr.Array(zarr.AsyncArray(value.metadata, zarr.storage.StorePath(store, value.path)))
-
-
-def _variable(file: Any, name: str) -> list[Any]:
-    """The netCDF libraries read virtual datasets too, with the fill value for a missing source."""
-    found = _opened(file, name)
-    with contextlib.suppress(Exception):  # it is netCDF 3, or its writer has locked it
-        location = Location(found[0].path, name.strip("/"))
-        if (kind := table.by_content(location.path)) and kind.has_sources(location):
-            found.append(location)
-    return found
-
-
-def _opened(file: Any, *names: str) -> list[Any]:
-    if not isinstance(file, str | os.PathLike):
-        return [file]
-    return [HeldFile(file, frozenset(names))] if os.path.isfile(file) else []
 
 
 def _members(value: Any, texts: frozenset[str], names: frozenset[str]) -> list[Any]:

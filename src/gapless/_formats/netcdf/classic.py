@@ -30,6 +30,7 @@ from gapless._formats.versions import version as file_version
 
 # Raw numbers would match the signature, so the start of the list of dimensions counts too.
 _HEADER = re.compile(rb"CDF([\x01\x02].{4}|\x05.{8})\x00\x00\x00\x0a", re.DOTALL)
+_HEADER_BLOCK, _LONGEST_HEADER = 1 << 16, 1 << 24  # bytes, at most
 
 
 class Variable(NamedTuple):
@@ -67,6 +68,12 @@ def read(location: Location) -> StoredArray:
     if isinstance(array, FileArray):
         array.reread = functools.partial(read, array.location)
     return array
+
+
+def require_whole(path: Path) -> None:
+    """Raise if it is classic netCDF and truncated."""
+    if is_classic(path):
+        _variables(path)
 
 
 def _variables(path: Path) -> dict[str, Variable]:
@@ -140,9 +147,7 @@ def _listed(path: Path) -> dict[str, Variable]:
             f"{path} is truncated, damaged or CDF-5, which is read only from a disk. Download it."
         )
     with _opened(path) as file:
-        for variable in file.variables.values():
-            if variable.size:
-                variable[(-1,) * variable.ndim or ...]  # which a truncated file lacks
+        _last_values(file)  # which a truncated file lacks
         return {
             name: Variable(
                 Layout(one.shape, one.dtype), one.dimensions, netcdf_library.attributes(one)
@@ -151,19 +156,42 @@ def _listed(path: Path) -> dict[str, Variable]:
         }
 
 
+def _last_values(file: Any) -> list[bytes]:
+    filled = (one for one in file.variables.values() if one.size)
+    return [np.asarray(one[(-1,) * one.ndim or ...]).tobytes() for one in filled]
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     """Past the end of a file the library reads zeros, but past the end of memory it fails."""
-    package = netcdf_library.library()
     with path.open("rb") as file, netcdf_library.LOCK:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         try:
-            # guard: truncated-netcdf-is-refused
-            with package.Dataset(str(path), memory=mapping) as dataset:
+            with _in_memory(path, mapping) as dataset:
                 dataset.set_auto_maskandscale(False)
                 yield dataset
         except (OSError, RuntimeError):
             raise Unreadable(f"{path} is truncated or damaged. Copy it again.") from None
+
+
+def _in_memory(path: Path, mapping: mmap.mmap) -> Any:
+    package = netcdf_library.library()
+    try:
+        # guard: truncated-netcdf-is-refused
+        return package.Dataset(str(path), memory=mapping)
+    except OSError:
+        if len(mapping) > _LONGEST_HEADER:
+            raise
+    # It reads the header in blocks, and the last may pass the end of a sound file with few values.
+    padded = bytearray(mapping) + bytes(_HEADER_BLOCK)
+    with package.Dataset(str(path), memory=padded) as dataset:
+        dataset.set_auto_maskandscale(False)
+        last = _last_values(dataset)
+        padded[len(mapping) :] = b"\xff" * _HEADER_BLOCK
+        # guard: small-netcdf-file-needs-no-padding
+        if not last or _last_values(dataset) != last:
+            raise OSError
+    return package.Dataset(str(path), memory=padded)
 
 
 class LibraryVariable(StoredArray):

@@ -9,14 +9,17 @@ from typing import Any
 
 from gapless._core.dtypes import Layout, Shape
 from gapless._formats.format import FileFormat
-from gapless._formats.locations import Location
+from gapless._formats.locations import Location, starts_with
 from gapless._formats.metadata import Metadata
 from gapless._formats.remote import plain_array
-from gapless._formats.stored import SeveralArrays, StoredArray, only_array
+from gapless._formats.stored import SeveralArrays, StoredArray, Unreadable, only_array
 from gapless._formats.tiff.damage import damage, has_inferred_pages, is_wrongly_uniform
 from gapless._formats.tiff.metadata import Description, all_axes, files_named, is_in_one_file
 from gapless._formats.tiff.segments import library
 from gapless._formats.urls import Url
+
+ALONE = {"is_ome": False, "is_mmstack": False}
+"""The flags with which tifffile does not look for the other files of a set."""
 
 
 class ReadableTiff(FileFormat):
@@ -29,7 +32,7 @@ class ReadableTiff(FileFormat):
 
     def open_member(self, location: Location) -> StoredArray:
         """Each file of an OME set describes the whole set."""
-        array = _read(location, is_ome=False, is_mmstack=False)
+        array = _read(location, **ALONE)
         if array.ndim > 2 and _is_whole_ome(location.path):
             with contextlib.suppress(SeveralArrays):
                 return _read(location)
@@ -37,13 +40,30 @@ class ReadableTiff(FileFormat):
         return array
 
     def set_of(self, path: Path) -> set[str]:
-        with _opened(path, is_ome=False, is_mmstack=False) as tiff:
+        with _opened(path, **ALONE) as tiff:
             first = tiff.pages.first
             return files_named(first.description) if first.is_ome else set()
 
 
+def flags_of(tiff: Any) -> dict[str, bool]:
+    """Return the flags with which to see a file as tifffile's open object does."""
+    kinds = ("is_ome", "is_mmstack", "is_imagej", "is_shaped")
+    flags = {kind: False for kind in kinds if not getattr(tiff, kind)}
+    first = getattr(tiff, "root", None) or getattr(tiff, "_parent", tiff)  # by its version
+    # The file through which a set was opened answers for the set.
+    is_alone = first is not tiff or not getattr(tiff, "_multifile", True)
+    return flags | ALONE if is_alone else flags
+
+
+def require_whole(flags: dict[str, bool], path: Path) -> None:
+    # tifffile also reads a TIFF that lies within another file.
+    if starts_with(path, ReadableTiff.signatures):
+        with _opened(path, **flags):
+            pass
+
+
 def _is_whole_ome(path: Path) -> bool:
-    with _opened(path, is_ome=False, is_mmstack=False) as tiff:
+    with _opened(path, **ALONE) as tiff:
         first = tiff.pages.first
         return bool(first.is_ome) and is_in_one_file(first.description)
 
@@ -96,7 +116,7 @@ def _opened(path: Path, **flags: bool) -> Iterator[Any]:
         except (ValueError, RuntimeError, LookupError, TypeError, struct.error) as error:
             cause = str(error)
         if cause is not None:
-            raise ValueError(
+            raise Unreadable(
                 f"{path} is truncated or damaged ({cause}). Copy it again, with any files that "
                 "belong to it."
             )

@@ -23,6 +23,7 @@ from gapless._formats.urls import Url
 from gapless._formats.versions import version
 from gapless._formats.zarr import contents as zarr_contents
 from gapless._formats.zarr import nodes as zarr_nodes
+from gapless._formats.zarr import separators
 from gapless._formats.zarr.encoding import ChunkWriter
 from gapless._formats.zarr.library import library, regular_chunks, with_folders
 from gapless._formats.zarr.parts import ZarrChunks, chunks_of
@@ -63,6 +64,9 @@ class ReadableZarr(FileFormat):
             return None
         root = getattr(array.store, "root", None)
         folder = Path(os.path.realpath(root / array.path)) if isinstance(root, Path) else None
+        # guard: unstated-separator-is-found-in-any-store
+        if folder is None and separators.hides_chunks(array):
+            raise separators.unstated(f"The array {array.name} of a {type(array.store).__name__}")
         wrapped = Wrapped(array, None) if folder is None else WrappedZarr(array, folder)
         wrapped.identity = folder or str(getattr(array, "store_path", id(array)))
         wrapped.describe = functools.partial(_describe_opened, array, folder)
@@ -198,10 +202,7 @@ class Folder:
         if not isinstance(stored, library().Array) or stored.ndim != mine.ndim:
             raise self._gone()
         if _first_key(stored) != _first_key(mine) and _is_nested_in_silence(self._path):
-            raise Unreadable(
-                f"{self._path} keeps its chunks in folders and does not state that separator, so "
-                "zarr finds none of them. Pass its path."
-            )
+            raise separators.unstated(self._path)
         shrunk = any(now < then for now, then in zip(stored.shape, mine.shape, strict=True))
         if shrunk or _chunking(stored) != _chunking(mine):
             raise self._gone()
