@@ -331,3 +331,27 @@ def test_the_credentials_of_a_url_passed_whole_stay_out_of_the_journal(tmp_path,
     with pytest.raises(ValueError, match="an input has changed"):
         run(url + "3")
     assert np.array_equal(run(url)[...], x * 2)
+
+
+@pytest.mark.parametrize("role", ["cut", "whole", "one of several"])
+def test_an_input_that_an_earlier_step_wrote_again_is_named_with_a_way_on(tmp_path, role):
+    first, again = save(tmp_path / "a_0.npy", X), save(tmp_path / "a_1.npy", X)
+    given = {"cut": [first, again], "whole": [first, gl.whole(again)]}
+    arrays, out = given.get(role, [tmp_path / "a_*.npy"]), tmp_path / "y.npy"
+    interrupt(*arrays, out=out, chunk=1, at=1)
+    run(lambda x: x, X, out=again)
+    with pytest.raises(ValueError, match=r"size or time of \S*a_1.npy.*overwrite=True") as caught:
+        run(pytest.fail, *arrays, out=out, chunk=1)
+    assert "as it was" not in str(caught.value)
+    afresh = run(Doubler(), *arrays, out=out, chunk=1, overwrite=True)[:]
+    assert_same(afresh, np.stack([X, X]) * 2 if role == "one of several" else X * 2)
+
+
+def test_an_attribute_that_differs_is_named_with_the_value_that_goes_on(tmp_path):
+    def out(history):
+        return gl.output(tmp_path / "y.h5", attrs={"a_title": "long " * 30, "history": history})
+
+    interrupt(X, out=out("at noon"))
+    with pytest.raises(ValueError, match=r"attrs\['history'\] was 'at noon' and is now 'at one'"):
+        run(pytest.fail, X, out=out("at one"))
+    assert run(Doubler(), X, out=out("at noon")).attrs["history"] == "at noon"

@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gapless._arrays import planning
+from gapless._arrays import object_digests, planning
 from gapless._arrays.call import ChunkedCall
 from gapless._arrays.geometry import Plan
 from gapless._arrays.operands import Operand
@@ -23,7 +22,7 @@ from gapless._arrays.variation import CallState
 from gapless._core.dtypes import Shape, native
 from gapless._core.sizes import MIB, format_size
 from gapless._core.spelling import option
-from gapless._formats.stored import Box, StoredArray
+from gapless._formats.stored import Box, StoredArray, files_in
 from gapless._frameworks import leaves, tensors
 from gapless._output.drafts import Address, Draft
 from gapless._output.journal import CannotResume, Journal, without_secrets
@@ -44,17 +43,18 @@ def open_journal(runner: Runner, outputs: Mapping[Any, Output]) -> Journal:
     keys = sorted(drafts, key=lambda key: str(drafts[key].target))
     home = drafts[keys[0]].target.path.parent
     out_axes = call.axes_of(outputs)
+    saved = _saved_call(drafts[keys[0]])
     identity = {
         # guard: changed-input-is-not-resumed
         "inputs": [fingerprint(operand) for operand in call.inputs],
-        "whole": [_constant(value) for value in call.constants],
+        "whole": _constants(call.constants, saved.get("whole")),
         # guard: change-behind-input-is-not-resumed
         "behind": _behind([*call.inputs, *call.wholes]),
         **_geometry(call.plan),
         "out": [[str(key), os.path.relpath(str(drafts[key].target), home)] for key in keys],
         "out_axis": [out_axes[key] for key in keys],
     }
-    if steps := _saved_steps(drafts[keys[0]], identity):
+    if steps := _saved_steps(saved, identity):
         _follow(call, steps)
         identity |= _geometry(call.plan)
     journal = Journal([drafts[key] for key in keys], identity, call.plan.count)
@@ -67,6 +67,7 @@ def open_journal(runner: Runner, outputs: Mapping[Any, Output]) -> Journal:
     except CannotResume as refusal:
         if not call.options.overwrite:
             _explain_unpacking(journal, refusal.saved_call, [*call.inputs, *call.wholes])
+            _explain_files(journal, refusal.saved_call, call, drafts[keys[0]].journal)
             _explain_groups(journal, refusal.saved_call, call.plan)
             raise
         journal.forget()
@@ -81,15 +82,18 @@ def open_journal(runner: Runner, outputs: Mapping[Any, Output]) -> Journal:
     return journal
 
 
-def _saved_steps(draft: Draft, identity: dict[str, Any]) -> Any:
-    """Return the chunk of an interrupted run, if it may be of the same call but for that."""
+def _saved_call(draft: Draft) -> dict[str, Any]:
     try:
-        saved = json.loads(draft.journal.read_bytes())["call"]
-        now = json.loads(json.dumps(identity))
-        alike = all(saved.get(key, now[key]) == now[key] for key in now.keys() - {"chunk"})
-        return saved["chunk"] if alike else None
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        return None  # `Journal.load` says what is wrong with it
+        return dict(json.loads(draft.journal.read_bytes())["call"])
+    except (OSError, ValueError, TypeError, LookupError):
+        return {}  # `Journal.load` says what is wrong with it
+
+
+def _saved_steps(saved: Mapping[str, Any], identity: dict[str, Any]) -> Any:
+    """Return the chunk of an interrupted run, if it may be of the same call but for that."""
+    now = json.loads(json.dumps(identity))
+    alike = all(saved.get(key, now[key]) == now[key] for key in now.keys() - {"chunk"})
+    return saved.get("chunk") if alike else None
 
 
 def _follow(call: ChunkedCall, steps: Any) -> None:
@@ -151,6 +155,31 @@ def _explain_unpacking(
             ) from None
 
 
+def _explain_files(
+    journal: Journal, saved_call: Mapping[str, Any], call: ChunkedCall, record: Path
+) -> None:
+    """A journal has one hash for all of an input's files, but it is older than one that changed."""
+    if not saved_call:
+        return
+    saved = [*saved_call.get("inputs", ()), *saved_call.get("whole", ())]
+    operands = [*call.inputs, *call.wholes]
+    changed = [one for one in operands if one.stamps() and fingerprint(one) not in saved]
+    paths = [path for operand in changed for path in operand.paths]
+    if saved_call.get("behind") not in (None, _behind(operands)):
+        paths += [path for one in operands if one.stored for path in one.stored.behind]
+    since = record.stat().st_mtime_ns
+    for path in paths:
+        files = files_in(path) if isinstance(path, Path) else []
+        if any(file.stat().st_ctime_ns >= since for file in files):
+            raise journal.refusal(
+                f"an input has changed since: the size or time of {path} is another",
+                ways="But it cannot be used with that file, even if the values are the same. "
+                f"Pass {option('overwrite', True)} to start afresh. If an earlier step of the "
+                "script writes that file, skip the step once the file exists, so that a later "
+                "interruption can be resumed.",
+            ) from None
+
+
 def _explain_groups(journal: Journal, saved_call: Mapping[str, Any], plan: Plan) -> None:
     """These options show in a journal mainly by the groups that follow from them."""
     is_grouped = isinstance(plan, GroupPlan)
@@ -202,7 +231,18 @@ def _boxes(shape: Shape, itemsize: int) -> Iterator[Box]:
             yield (rows, *rest)
 
 
-def _constant(value: Any) -> Any:
+def _constants(values: Sequence[Any], saved: Any) -> list[Any]:
+    """An object goes by the hash of its plain pickle where the journal knows it by that."""
+    found = [_constant(value, object_digests.digest) for value in values]
+    if isinstance(saved, list):
+        for place, (value, then) in enumerate(zip(values, saved, strict=False)):
+            is_other = isinstance(then, str) and then != found[place]
+            if is_other and then == _constant(value, object_digests.plain_digest):
+                found[place] = then
+    return found
+
+
+def _constant(value: Any, digest: Callable[[Any], str]) -> Any:
     if leaves.on_gpu(value):
         value = Operand(value.get() if leaves.is_cupy(value) else value.detach().cpu(), "whole")
     if isinstance(value, Operand):
@@ -212,15 +252,10 @@ def _constant(value: Any) -> Any:
         return without_secrets(repr(value))
     if tensors.is_module(value):
         return [
-            [name, _constant(Operand(part.cpu(), name))]
+            [name, fingerprint(Operand(part.cpu(), name))]
             for name, part in value.state_dict().items()
         ]
-    try:
-        # A set's order, and so its pickle, differs from one process to the next.
-        state = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
-        return hashlib.sha256(pickle.dumps(state, protocol=5)).hexdigest()
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return type(value).__qualname__
+    return digest(value)
 
 
 def _geometry(plan: Plan) -> dict[str, Any]:

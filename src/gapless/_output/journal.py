@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import threading
@@ -219,6 +220,8 @@ class Journal:
                 then = [without_secrets(value) for value in then]  # 0.1.0 kept any text
             if then != now and key in ("inputs", "whole", "behind"):
                 return f"an input has changed since (see {key!r} in {self._path.name})"
+            if then != now and key == "output" and (problem := _other_attribute(then, now)):
+                return problem
             if then != now:
                 return f"{key} was {show.repr(then)} and is now {show.repr(now)}"
         return None
@@ -233,6 +236,18 @@ class Journal:
             if not address.path.exists() and (not moved or (draft.folder / "swapped").exists()):
                 return f"{address.path} is gone"
         return None
+
+
+def _other_attribute(then: str | None, now: str | None) -> str | None:
+    """Name an attribute that differs, such as a timestamp, which all the options would bury."""
+    outputs = (json.loads(asked or "[]") for asked in (then, now))
+    for old, new in itertools.zip_longest(*outputs, fillvalue={}):
+        before, after = old.get("attrs", {}), new.get("attrs", {})
+        for key in sorted(before.keys() | after.keys()):
+            was, is_now = (one.get(key) for one in (before, after))
+            if json.dumps(was) != json.dumps(is_now):  # in which NaN equals NaN
+                return f"attrs[{key!r}] was {show.repr(was)} and is now {show.repr(is_now)}"
+    return None
 
 
 def _merged(runs: list[range]) -> tuple[range, ...]:
