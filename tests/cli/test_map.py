@@ -294,3 +294,15 @@ def test_saved_work_beside_an_older_output_needs_both_flags(command, monkeypatch
     assert "Pass --resume --force to go on" in command(line)[2]
     assert command(f"{line} --force")[0] == 0
     assert_same(np.load("y.npy"), X + X)
+
+
+@pytest.mark.parametrize("cut", ["x.npy", "x.raw --dtype f4 --shape -1,10"])
+def test_a_raw_whole_input_is_refused_with_a_command_that_converts_it(command, cut):
+    X.tofile("x.raw")
+    X[0].tofile("dark.raw")
+    status, _, error = command(f"numpy:subtract {cut} --whole dark.raw -o y.npy")
+    assert status == 1
+    advised = error.partition("first: gapless map ")[2]
+    assert command(advised.replace("DTYPE", "f4").replace("SHAPE", "10"))[0] == 0
+    assert command(f"numpy:subtract {cut} --whole dark.npy -o y.npy")[0] == 0
+    assert_same(np.load("y.npy"), X - X[0])

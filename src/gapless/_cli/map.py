@@ -7,13 +7,14 @@ import importlib
 import importlib.util
 import os
 import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import gapless
 from gapless._arrays.geometry import BOUNDARIES
@@ -23,6 +24,7 @@ from gapless._cli.spelling import flag
 from gapless._cluster import local, writing
 from gapless._core.extras import require
 from gapless._core.spelling import spelled_by
+from gapless._formats import files, table
 from gapless._frameworks.choice import FRAMEWORKS
 from gapless._output.drafts import Draft
 
@@ -105,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
     with spelled_by(flag):
         arguments.output = storage.outputs(arguments)
         _check_outputs(arguments)
-    arrays = _arrays(arguments)
+        arrays = _arrays(arguments)
     imported = set(sys.modules)
     fn = _load(arguments.function)
     given = vars(arguments)
@@ -254,8 +256,21 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def _arrays(arguments: argparse.Namespace) -> list[Any]:
+    for path in filter(files.is_raw, arguments.whole):
+        _refuse_raw_whole(path)
     cut = inputs.open_all(arguments.inputs, arguments)
     return [*cut, *(gapless.whole(inputs.open_one(path, arguments)) for path in arguments.whole)]
+
+
+def _refuse_raw_whole(path: str) -> NoReturn:
+    source = table.locate_input(path).path
+    converted = re.sub(r"[][*?]", "", source.name).rsplit(".", 1)[0] + ".npy"
+    raise ValueError(
+        f"--whole {source} is raw numbers, and --dtype and --shape describe only the inputs that "
+        f"are cut. Pass --whole {shlex.quote(converted)}, and make that file first: gapless map "
+        f"numpy:copy {shlex.quote(str(source))} --dtype DTYPE --shape SHAPE --device cpu "
+        f"-o {shlex.quote(converted)}"
+    )
 
 
 def _load(reference: str) -> Any:
