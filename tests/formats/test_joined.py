@@ -201,3 +201,25 @@ def test_a_member_that_the_caller_has_open_for_writing_may_gain_other_datasets(t
 
         joined = gl.open([tmp_path / "a.npy", f"{tmp_path}/b.h5::x"])
         assert np.array_equal(gl.map(note, joined, chunk=1, device="cpu"), [x, x + 1])
+
+
+@pytest.mark.parametrize("join", ["concat", "stack"])
+@pytest.mark.parametrize("packed", [0, 1])
+def test_packed_and_plain_floats_are_joined_as_xarray_joins_them(tmp_path, join, packed):
+    xr = pytest.importorskip("xarray")
+    packing = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32767}
+    paths = [tmp_path / f"t_{number}.nc" for number in range(2)]
+    for number, path in enumerate(paths):
+        part = xr.DataArray(np.float32([[280.1, np.nan], [number + 270.3, 290]]), name="t")
+        part.to_netcdf(path, encoding={"t": packing if number == packed else {"_FillValue": None}})
+    parts = [xr.load_dataarray(path) for path in paths]
+    expected = xr.concat(parts, "dim_0" if join == "concat" else "new").values
+    joined = gl.open(tmp_path / "t_*.nc", join=join)
+    np.testing.assert_array_equal(mapped(joined, "sim", chunk=1), expected, strict=True)
+
+
+def test_files_of_two_dtypes_are_refused_with_a_way_on(tmp_path):
+    np.save(tmp_path / "x_0.npy", np.ones(3, "f4"))
+    np.save(tmp_path / "x_1.npy", np.ones(3, "f8"))
+    with pytest.raises(ValueError, match=r"float64 .* float32 .*Convert them to one dtype"):
+        gl.open(tmp_path)

@@ -96,6 +96,36 @@ def test_a_long_series_may_lack_no_day_or_month(names):
         in_order(names[:20] + names[21:])
 
 
+@pytest.mark.parametrize("form", ["A%Y%j", "%Y-%m-%d"])
+@pytest.mark.parametrize(("first", "days"), [(1, 8), (9, 16), (1, 5), (3, 7)])
+@pytest.mark.parametrize("begins_each_year", [True, False])
+def test_a_series_in_steps_of_several_days_may_lack_none(form, first, days, begins_each_year):
+    count = len(range(first, 366, days))
+    years = [(2019, count), (2020, count), (2021, 5)] if begins_each_year else [(2019, 2 * count)]
+    names = [name for year, n in years for name in dated(form, n, (year, 1, first), 24 * days)]
+    assert in_order(names[::-1]) == names
+    for place in (3, count - 1, count, count + 9):
+        with pytest.raises(ValueError, match=f"missing between '{names[place - 1]}' and"):
+            in_order(names[:place] + names[place + 1 :])
+
+
+@pytest.mark.parametrize(
+    "is_kept",
+    [
+        lambda day: day.day in (1, 11, 21),
+        lambda day: day.day in (1, 16),
+        lambda day: day.day in (1, 15),
+        lambda day: day.day in (1, 6, 11, 16, 21, 26),
+        lambda day: day.day in (1, 8, 15, 22),
+        lambda day: day.weekday() in (0, 2, 4),
+        lambda day: day.weekday() == 0 and 4 <= day.month <= 10,
+    ],
+)
+def test_parts_of_months_and_of_weeks_have_no_gaps(is_kept):
+    names = dated("%Y%m%d", 900, is_kept=is_kept)
+    assert in_order(names[::-1]) == names
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -9,8 +9,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from gapless._codecs.coding import Coding, Custom
-from gapless._core.dtypes import Layout, native
+from gapless._core.dtypes import DType, Layout, native
 from gapless._core.spelling import option
 from gapless._formats import joined_grids, joined_labels
 from gapless._formats.boxes import Box, Region, lengths
@@ -97,6 +99,7 @@ def join(
         raise ValueError(f"{first.location} has no axis to join along. Leave out join.")
     for member in members:
         _require_fit(member, first, how)
+    dtype = _common_dtype(members, first)
     grids = [member.grid for member in members if member.grid]
     joined_grids.require_one_grid(grids, how == "stack", is_listed=not is_sorted)
     if grids and is_sorted:
@@ -104,15 +107,15 @@ def join(
     # Where all are packed alike, the device can unpack them.
     # guard: members-keep-their-own-packing
     alike = all((m.packing, m.layout.dtype) == (first.packing, first.layout.dtype) for m in members)
-    joined = Joined(location, members, first, how == "stack", unpacks=not alike)
+    joined = Joined(location, members, first, how == "stack", None if alike else dtype)
     return Unpacked(joined, first.packing) if alike and first.packing else joined
 
 
 def _require_fit(member: Member, first: Member, how: Join) -> None:
     shape, wanted = member.layout.shape, first.layout.shape
     # A TIFF or MRC file of one frame has no axis for its frames.
-    continues = member.dtype == first.dtype and wanted[1:] in (shape[1:], shape)
-    if continues if how == "concat" else (shape, member.dtype) == (wanted, first.dtype):
+    continues = wanted[1:] in (shape[1:], shape)
+    if continues if how == "concat" else shape == wanted:
         return
     other = f", or {option('join', 'concat')}" if continues else ""
     raise ValueError(
@@ -121,18 +124,34 @@ def _require_fit(member: Member, first: Member, how: Join) -> None:
     )
 
 
+def _common_dtype(members: Sequence[Member], first: Member) -> DType:
+    """The width of unpacked floats follows from a file's attributes, and marks no stray file."""
+    dtypes = {member.dtype for member in members}
+    if all(dtype.kind == "f" for dtype in dtypes) and any(member.packing for member in members):
+        return np.result_type(*dtypes)
+    for member in members:
+        if member.dtype != first.dtype:
+            raise ValueError(
+                f"{member.location} holds {member.dtype} {member.layout.shape}, but "
+                f"{first.location.path.name} holds {first.dtype} {first.layout.shape}. Convert "
+                "them to one dtype, or pass a pattern or a list of the slices alone."
+            )
+    return first.dtype
+
+
 class Joined(Composite):
     def __init__(
         self, location: Location, members: Sequence[Member], first: Member, stacked: bool,
-        unpacks: bool,
+        unpacked: DType | None,
     ) -> None:  # fmt: skip
-        """`first` has all the axes that any has. With `unpacks`, the host unpacks each member."""
+        """`first` has all the axes that any has. The host unpacks members as `unpacked`."""
+        unpacks = unpacked is not None
         self._members, self._first, self._stacked, self._unpacks = members, first, stacked, unpacks
         self._layer = first.layout.shape[not stacked :]
         counts = (1 if self._is_layer(member) else member.layout.shape[0] for member in members)
         self._starts = list(itertools.accumulate(counts, initial=0))
         shape = (self._starts[-1], *self._layer)
-        super().__init__(location, shape, first.dtype if unpacks else first.layout.dtype)
+        super().__init__(location, shape, first.layout.dtype if unpacked is None else unpacked)
         # With any that are repeated, which `resume` must tell apart.
         self.paths = [path for member in members for path in member.paths]
         self.behind = list(dict.fromkeys(path for member in members for path in member.behind))

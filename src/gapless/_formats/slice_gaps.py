@@ -46,20 +46,31 @@ def missing_date(dates: Sequence[datetime]) -> int | None:
     numbers = [12 * date.year + date.month for date in known]
     is_monthly = (ends or len({date.day for date in known}) == 1) and 0 not in _steps(numbers)
     if not is_monthly:
-        numbers = [24 * date.toordinal() + date.hour for date in known]
+        numbers = _periods(known) or [24 * date.toordinal() + date.hour for date in known]
     steps = _steps(numbers)
     step = min(steps)
     holes = [place for place, one in enumerate(steps, 1) if one > step]
-    if not is_monthly:
-        # Scenes come when the sky is clear, and work rests on Sundays.
-        if step > 24 or (step == 24 and all(date.weekday() < 6 for date in known)):
-            return None
+    if not is_monthly and min(_steps(known)) <= timedelta(1):
+        if step == 24 and all(date.weekday() < 6 for date in known):
+            return None  # work rests on Sundays
         holes = [place for place in holes if not _is_left_out(known[place - 1], known)]
     if any(one % step or one > 4 * step for one in steps) or (len(holes) > 2 and is_even(holes)):
         return None
     missing = sum(steps[place - 1] // step - 1 for place in holes)
     is_complete = missing * (3 if is_monthly else 10) <= len(known)
     return dates.index(known[holes[0]]) if holes and is_complete else None
+
+
+def _periods(known: Sequence[datetime]) -> list[int] | None:
+    """Number periods of several days that begin anew each year, as MODIS's composites do."""
+    length = Counter(_steps(known)).most_common(1)[0][0].days
+    if length < 2:
+        return None
+    days = [date.timetuple().tm_yday - 1 for date in known]
+    starts = range(days[0] % length, 365, length)
+    if any(day not in starts for day in days) or len({date.hour for date in known}) > 1:
+        return None
+    return [date.year * len(starts) + day // length for date, day in zip(known, days, strict=True)]
 
 
 def _is_left_out(before: datetime, known: Sequence[datetime]) -> bool:
