@@ -210,3 +210,43 @@ def test_a_dataset_that_was_dropped_is_closed_before_another_is_read(tmp_path, w
     finally:
         gc.enable()
     assert y.tolist() == [1, 1, 1, 1]
+
+
+def with_records(path, dtype, **options):
+    """`theirs` has five records, as netCDF4 makes it."""
+    with netcdf4.Dataset(path, "w") as file:
+        file.createDimension("time", None)
+        file.createDimension("x", 3)
+        file.createVariable("time", "f8", "time")[:] = np.arange(5)
+        file.createVariable("theirs", dtype, ("time", "x"), **options)[:] = X[0].T
+    return path
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2", "u1"])
+@pytest.mark.parametrize("fill", [None, 99])
+@pytest.mark.parametrize(
+    "storage", [{}, {"chunks": (4, 2)}, {"chunks": (4, 2), "compression": "gzip"}], ids=str
+)
+def test_records_that_an_added_variable_lacks_are_as_netcdf4_leaves_them(
+    tmp_path, dtype, fill, storage
+):
+    path = with_records(tmp_path / "x.nc", dtype, fill_value=fill)
+    out = gl.output(f"{path}::ours", attrs={"_FillValue": fill} if fill else {}, **storage)
+    gl.map(lambda x: x, gl.open(f"{path}::theirs", unpack=False), out=out, device="cpu")
+    for names in (["time"], ["theirs", "ours"]):
+        with netcdf4.Dataset(path, "a") as file:
+            for name in names:
+                file[name][9] = 9
+            assert file["ours"].ncattrs() == file["theirs"].ncattrs()
+            assert file["ours"][:].tolist() == file["theirs"][:].tolist()
+        expected = xr.load_dataset(path)["theirs"].values
+        np.testing.assert_array_equal(gl.open(f"{path}::ours"), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_a_short_variable_without_filling_ends_as_in_xarray(tmp_path, dtype):
+    path = with_records(tmp_path / "x.nc", dtype, fill_value=False)
+    with netcdf4.Dataset(path, "a") as file:
+        file["time"][5] = 5
+    expected = xr.load_dataset(path)["theirs"].values
+    np.testing.assert_array_equal(gl.open(path), expected, strict=True)

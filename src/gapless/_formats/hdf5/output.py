@@ -250,10 +250,16 @@ class Hdf5(ReadableHdf5):
                 dataset[cell.in_box] = result[cell.in_box]
             return
         with open_file(result.location.path) as draft:
-            source = draft[self.target.name].id
+            source = draft[self.target.name]
+            growing = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
             for cell in cells(everything, result.chunks):
+                # The draft's chunk ends in zeros, which would show once the dataset has grown.
+                # guard: last-chunk-ends-in-the-fill-value
+                if any(cell.in_chunk[axis].stop < result.chunks[axis] for axis in growing):
+                    dataset[cell.in_box] = source[cell.in_box]
+                    continue
                 corner = tuple(part.start for part in cell.in_box)
-                dataset.id.write_direct_chunk(corner, source.read_direct_chunk(corner)[1])
+                dataset.id.write_direct_chunk(corner, source.id.read_direct_chunk(corner)[1])
 
 
 def _open_alone(path: Path) -> Any:

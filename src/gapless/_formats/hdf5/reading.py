@@ -15,6 +15,7 @@ from gapless._formats.hdf5.files import identity, is_hdf5, live_files, open_file
 from gapless._formats.hdf5.files import library as library
 from gapless._formats.hdf5.listing import dataset_name, link_out
 from gapless._formats.hdf5.netcdf_dimensions import Padded, shape_of
+from gapless._formats.hdf5.netcdf_fill import fill_of
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Metadata
 from gapless._formats.plain import FileArray
@@ -77,7 +78,7 @@ def _dataset(location: Location, file: Any) -> StoredArray:
     array = (hdf5_remote.stored if is_remote else hdf5_datasets.stored)(location, dataset)
     array.location, array.identity = location, None if is_remote else identity(dataset)
     if (shape := shape_of(dataset)) != array.shape:
-        array = Padded(array, shape, dataset.fillvalue)
+        array = Padded(array, shape, fill_of(dataset))
     if isinstance(array, FileArray):
         array.reread = functools.partial(read, location)
     array.packing_attributes = packing.among(dataset.attrs)

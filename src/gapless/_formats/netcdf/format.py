@@ -17,6 +17,7 @@ from gapless._formats.hdf5 import in_place as hdf5_in_place
 from gapless._formats.hdf5 import labels as hdf5_labels
 from gapless._formats.hdf5.files import is_hdf5, library, open_file
 from gapless._formats.hdf5.netcdf_dimensions import unlimited_length
+from gapless._formats.hdf5.netcdf_fill import filling
 from gapless._formats.hdf5.output import Hdf5, holds_only, unlink
 from gapless._formats.hdf5.reading import NETCDF_SUFFIXES
 from gapless._formats.locations import Location
@@ -119,6 +120,10 @@ class Netcdf(Hdf5):
                     coordinate = _coordinate(metadata, axis, length)
                     _make_dimension(group, axis, length, coordinate, "_nc3_strict" in file.attrs)
                     hdf5_labels.mark(file[posixpath.join(*parents, axis)], hdf5_labels.SCALE)
+            # Only such a variable can have parts that nobody wrote. Filling another takes time.
+            # guard: variable-that-can-grow-is-filled
+            if any(_is_unlimited(group, axis) for axis in metadata.axes or ()):
+                options["dcpl"] = filling(layout.dtype, metadata.attrs)
             variable = group.create_variable(own, metadata.axes, layout.dtype, **options)
             _write_attributes(variable, metadata.attrs)
         hdf5_labels.mark(file[name], hdf5_labels.RESULT)
@@ -183,6 +188,12 @@ def _dimension(file: Any, folder: str, name: str) -> Dimension | None:
     if found and found.length is not None and group[name].maxshape == (None,):
         return found._replace(length=unlimited_length(group[name]))
     return found
+
+
+def _is_unlimited(group: Any, name: str) -> bool:
+    while name not in group.dimensions:
+        group = group.parent
+    return bool(group.dimensions[name].isunlimited())
 
 
 def _coordinate(metadata: Metadata, axis: str, length: int) -> Coordinate | None:

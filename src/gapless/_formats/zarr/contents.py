@@ -11,9 +11,10 @@ from gapless._formats.boxes import Box
 from gapless._formats.stored import Unreadable
 from gapless._formats.zarr.library import regular_chunks
 
+MARK = ".gapless"  # in the folder of coordinates that gapless wrote
 _DISPENSABLE = re.compile(
     r"c|(c\.)?\d+(\.\d+)*|zarr\.json|\.(nc)?z(array|attrs?|group|metadata)"  # Zarr's own
-    r"|.*\.(partial|__lock)|\.nfs\w+"  # what its writers leave
+    rf"|.*\.(partial|__lock)|\.nfs\w+|{re.escape(MARK)}"  # what its writers leave
     r"|\.DS_Store|\._.*|Thumbs\.db"  # what file browsers leave
 )
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import struct
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,21 @@ from gapless._formats.zarr.reading import is_store, open_node
 _NAMES = "_ARRAY_DIMENSIONS"  # where version 2 has them
 
 
-def fitted_to_group(metadata: Metadata, shape: Shape, place: Path, fixed: bool) -> Metadata:
+def fitted_to_group(
+    metadata: Metadata, shape: Shape, place: Path, fixed: bool, spare: Collection[str]
+) -> Metadata:
     """Return the axes as the array at `place` may call them, with the coordinates that it brings.
 
     One array without names, or with another length for a name, and xarray opens none of a group.
+    The `spare` coordinates will give way.
     """
     group = place.parent
-    nodes = _beside(place)
+    nodes = {name: node for name, node in _beside(place).items() if name not in spare}
     arrays = [node for node in nodes.values() if isinstance(node, library().Array)]
     axes = (axis for one in arrays for axis in zip(dimensions(one), one.shape, strict=False))
     lengths = {name: length for name, length in axes if name}
     # guard: array-among-named-ones-gets-names
-    if metadata.axes is None and not lengths:
+    if metadata.axes is None and not lengths and not spare:
         return metadata
 
     def find(name: str) -> Dimension | None:
@@ -107,8 +111,6 @@ def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int
         with contextlib.suppress(TypeError):
             attrs |= json_attributes({key: value})
     label(path, Metadata((name,), attrs=attrs))
-    for file in (path, *path.rglob("*")):
-        sync_path(file)
 
 
 def _member(path: Path) -> Any:

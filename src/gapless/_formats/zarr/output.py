@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from gapless._formats.zarr.reading import (
     is_store,
     open_node,
 )
+from gapless._formats.zarr.succession import Succession, spare_coordinates
 
 _SHARE = MIB  # of a recorded item, for one core to compress
 _CODECS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # in versions 2 and 3
@@ -126,7 +127,7 @@ class Zarr(ReadableZarr):
         # Names that cannot be given are refused now, not when the work is done.
         self._metadata_alone(layout)
         if self.request.axes and self.request.is_sure_of(layout.shape, grain):
-            self._metadata_in_group(layout)
+            self._metadata_in_group(layout, spare_coordinates(self.place()))
         self.create_array(path, layout, storage_chunks(layout, grain), version)
         return Address(self, path, None, layout)
 
@@ -177,8 +178,10 @@ class Zarr(ReadableZarr):
         )
 
     def publish(self, array: ZarrDraft, replace: Replace) -> None:
-        self.join_group(array)
+        succession = self.join_group(array)
         self._install(array.location.path)
+        if succession is not None:
+            succession.end(_reconsolidate)
 
     def recover(self, path: Path) -> None:
         swapped, note = path.with_name("swapped"), path.with_name("inode")
@@ -189,29 +192,29 @@ class Zarr(ReadableZarr):
         if not path.exists():
             _reconsolidate(self.place())
 
-    def join_group(self, array: ZarrDraft) -> None:
+    def join_group(self, array: ZarrDraft) -> Succession | None:
         """Fit the names of its axes to the group as that is now, and add the coordinates."""
-        if (metadata := self._metadata_in_group(Layout(array.shape, array.dtype))) is None:
-            return
         whole, place = array.location.path, self.place()
-        zarr_labels.label(whole, metadata)
+        spare = spare_coordinates(place)
+        if (metadata := self._metadata_in_group(Layout(array.shape, array.dtype), spare)) is None:
+            return None
         _make_groups(self.target.path, self.target.name or "")
-        for name, coordinate in metadata.coordinates.items():
-            fresh = whole.with_name("coordinate")
-            zarr_labels.write_coordinate(fresh, name, coordinate, _version_for(whole))
-            fresh.rename(place.with_name(name))
+        succession = Succession(whole, place, metadata, spare, _version_for(whole))
+        succession.begin()
+        return succession
 
     def _metadata_alone(self, layout: Layout) -> Metadata:
         """An array by itself has no place for coordinates, but keeps their spacing."""
         metadata = self.request.metadata(layout.shape, dtype=layout.dtype)
         return dataclasses.replace(metadata, coordinates={})
 
-    def _metadata_in_group(self, layout: Layout) -> Metadata | None:
+    def _metadata_in_group(self, layout: Layout, spare: Collection[str] = ()) -> Metadata | None:
         place, request = self.place(), self.request
         if self.target.name is None and not is_store(place.parent):
             return None
         metadata = request.metadata(layout.shape, dtype=layout.dtype)
-        return zarr_labels.fitted_to_group(metadata, layout.shape, place, request.axes is not None)
+        fixed = request.axes is not None
+        return zarr_labels.fitted_to_group(metadata, layout.shape, place, fixed, spare)
 
     def _install(self, whole: Path) -> None:
         place = self.place()
