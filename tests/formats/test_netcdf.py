@@ -250,3 +250,10 @@ def test_a_short_variable_without_filling_ends_as_in_xarray(tmp_path, dtype):
         file["time"][5] = 5
     expected = xr.load_dataset(path)["theirs"].values
     np.testing.assert_array_equal(gl.open(path), expected, strict=True)
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_a_dimension_without_coordinates_is_no_array_of_zeros(tmp_path, format):
+    xr.Dataset({"t": (("y", "x"), X[0])}).to_netcdf(path := tmp_path / "x.nc", format=format)
+    with pytest.raises(ValueError, match=r"has no \w+ 'x'\. It has: t\."):
+        gl.open(f"{path}::x")

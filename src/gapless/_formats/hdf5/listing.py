@@ -9,6 +9,7 @@ from typing import Any
 from gapless._core.dtypes import travels
 from gapless._formats import coordinates
 from gapless._formats.hdf5.files import identity, library
+from gapless._formats.hdf5.labels import is_bare_dimension
 from gapless._formats.hdf5.numbers import dtype_of
 from gapless._formats.labels import readable
 
@@ -16,7 +17,11 @@ from gapless._formats.labels import readable
 def dataset_name(file: Any, path: Path, asked: str | None) -> str:
     if asked is None:
         asked = _only_dataset(file, path, None)
-    if link_out(file, asked) or isinstance(file.get(asked), library().Dataset):
+    if link_out(file, asked):
+        return asked
+    # netCDF keeps a dimension without coordinates as a dataset that was never written.
+    # guard: dimension-is-no-array-of-zeros
+    if isinstance(node := file.get(asked), library().Dataset) and not is_bare_dimension(node):
         return asked
     _refuse_broken_link(file, path, asked)
     return _only_dataset(file, path, asked)
@@ -39,7 +44,8 @@ def _only_dataset(file: Any, path: Path, asked: str | None) -> str:
 
 
 def _holds_numbers(dataset: Any) -> bool:
-    return travels(dtype_of(dataset)) and readable(dataset.attrs.get("MATLAB_class")) != "char"
+    is_text = readable(dataset.attrs.get("MATLAB_class")) == "char"
+    return travels(dtype_of(dataset)) and not is_text and not is_bare_dimension(dataset)
 
 
 def link_out(group: Any, name: str, depth: int = 16) -> tuple[str, str] | None:
