@@ -5,6 +5,7 @@ only feels the jump. So the far rows are brought near in two steps, of which nei
 anything by itself. If both together still do, no jump is the cause.
 """
 
+import enum
 import functools
 import itertools
 import math
@@ -18,7 +19,6 @@ from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.rereading import Offence, Rereading, described
 from gapless._arrays.cut.trials import Sample, Trials
 from gapless._core.dtypes import Array
-from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
 
 _EIGHTHS = 8  # each step takes one of a chunk's
@@ -57,11 +57,8 @@ def mix(ours: Array, theirs: Array, shares: Array) -> None:
         np.copyto(ours, theirs, where=shares > 0.5)
 
 
-def _differ_grossly(first: Array, second: Array) -> bool:
-    if first.shape != second.shape:
-        return True
-    allowed = agreement.REDUCED_PRECISION if agreement.epsilon(first.dtype) else 0
-    return bool(agreement.apart(first, second, allowed).any())
+class _Change(enum.Enum):
+    NONE, SLIGHT, GROSS = range(3)
 
 
 class FarRows:
@@ -172,27 +169,28 @@ class FarRows:
 
     def _is_felt(self, sample: Sample, places: list[int] | None = None) -> bool:
         """Tell whether the result changes, wherever the chunk is cut."""
+        change = self._least_change(sample, places)
         # guard: rounding-hides-no-far-rows
-        return self._changes(sample, places, grossly=self._rounds_anew)
+        return change is _Change.GROSS or (change is _Change.SLIGHT and not self._rounds_anew)
 
     @functools.cached_property
     def _rounds_anew(self) -> bool:
         """Whether any cut changes a real chunk's floats slightly, as with an FFT."""
         real = self._in_steps(self._borders.position(self._item))
-        return self._changes(real, grossly=False) and not self._changes(real, grossly=True)
+        return self._least_change(real) is _Change.SLIGHT
 
-    def _changes(self, sample: Sample, places: list[int] | None = None, *, grossly: bool) -> bool:
-        """Without `grossly`, any byte counts."""
+    def _least_change(self, sample: Sample, places: list[int] | None = None) -> _Change:
         comparison = self._examiner.comparison(sample, self._borders.number, self._state)
-
-        def differs(place: int) -> bool:
+        least = _Change.GROSS
+        for place in places or self._places(sample):
             pairs = list(zip(*comparison.in_parts([place]), strict=True))
-            if grossly:
-                return any(_differ_grossly(*pair) for pair in self._trials.download(pairs))
-            flags = self._trials.download([self._trials.differs(*pair) for pair in pairs])
-            return any(flags) or any(np.shape(a) != np.shape(b) for a, b in pairs)
-
-        return all(map(differs, places or self._places(sample)))
+            if any(np.shape(a) != np.shape(b) for a, b in pairs):
+                continue
+            if not any(self._trials.download([self._trials.differs(*pair) for pair in pairs])):
+                return _Change.NONE
+            if all(symptoms.are_close(*pair) for pair in self._trials.download(pairs)):
+                least = _Change.SLIGHT
+        return least
 
     def _at_every_place(self, sample: Sample, is_made_up: bool) -> Offence | None:
         number, places = self._borders.number, self._places(sample)
