@@ -4,7 +4,6 @@ import abc
 import contextlib
 import errno
 import functools
-import json
 import os
 import posixpath
 import re
@@ -28,6 +27,7 @@ from gapless._formats.stored import StoredArray, Unreadable
 from gapless._formats.url_failures import WEB_PAGE
 from gapless._formats.urls import Request, Url, at_once
 from gapless._formats.zarr import nodes as zarr_nodes
+from gapless._formats.zarr import separators
 from gapless._formats.zarr.library import library, regular_chunks, with_folders
 from gapless._formats.zarr.parts import chunks_of
 
@@ -201,7 +201,7 @@ class _Nodes:
             )
         try:
             node = library().open(self._store, path=key, mode="r")
-            unstated = zarray and not json.loads(zarray).get("dimension_separator")
+            unstated = zarray and not separators.is_stated(zarray)
         except (ValueError, TypeError, LookupError) as error:
             raise zarr_nodes.damaged(self._path, error) from None
         is_nested = unstated and node.ndim > 1 and self._objects.has_folders(key, node.ndim)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -201,7 +200,7 @@ class Folder:
         mine, stored = self._array, open_node(self._path)
         if not isinstance(stored, library().Array) or stored.ndim != mine.ndim:
             raise self._gone()
-        if _first_key(stored) != _first_key(mine) and _is_nested_in_silence(self._path):
+        if _first_key(stored) != _first_key(mine) and separators.is_nested_in_silence(self._path):
             raise separators.unstated(self._path)
         shrunk = any(now < then for now, then in zip(stored.shape, mine.shape, strict=True))
         if shrunk or _chunking(stored) != _chunking(mine):
@@ -226,15 +225,6 @@ def _first_key(array: Any) -> str:
     return str(array.metadata.encode_chunk_key((0,) * array.ndim))
 
 
-def _is_nested_in_silence(path: Path) -> bool:
-    """Until zarr 2.8, the reader had to know that a store was nested."""
-    metadata = path / ".zarray"
-    if not metadata.is_file() or json.loads(metadata.read_bytes()).get("dimension_separator"):
-        return False
-    with os.scandir(path) as entries:
-        return any(entry.name.isdigit() and entry.is_dir() for entry in entries)
-
-
 def open_node(path: Path) -> Any:
     if not is_store(path):
         raise ValueError(
@@ -245,7 +235,7 @@ def open_node(path: Path) -> Any:
     try:
         node = zarr.open(path, mode="r")
         # guard: unstated-separator-is-found
-        if _is_nested_in_silence(path):
+        if separators.is_nested_in_silence(path):
             return with_folders(node)
         return node
     except (ValueError, TypeError, LookupError) as error:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import weakref
+from pathlib import Path
 from typing import Any
 
 from gapless._formats.stored import Unreadable
@@ -16,6 +18,18 @@ def unstated(what: object) -> Unreadable:
         f"{what} keeps its chunks in folders and does not state that separator, so zarr finds "
         'none of them. Pass its path or URL, or add "dimension_separator": "/" to its .zarray.'
     )
+
+
+def is_stated(zarray: bytes) -> bool:
+    return bool(json.loads(zarray).get("dimension_separator"))
+
+
+def is_nested_in_silence(folder: Path) -> bool:
+    metadata = folder / ".zarray"
+    if not metadata.is_file() or is_stated(metadata.read_bytes()):
+        return False
+    with os.scandir(folder) as entries:
+        return any(entry.name.isdigit() and entry.is_dir() for entry in entries)
 
 
 def hides_chunks(array: Any) -> bool:
@@ -34,7 +48,7 @@ def hides_chunks(array: Any) -> bool:
 
 async def _is_nested(place: Any, ndim: int) -> bool:
     metadata = await (place / ".zarray").get()
-    if metadata is not None and json.loads(metadata.to_bytes()).get("dimension_separator"):
+    if metadata is not None and is_stated(metadata.to_bytes()):
         return False
     # The first chunk spares a listing, but it may never have been written.
     for separator in "./":
