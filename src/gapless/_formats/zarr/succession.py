@@ -88,12 +88,13 @@ class Succession:
         fresh = self._whole.with_name("coordinate")
         zarr_labels.write_coordinate(fresh, called, self._metadata.coordinates[name], self._version)
         (fresh / MARK).write_bytes(_digest(fresh))
-        for file in (fresh, *fresh.rglob("*")):
-            sync_path(file)
         return fresh
 
     def _add(self, name: str, called: str) -> None:
-        self._write(name, called).rename(self._place.with_name(called))
+        fresh = self._write(name, called)
+        for file in (fresh, *fresh.rglob("*")):
+            sync_path(file)
+        fresh.rename(self._place.with_name(called))
         sync_path(self._place.parent)
 
     def _remove(self, names: Collection[str]) -> None:
