@@ -188,7 +188,9 @@ class FarRows:
                 continue
             if not any(self._trials.download([self._trials.differs(*pair) for pair in pairs])):
                 return _Change.NONE
-            if all(symptoms.are_close(*pair) for pair in self._trials.download(pairs)):
+            if least is _Change.GROSS and all(
+                symptoms.are_close(*pair) for pair in self._trials.download(pairs)
+            ):
                 least = _Change.SLIGHT
         return least
 

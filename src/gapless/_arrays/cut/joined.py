@@ -275,7 +275,7 @@ class Joined(JoinedGlances):
 
     def amplifies_rounding(self, places: Sequence[int] = ()) -> bool:
         """Tell whether the chunk differs from its parts, and only by noise that is `fn`'s own."""
-        span, trials, explained = self._span, self._trials, []
+        span, trials, differs = self._span, self._trials, False
         if span.length < own_noise.FEWEST_ROWS:
             return False
         try:
@@ -283,16 +283,16 @@ class Joined(JoinedGlances):
             again = trials.download(self._cropped(trials.call(rows), span.whole))
             for place in [*self._tried, *places]:
                 joined = self._parts(place, span.shifted if self._one_shape else span.window)
-                explained += [
-                    own_noise.explains(whole, parts, other, axis)
-                    for whole, parts, other, axis in zip(
-                        self._whole, joined, again, self._axes, strict=True
-                    )
-                    if not self._are_alike(whole, parts, axis)
-                ]
+                leaves = zip(self._whole, joined, again, self._axes, strict=True)
+                for whole, parts, other, axis in leaves:
+                    if self._are_alike(whole, parts, axis):
+                        continue
+                    if not own_noise.explains(whole, parts, other, axis):
+                        return False
+                    differs = True
         except Exception:
             return False  # `fn` may want its rows in order, and the parts may not join
-        return bool(explained) and all(explained)
+        return differs
 
     def agrees_after(self, after: Callable[[Any], Any]) -> bool:
         """Tell whether the chunk and its parts agree once `after` has had them."""
