@@ -80,6 +80,13 @@ def _finish_check(request, monkeypatch):
 
 
 @pytest.fixture
+def here_on_cpu(tmp_path, monkeypatch):
+    """For tests of files, whose calls then need neither a folder nor a device."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GAPLESS_DEVICE", "cpu")
+
+
+@pytest.fixture
 def alone(monkeypatch):
     """Hides the threads that earlier tests have left behind from the check of the cut."""
     earlier = set(threading.enumerate())

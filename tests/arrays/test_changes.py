@@ -15,13 +15,9 @@ h5py = pytest.importorskip("h5py")
 tifffile = pytest.importorskip("tifffile")
 zarr = pytest.importorskip("zarr")
 
+pytestmark = pytest.mark.usefixtures("here_on_cpu")
+
 X = random_array((12, 5, 6), "f4")
-
-
-@pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GAPLESS_DEVICE", "cpu")
 
 
 def write_hdf5(path, values, **options):

@@ -23,13 +23,9 @@ tifffile = pytest.importorskip("tifffile")
 xr = pytest.importorskip("xarray")
 zarr = pytest.importorskip("zarr")
 
+pytestmark = pytest.mark.usefixtures("here_on_cpu")
+
 X = random_array((8, 20, 24), "f4")
-
-
-@pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GAPLESS_DEVICE", "cpu")
 
 
 def halve(path):

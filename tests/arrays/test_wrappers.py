@@ -23,15 +23,12 @@ tifffile = pytest.importorskip("tifffile")
 xr = pytest.importorskip("xarray")
 zarr = pytest.importorskip("zarr")
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = [
+    pytest.mark.usefixtures("here_on_cpu"),
+    pytest.mark.filterwarnings("ignore:Consolidated metadata"),
+]
 
 X = random_array((40, 6), "f8")
-
-
-@pytest.fixture(autouse=True)
-def _here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GAPLESS_DEVICE", "cpu")
 
 
 class Flipped:
