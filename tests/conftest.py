@@ -20,6 +20,8 @@ from gapless._native import Sim
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Otherwise importing netCDF4 points h5py at filters that were built for another copy of HDF5.
 os.environ.setdefault("HDF5_PLUGIN_PATH", str(ROOT / "build" / "no-plugins"))
+# Otherwise the first process to use JAX takes three quarters of the card from the others.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

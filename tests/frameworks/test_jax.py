@@ -1,7 +1,5 @@
 """JAX on a card. Each test makes JAX's stream lag, so that a missing wait gives wrong numbers."""
 
-import os
-
 import numpy as np
 import pytest
 from support import assert_same, random_array
@@ -14,7 +12,6 @@ ON_JAX = {"using": "jax", "device": "cuda"}
 
 @pytest.fixture(scope="module")
 def jax():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return pytest.importorskip("jax")
 
 
