@@ -108,3 +108,10 @@ def test_an_array_has_its_own_coordinates_at_every_moment(store, tmp_path, monke
     for moment in moments[::2]:
         write(month(3), moment)
         xr.testing.assert_identical(load(moment).drop_vars("mask"), month(3).to_dataset())
+
+
+def test_coordinates_that_were_never_the_arrays_stay(store):
+    write(month(1).rename(time="depth"), store, "u")
+    shutil.rmtree(store / "u")
+    write(month(2), store)
+    assert load(store)["depth"].values.tolist() == [100, 101]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from gapless._arrays.operands import Operand
@@ -19,6 +20,13 @@ def is_replaced(given: Input, kind: FileFormat, named: bool) -> bool:
     # Once for all: a series may have thousands of files, and so may what is behind a wrapper.
     replaced = set(map(inode, kind.replaced(kind.target))) - {None}
     return any(_replaces(kind, named, one, replaced) for one in itertools.chain([given], behind))
+
+
+def read_among(places: Sequence[Path], sources: Sequence[Operand]) -> list[Path]:
+    """Return those files or folders that are read, or lie in a folder that is."""
+    real = {Path(os.path.realpath(path)) for one in sources if places for path in one.files}
+    around = real.union(*(path.parents for path in real))
+    return [place for place in places if place in around or not real.isdisjoint(place.parents)]
 
 
 def _replaces(kind: FileFormat, named: bool, source: Input, replaced: set[Inode]) -> bool:

@@ -62,6 +62,8 @@ def outputs_for(out: Any, sources: Sequence[Operand]) -> dict[Any, Output]:
             # guard: inputs-file-is-refused-as-out
             _refuse_input_file(name, draft, sources)
             _refuse_repeat(draft, outputs)
+            if draft.replaces:
+                draft.spare(input_files.read_among(draft.format.companions(), sources))
             outputs[key] = NewOutput(draft)
         else:
             outputs[key] = _existing(_writable(Operand(target, name, written=True)), sources)

@@ -143,6 +143,10 @@ class FileFormat(abc.ABC):
         """Return all the files or folders that a result replaces."""
         return [self.place()]
 
+    def companions(self) -> list[Path]:
+        """Return the files or folders whose coordinates may go with the array that is replaced."""
+        return []
+
     def may_write(self, other: Location) -> bool:
         """Tell whether a result could take the place of one at that target, or of what holds it."""
         mine, theirs = (one.path / (one.name or "") for one in (self.target, other))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class Request:
     carried: Carried | None = None
     journalled: bool = False
     """Whether what is flushed must outlast a kill."""
+    kept: frozenset[Path] = frozenset()
+    """Those of the format's `companions` that the call reads."""
 
     @property
     def given(self) -> dict[str, Any]:

@@ -9,8 +9,9 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from gapless._core.dtypes import Layout, Shape
 from gapless._core.errors import Error, annotate
@@ -83,8 +84,11 @@ class Draft:
 
     def expect(self, carried: Carried | None, journalled: bool) -> None:
         """Tell the format what it cannot know from `out` alone."""
-        request = dataclasses.replace(self.format.request, carried=carried, journalled=journalled)
-        self.format = self.format.writing(self.target, request)
+        self._ask(carried=carried, journalled=journalled)
+
+    def spare(self, companions: Iterable[Path]) -> None:
+        """Let these of the format's `companions` outlast the array that is replaced."""
+        self._ask(kept=frozenset(companions))
 
     def join_call(self, drafts: Sequence["Draft"], overwrite: bool) -> None:
         """A call's drafts share their disks, and are all kept if one cannot be published."""
@@ -224,6 +228,10 @@ class Draft:
         # This fails, as it should, if the folder lasts or another run has claimed it.
         with contextlib.suppress(OSError):
             self.folder.rmdir()
+
+    def _ask(self, **changes: Any) -> None:
+        request = dataclasses.replace(self.format.request, **changes)
+        self.format = self.format.writing(self.target, request)
 
     def _next_path(self) -> Path:
         if not self.addresses:

@@ -95,7 +95,7 @@ class Hdf5(ReadableHdf5):
             return False
         name = str(self.target.name)
         with open_file(self.target.path) as file:
-            if file.get(name, getlink=True) is None or holds_only(file, name):
+            if file.get(name, getlink=True) is None or _holds_only(file, name):
                 return False
             return not hdf5_labels.is_marked(file, name, hdf5_labels.RESULT)
 
@@ -114,12 +114,20 @@ class Hdf5(ReadableHdf5):
             return PublishingCost(0, False)
         if not self.is_busy():
             with open_file(path) as file:
-                if file.mode != "r" or holds_only(file, str(self.target.name)):
+                if file.mode != "r" or self.replaces_all(file):
                     return PublishingCost(0, file.mode != "r")
             probe = functools.partial(_add_nothing, name=str(self.target.name))
             if self._suits_place(0) and hdf5_in_place.apply(path, probe, path.parent, False):
                 return PublishingCost(0, True)
         return PublishingCost(path.stat().st_size, True)
+
+    def companions(self) -> list[Path]:
+        return [self.target.path]
+
+    def replaces_all(self, file: Any) -> bool:
+        """Tell whether nothing in the target's file is to outlast the dataset that is replaced."""
+        # guard: scale-that-is-an-input-stays
+        return not self.request.kept and _holds_only(file, str(self.target.name))
 
     def spares(self, target: Location, array: Hashable, /) -> bool:
         with open_file(target.path) as file:
@@ -180,7 +188,7 @@ class Hdf5(ReadableHdf5):
             if old.mode != "r":
                 self._add_to_open_file(array, old, name)
                 return
-            whole = draft if holds_only(old, name) else self._merge(array)
+            whole = draft if self.replaces_all(old) else self._merge(array)
             if whole != draft:
                 sync_in_steps(whole)  # now, so that little time is left after the last look
             # guard: file-written-during-its-copy-stays
@@ -272,7 +280,7 @@ def _open_alone(path: Path) -> Any:
     return file
 
 
-def holds_only(file: Any, name: str) -> bool:
+def _holds_only(file: Any, name: str) -> bool:
     """Tell whether a file has nothing but this dataset, and the scales that came with it."""
     node = file
     for part in name.split("/"):

@@ -18,7 +18,7 @@ from gapless._formats.hdf5 import labels as hdf5_labels
 from gapless._formats.hdf5.files import is_hdf5, library, open_file
 from gapless._formats.hdf5.netcdf_dimensions import unlimited_length
 from gapless._formats.hdf5.netcdf_fill import filling
-from gapless._formats.hdf5.output import Hdf5, holds_only, unlink
+from gapless._formats.hdf5.output import Hdf5, unlink
 from gapless._formats.hdf5.reading import NETCDF_SUFFIXES
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Coordinate, Metadata
@@ -135,7 +135,7 @@ class Netcdf(Hdf5):
         if not is_hdf5(path) or self.is_busy():
             return
         with open_file(path) as old:
-            if old.mode != "r" or holds_only(old, name):
+            if old.mode != "r" or self.replaces_all(old):
                 return
 
         def join(file: Any) -> None:

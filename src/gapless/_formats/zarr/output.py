@@ -31,7 +31,7 @@ from gapless._formats.zarr.reading import (
     is_store,
     open_node,
 )
-from gapless._formats.zarr.succession import Succession, spare_coordinates
+from gapless._formats.zarr.succession import Succession, marked_beside, spare_coordinates
 
 _SHARE = MIB  # of a recorded item, for one core to compress
 _CODECS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # in versions 2 and 3
@@ -100,6 +100,9 @@ class Zarr(ReadableZarr):
     def place(self) -> Path:
         return self.target.path / (self.target.name or "")
 
+    def companions(self) -> list[Path]:
+        return marked_beside(self.place())
+
     def check_target(self) -> bool:
         (path, name), zarr = self.target, library()
         parts = name.split("/") if name else []
@@ -127,7 +130,7 @@ class Zarr(ReadableZarr):
         # Names that cannot be given are refused now, not when the work is done.
         self._metadata_alone(layout)
         if self.request.axes and self.request.is_sure_of(layout.shape, grain):
-            self._metadata_in_group(layout, spare_coordinates(self.place()))
+            self._metadata_in_group(layout, spare_coordinates(self.place(), self.request.kept))
         self.create_array(path, layout, storage_chunks(layout, grain), version)
         return Address(self, path, None, layout)
 
@@ -195,7 +198,7 @@ class Zarr(ReadableZarr):
     def join_group(self, array: ZarrDraft) -> Succession | None:
         """Fit the names of its axes to the group as that is now, and add the coordinates."""
         whole, place = array.location.path, self.place()
-        spare = spare_coordinates(place)
+        spare = spare_coordinates(place, self.request.kept)
         if (metadata := self._metadata_in_group(Layout(array.shape, array.dtype), spare)) is None:
             return None
         _make_groups(self.target.path, self.target.name or "")

@@ -7,6 +7,7 @@ names for the axes in dispute, and takes the real ones when the old coordinates 
 import hashlib
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -23,17 +24,33 @@ from gapless._formats.zarr.nodes import dimensions
 from gapless._formats.zarr.reading import is_store, open_node
 
 
-def spare_coordinates(place: Path) -> set[str]:
-    """Return those beside the array at `place` that gapless wrote, and that nothing else uses."""
-    if not is_store(place) or not is_store(place.parent):
+def marked_beside(place: Path) -> list[Path]:
+    """Return the folders of the coordinates that gapless wrote beside the array at `place`."""
+    is_member = is_store(place) and is_store(place.parent)
+    beside = place.parent.iterdir() if is_member else ()
+    return [one for one in beside if one != place and os.path.exists(one / MARK)]
+
+
+def spare_coordinates(place: Path, kept: Collection[Path]) -> set[str]:
+    """Return those that gapless wrote for the array at `place`, and that nothing else uses."""
+    # guard: coordinates-that-are-an-input-stay
+    own = [one.name for one in marked_beside(place) if one not in kept and _is_as_written(one)]
+    if not own:
         return set()
-    own = [one.name for one in place.parent.iterdir() if one != place and _is_as_written(one)]
     try:
-        used = set(_names_used(place.parent, place)) if own else set()
+        used = set(_names_used(place.parent, place))
+        axes = {_stem(name) for name in dimensions(open_node(place)) if name}
     except ValueError:
         return set()  # a member that cannot be opened may use any
+    # guard: coordinates-of-other-axes-stay
+    own = [name for name in own if _stem(name) in axes]
     # guard: coordinates-that-others-use-stay
     return {name for name in own if name not in used}
+
+
+def _stem(name: str) -> str:
+    """A run that was killed may have left both `time` and `time_1`, and the array with either."""
+    return re.sub(r"(_\d+)+$", "", name)
 
 
 class Succession:
