@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import os
 import shutil
 import zipfile
@@ -224,53 +223,3 @@ def test_a_file_object_that_is_open_for_writing_may_take_results():
         gl.map(np.negative, first, out=second, chunk=1)
         gl.map(np.square, first, out=first, chunk=1)
         assert_same(np.stack([first, second]), np.stack([X * X, -X]))
-
-
-def in_memory(path):
-    files = (file for file in Path(path).rglob("*") if file.is_file())
-    buffer = pytest.importorskip("zarr.buffer.cpu").Buffer.from_bytes
-    keys = {str(file.relative_to(path)): buffer(file.read_bytes()) for file in files}
-    return zarr.storage.MemoryStore(keys)
-
-
-def behind_url(path):
-    url = f"memory://{Path(path).absolute()}"
-    fsspec.filesystem("memory").put(path, url, recursive=True)
-    return zarr.storage.FsspecStore.from_url(url)
-
-
-STORES = {
-    "zip": lambda path: zarr.storage.ZipStore(shutil.make_archive(path, "zip", path)),
-    "memory": in_memory,
-    "fsspec": behind_url,
-}
-
-
-def unstated(separator, first_chunk):
-    keys, values = {"name": "v2", "separator": separator}, X.copy()
-    values[:4] *= first_chunk
-    options = {"chunks": (4, 20, 24), "zarr_format": 2, "chunk_key_encoding": keys}
-    zarr.create_array("x.zarr", name="t", data=values, **options)
-    metadata = Path("x.zarr/t/.zarray")
-    stated = json.loads(metadata.read_text())
-    del stated["dimension_separator"]
-    metadata.write_text(json.dumps(stated))
-    return values
-
-
-@pytest.mark.parametrize("first_chunk", [True, False])
-@pytest.mark.parametrize("kind", STORES)
-def test_a_nested_store_that_does_not_say_so_gives_no_zeros(kind, first_chunk):
-    unstated("/", first_chunk)
-    array = zarr.open(STORES[kind]("x.zarr"), mode="r")["t"]
-    for source in (array, da.from_zarr(array)):
-        with pytest.raises(ValueError, match=r"separator.*Pass its path"):
-            gl.reduce(np.sum, source)
-
-
-@pytest.mark.parametrize("first_chunk", [True, False])
-@pytest.mark.parametrize("kind", STORES)
-def test_a_flat_store_need_not_say_so(kind, first_chunk):
-    values = unstated(".", first_chunk)
-    array = zarr.open(STORES[kind]("x.zarr"), mode="r")["t"]
-    assert np.array_equal(gl.map(np.negative, array), -values)

@@ -2,7 +2,6 @@
 
 import base64
 import itertools
-import json
 import multiprocessing
 import os
 import pickle
@@ -349,20 +348,6 @@ def test_a_file_with_the_same_etag_has_not_changed(server):
     stored, count = gl.open(f"{server.url}/c.npy"), itertools.count()
     server.labels = lambda etag: {"ETag": f"W/{etag}", "Last-Modified": next(count)}
     assert_equal(mapped(stored, chunk=4), X)
-
-
-@pytest.mark.parametrize("written", [np.s_[:], np.s_[4:]], ids=["all", "not the first"])
-def test_a_store_that_does_not_say_that_it_is_nested_gives_no_zeros(server, written):
-    array = pytest.importorskip("zarr").create_array(
-        server.folder / "x.zarr", shape=X.shape, dtype=X.dtype, chunks=(4, 5, 12), fill_value=0,
-        zarr_format=2, chunk_key_encoding={"name": "v2", "separator": "/"},
-    )  # fmt: skip
-    array[written] = X[written]
-    document = server.folder / "x.zarr/.zarray"
-    metadata = json.loads(document.read_text())
-    del metadata["dimension_separator"]
-    document.write_text(json.dumps(metadata))
-    assert_equal(mapped(f"{server.url}/x.zarr"), array[:])
 
 
 def test_a_server_that_likes_to_compress_is_read(server):

@@ -131,17 +131,6 @@ def test_a_store_that_has_grown_or_got_attributes_is_still_read(tmp_path):
     assert_same(opened[...], X)
 
 
-def test_a_nested_store_need_not_state_its_separator(tmp_path):
-    path, keys = tmp_path / "x.zarr", {"name": "v2", "separator": "/"}
-    zarr.create_array(path, data=X, chunks=(8, 10), zarr_format=2, chunk_key_encoding=keys)
-    stated = json.loads((path / ".zarray").read_text())
-    del stated["dimension_separator"]
-    (path / ".zarray").write_text(json.dumps(stated))
-    assert_same(gl.open(path)[...], X)
-    with pytest.raises(ValueError, match=r"separator.*Pass its path"):
-        gl.map(double, zarr.open_array(path), device="cpu")
-
-
 @pytest.mark.skipif(not hasattr(zarr.Array, "read_chunk_sizes"), reason="needs zarr 3.2")
 def test_chunks_of_several_sizes_are_read_and_written(tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}):

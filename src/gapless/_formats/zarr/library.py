@@ -26,9 +26,3 @@ def regular_chunks(array: Any) -> Shape | None:
         return tuple(array.chunks)
     except NotImplementedError:  # they are of several sizes
         return None
-
-
-def with_folders(array: Any) -> Any:
-    """Return the array of a Zarr 2 store that does not state that its separator is "/"."""
-    nested = {**array.metadata.to_dict(), "dimension_separator": "/"}
-    return library().Array.from_dict(array.store_path, nested)

@@ -28,7 +28,7 @@ from gapless._formats.url_failures import WEB_PAGE
 from gapless._formats.urls import Request, Url, at_once
 from gapless._formats.zarr import nodes as zarr_nodes
 from gapless._formats.zarr import separators
-from gapless._formats.zarr.library import library, regular_chunks, with_folders
+from gapless._formats.zarr.library import library, regular_chunks
 from gapless._formats.zarr.parts import chunks_of
 
 _METADATA = (*zarr_nodes.DOCUMENTS, ".zattrs", ".zmetadata")
@@ -55,10 +55,6 @@ class Objects(abc.ABC):
 
     def documents(self, keys: Sequence[str]) -> list[bytes | None]:
         return self.read(list(map(Wanted, keys)))
-
-    def has_folders(self, folder: str, ndim: int) -> bool:
-        """Until zarr 2.8, the reader had to know that a store was nested."""
-        return any(name.isdigit() for name in self.keys(folder))
 
 
 class _Zipped(Objects):
@@ -94,16 +90,7 @@ class _Remote(Objects):
     def __init__(self, url: Url) -> None:
         url.connect()
         self._url, self.can_list = url, not url.is_web
-        self._may_be_nested: set[str] = set()
-
-    def has_folders(self, folder: str, ndim: int) -> bool:
-        if self.can_list:
-            return super().has_folders(folder, ndim)
-        # Its first chunk may never have been written.
-        self._may_be_nested.add(folder)
-        with contextlib.suppress(PermissionError):
-            return self.read([Wanted(posixpath.join(folder, *"0" * ndim))]) != [None]
-        return False
+        self.may_be_nested: set[str] = set()
 
     def read(self, wanted: Sequence[Wanted]) -> list[bytes | None]:
         found = dict(zip(wanted, self._read(wanted), strict=True))
@@ -114,7 +101,7 @@ class _Remote(Objects):
 
     def _nested(self, wanted: Wanted) -> Wanted | None:
         folder, name = posixpath.split(wanted.key)
-        if folder not in self._may_be_nested or not _FLAT_KEY.fullmatch(name):
+        if folder not in self.may_be_nested or not _FLAT_KEY.fullmatch(name):
             return None
         return wanted._replace(key=posixpath.join(folder, *name.split(".")))
 
@@ -175,7 +162,7 @@ class _Nodes:
                     raise
                 return None
         if any(known[one] for one in keys[: len(zarr_nodes.DOCUMENTS)]):
-            return self._open(key, known[posixpath.join(key, ".zarray")])
+            return self._open(key)
         if key:
             return None
         raise FileNotFoundError(
@@ -193,7 +180,7 @@ class _Nodes:
                 return _Nodes(parent.as_path(), _Remote(parent)).find(key)
         return None
 
-    def _open(self, key: str, zarray: bytes | None) -> Any:
+    def _open(self, key: str) -> Any:
         if re.match(WEB_PAGE, self._store.documents[posixpath.join(key, "zarr.json")] or b""):
             raise ValueError(
                 f"{self._path} gives a web page for Zarr's metadata, as a server does for a login "
@@ -201,11 +188,11 @@ class _Nodes:
             )
         try:
             node = library().open(self._store, path=key, mode="r")
-            unstated = zarray and not separators.is_stated(zarray)
         except (ValueError, TypeError, LookupError) as error:
             raise zarr_nodes.damaged(self._path, error) from None
-        is_nested = unstated and node.ndim > 1 and self._objects.has_folders(key, node.ndim)
-        return with_folders(node) if is_nested else node
+        if (is_nested := separators.is_nested(node)) is None:
+            cast(_Remote, self._objects).may_be_nested.add(key)
+        return separators.with_folders(node) if is_nested else node
 
 
 class ObjectArray(StoredArray):

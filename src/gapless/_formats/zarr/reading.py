@@ -24,7 +24,7 @@ from gapless._formats.zarr import contents as zarr_contents
 from gapless._formats.zarr import nodes as zarr_nodes
 from gapless._formats.zarr import separators
 from gapless._formats.zarr.encoding import ChunkWriter
-from gapless._formats.zarr.library import library, regular_chunks, with_folders
+from gapless._formats.zarr.library import library, regular_chunks
 from gapless._formats.zarr.parts import ZarrChunks, chunks_of
 
 Check = Callable[[Any], None]
@@ -63,9 +63,7 @@ class ReadableZarr(FileFormat):
             return None
         root = getattr(array.store, "root", None)
         folder = Path(os.path.realpath(root / array.path)) if isinstance(root, Path) else None
-        # guard: unstated-separator-is-found-in-any-store
-        if folder is None and separators.hides_chunks(array):
-            raise separators.unstated(f"The array {array.name} of a {type(array.store).__name__}")
+        separators.require_chunks_found(array)
         wrapped = Wrapped(array, None) if folder is None else WrappedZarr(array, folder)
         wrapped.identity = folder or str(getattr(array, "store_path", id(array)))
         wrapped.describe = functools.partial(_describe_opened, array, folder)
@@ -200,8 +198,6 @@ class Folder:
         mine, stored = self._array, open_node(self._path)
         if not isinstance(stored, library().Array) or stored.ndim != mine.ndim:
             raise self._gone()
-        if _first_key(stored) != _first_key(mine) and separators.is_nested_in_silence(self._path):
-            raise separators.unstated(self._path)
         shrunk = any(now < then for now, then in zip(stored.shape, mine.shape, strict=True))
         if shrunk or _chunking(stored) != _chunking(mine):
             raise self._gone()
@@ -234,9 +230,6 @@ def open_node(path: Path) -> Any:
     zarr = library()
     try:
         node = zarr.open(path, mode="r")
-        # guard: unstated-separator-is-found
-        if separators.is_nested_in_silence(path):
-            return with_folders(node)
-        return node
+        return separators.with_folders(node) if separators.is_nested(node) else node
     except (ValueError, TypeError, LookupError) as error:
         raise zarr_nodes.damaged(path, error) from None

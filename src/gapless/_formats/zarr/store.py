@@ -1,6 +1,7 @@
 """A read-only store of zarr's over two functions. Importing this imports zarr."""
 
 import asyncio
+import contextlib
 import posixpath
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
@@ -45,7 +46,10 @@ class ObjectStore(Store):  # type: ignore[misc]
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def exists(self, key: str) -> bool:
-        return await asyncio.to_thread(self._read, [Wanted(key)]) != [None]
+        wanted = Wanted(key, 0, 1) if self._keys else Wanted(key)  # a web server may lack ranges
+        with contextlib.suppress(PermissionError):  # some refuse what they lack
+            return await asyncio.to_thread(self._read, [wanted]) != [None]
+        return False
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         for name in await asyncio.to_thread(self._keys, prefix.strip("/")) if self._keys else ():
