@@ -158,7 +158,7 @@ class EncodedDraft(StoredArray):
         return self._assembled(chunk, self._log.pieces(number))
 
     def _assembled(self, chunk: Box, pieces: list[tuple[Box, bytes]]) -> Array:
-        values = np.zeros(lengths(chunk), self.dtype)
+        values = np.zeros(lengths(chunk), self._file.coding.dtype)  # in netCDF, not bool
         for box, data in pieces:
             coding, own = self._coding(box, chunk), whole_box(lengths(box))
             stored = Chunks(coding, str(self.location), [data], corners(own, coding.chunk))

@@ -123,9 +123,11 @@ def format_of(given: str, storage_options: Mapping[str, Any] | None) -> str:
     return "raw numbers" if is_raw(given) else table.for_reading(path).noun
 
 
-def open_at(location: Location, as_raw: RawLayout | None = None) -> StoredArray:
-    """Open a result, as it was written."""
-    return _open(location, Reading(as_raw))
+def open_at(
+    location: Location, as_raw: RawLayout | None = None, is_boolean: bool = False
+) -> StoredArray:
+    """Open a result, as it was written. Only booleans are unpacked, from netCDF's integers."""
+    return _open(location, Reading(as_raw, unpack=is_boolean))
 
 
 @printable_errors()

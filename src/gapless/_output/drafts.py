@@ -205,7 +205,8 @@ class Draft:
         found = self.format.published(layout)
         if isinstance(found, list):
             return files.open([one.path for one in found])
-        return files.open_at(found, None if self.format.self_describing else (*layout, 0, "C"))
+        as_raw = None if self.format.self_describing else (*layout, 0, "C")
+        return files.open_at(found, as_raw, layout.dtype.kind == "b")
 
     def close(self) -> None:
         """Let go of the folder, and remove it unless it is lasting."""

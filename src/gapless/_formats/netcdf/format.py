@@ -26,7 +26,7 @@ from gapless._formats.netcdf import classic as netcdf3
 from gapless._formats.netcdf.library import WrappedVariable, close_dropped
 from gapless._formats.stored import StoredArray, Wrapped
 
-_WIDER: dict[DType, DType] = {np.dtype(bool): np.dtype("i1"), np.dtype("f2"): np.dtype("f4")}
+_WIDER: dict[DType, DType] = {np.dtype("f2"): np.dtype("f4")}
 
 
 def _is_netcdf4(path: Path) -> bool:
@@ -109,7 +109,8 @@ class Netcdf(Hdf5):
         return super().create(path, layout, grain, target)
 
     def declare(self, file: Any, name: str, layout: Layout, chunks: Shape | None) -> Any:
-        metadata = self._fitted(file, name, layout)
+        dtype, marks = _as_stored(layout.dtype)
+        metadata = self._fitted(file, name, Layout(layout.shape, dtype))
         options = self.dataset_options(chunks) if layout.nbytes else {}
         with _h5netcdf().File(file, "r+" if len(file) or len(file.attrs) else "w") as root:
             group, (*parents, own) = root, name.split("/")
@@ -123,9 +124,9 @@ class Netcdf(Hdf5):
             # Only such a variable can have parts that nobody wrote. Filling another takes time.
             # guard: variable-that-can-grow-is-filled
             if any(_is_unlimited(group, axis) for axis in metadata.axes or ()):
-                options["dcpl"] = filling(layout.dtype, metadata.attrs)
-            variable = group.create_variable(own, metadata.axes, layout.dtype, **options)
-            _write_attributes(variable, metadata.attrs)
+                options["dcpl"] = filling(dtype, metadata.attrs)
+            variable = group.create_variable(own, metadata.axes, dtype, **options)
+            _write_attributes(variable, {**marks, **metadata.attrs})
         hdf5_labels.mark(file[name], hdf5_labels.RESULT)
         return file[name]
 
@@ -164,6 +165,14 @@ class Netcdf(Hdf5):
 
 def _h5netcdf() -> Any:
     return require("h5netcdf", "netcdf", "Writing a netCDF file")
+
+
+def _as_stored(dtype: DType) -> tuple[DType, dict[str, str]]:
+    """netCDF has no booleans. xarray stores the same bytes as integers, with this attribute."""
+    # guard: booleans-in-netcdf-are-marked
+    return (
+        (np.dtype("i1"), {"dtype": "bool"}) if dtype.kind == "b" else (_WIDER.get(dtype, dtype), {})
+    )
 
 
 def _write_attributes(variable: Any, attrs: Mapping[str, Any]) -> None:
@@ -212,11 +221,12 @@ def _make_dimension(
     # The classic model has no strings.
     if coordinate and length and not (is_classic and coordinate.values.dtype.kind == "U"):
         values, attrs = hdf5_labels.storable(coordinate)
-        values = values.astype(_WIDER.get(values.dtype, values.dtype))
+        dtype, marks = _as_stored(values.dtype)
+        values = values.astype(dtype)
         if is_classic and values.dtype.kind in "iu" and values.dtype not in ("i1", "i2", "i4"):
             values = values.astype("i4" if np.array_equal(values.astype("i4"), values) else "f8")
         variable = group.create_variable(name, (name,), values.dtype, values)
-        for key, value in attrs.items():
+        for key, value in (attrs | marks).items():
             # An input's attribute that netCDF cannot hold is no reason to refuse the result.
             with suppress(TypeError, _h5netcdf().CompatibilityError):
                 _write_attributes(variable, {key: value})
