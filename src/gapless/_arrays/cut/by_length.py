@@ -10,6 +10,7 @@ import numpy as np
 
 from gapless._arrays.cut.comparisons import GLANCE, Fault
 from gapless._arrays.cut.trials import Sample, Trials, take, thinned
+from gapless._arrays.cut.vectors import dot, norm
 from gapless._arrays.cut.windows import Span, Window
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement, tensors
@@ -46,10 +47,9 @@ def is_rescaled(first: Array, second: Array) -> bool:
     a, b = a[finite], b[finite]
     if len(np.unique(a)) < _FEWEST_VALUES:
         return False
-    norm = np.linalg.norm
     is_large = norm(a - b) > _LEAST_GAIN * max(norm(a), norm(b))
     a, b = a - a.mean(), b - b.mean()
-    return bool(is_large and abs(np.vdot(a, b)) > 0.99 * norm(a) * norm(b))
+    return bool(is_large and abs(dot(a, b)) > 0.99 * norm(a) * norm(b))
 
 
 def _shorter(span: Span) -> Window | None:

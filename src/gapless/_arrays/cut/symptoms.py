@@ -11,6 +11,7 @@ import numpy as np
 
 from gapless._arrays.cut import detail
 from gapless._arrays.cut.trials import take, thinned
+from gapless._arrays.cut.vectors import fit, norm
 from gapless._arrays.geometry import index_along
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
@@ -159,8 +160,8 @@ def drifts(whole: Array, part: Array, moved: Array, inputs: Sequence[Array]) -> 
     a, b, every = a[finite], b[finite], every[np.isfinite(every)]
     if len(a) < _FEWEST_FITTED or not every.any():
         return False
-    terms = np.stack([np.ones(len(a)), (a + b) / _rms(every)], 1)
-    explained = _rms(terms @ np.linalg.lstsq(terms, a - b, rcond=None)[0])
+    level = (a + b) / _rms(every)
+    explained = _rms(fit(np.stack([np.ones(len(a)), level - level.mean()]), a - b)[1])
     least = max(_DRIFT, 4 * agreement.epsilon(whole.dtype)) * _rms(every)
     varying, spread = every - every.mean(), np.abs(every - np.median(every.real)).mean()
     # guard: offset-hides-no-other-values
@@ -184,17 +185,17 @@ def slides(part: Array, moved: Array) -> bool:
 
     with np.errstate(all="ignore"):
         slopes = (inner(part, axis, 1) - inner(part, axis, -1) for axis in axes)
-        table = np.stack([inner(moved) - inner(part), *slopes], 1)
-    table = table[np.isfinite(table).all(1)]
-    gaps, terms = table[:, 0], table[:, 1:]
+        table = np.stack([inner(moved) - inner(part), *slopes])
+    table = table[:, np.isfinite(table).all(0)]
+    gaps, terms = table[0], table[1:]
     if not axes or np.count_nonzero(gaps) < _FEWEST_SLID:
         return False
-    shifts = np.linalg.lstsq(terms, gaps, rcond=None)[0]
+    shifts, explained = fit(terms, gaps)
     least = agreement.own_rounding([part.dtype], 4) * agreement.magnitude(inner(part))
     # Positions that are worked out in single precision slide too, the more the further they lie.
     # guard: rounded-positions-are-no-shift
     is_far = np.abs(shifts).max() > max(part.shape) * agreement.rounding([], 4)
-    return bool(is_far) and _rms(terms @ shifts) > max(_rms(gaps) / 2, least)
+    return bool(is_far) and _rms(explained) > max(_rms(gaps) / 2, least)
 
 
 def differ_alike(
@@ -334,7 +335,7 @@ def _leans(whole: Array, parts: Array, axis: int, place: int, marks: Array) -> b
 
 
 def _rms(values: Array) -> float:
-    return float(np.linalg.norm(values)) / math.sqrt(max(1, len(values)))
+    return norm(values) / math.sqrt(max(1, len(values)))
 
 
 def _across_kernels(result: Array) -> float:

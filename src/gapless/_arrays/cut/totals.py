@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gapless._arrays.cut import symptoms
+from gapless._arrays.cut.vectors import fit, norm
 from gapless._core.dtypes import Array
 from gapless._frameworks import agreement
 
@@ -118,8 +119,8 @@ def _lost_share(totals: Totals, marks: Array) -> float | None:
     if not (once.any() and twice.any()):
         return 0.0
     lost = combined - twice
-    share = float(np.vdot(once, lost).real / np.vdot(once, once).real)
-    return share if np.linalg.norm(lost - share * once) < _SLACK * np.linalg.norm(lost) else 0.0
+    share = float(fit(once[None], lost)[0][0].real)
+    return share if norm(lost - share * once) < _SLACK * norm(lost) else 0.0
 
 
 def _are_same(first: Array, second: Array) -> bool:
