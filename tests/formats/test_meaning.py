@@ -244,6 +244,15 @@ def test_matlabs_complex_numbers(tmp_path, part, dtype, compression, device):
     assert bool(stored.span or stored.codings) == (part != "i2")
 
 
+def test_the_lengths_of_an_empty_matlab_array_are_not_its_values(tmp_path):
+    with h5py.File(path := tmp_path / "x.mat", "w", userblock_size=512) as file:
+        file["v"], file["none"] = X, np.array([0, 3], "u8")
+        file["none"].attrs.update(MATLAB_class=np.bytes_("double"), MATLAB_empty=np.uint8(1))
+    assert_equal(gl.open(path), X)
+    with pytest.raises(ValueError, match="empty MATLAB array"):
+        gl.open(f"{path}::none")
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz_with_several_arrays(tmp_path, save):
     save(path := tmp_path / "x.npz", a=X, b=-X, note="text", objects=np.array([{}]))

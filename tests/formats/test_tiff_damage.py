@@ -211,3 +211,32 @@ def test_a_fax_strip_that_lacks_rows_is_refused(path):
     change(path, "ByteCounts", lambda count: count // 2)
     with pytest.raises(ValueError, match=r"x\.tif (is truncated|that starts at .* is damaged)"):
         gl.open(path)[...]
+
+
+@pytest.mark.parametrize("whole_pages", [0, 1, 3])
+@pytest.mark.parametrize("metadata", [{}, None], ids=["shaped", "bare"])
+def test_a_file_whose_writer_was_killed_in_a_page_is_damaged(path, whole_pages, metadata):
+    def tiles(writer):
+        yield IMAGE[:16, :16]
+        writer.filehandle.flush()
+        left.append(path.read_bytes())
+        yield IMAGE[:16, 16:32]
+
+    left, options = [], {"tile": (16, 16), "metadata": metadata, "maxworkers": 1}
+    with tifffile.TiffWriter(path) as writer:
+        for _ in range(whole_pages):
+            writer.write(IMAGE[:16, :32], **options)
+        writer.write(tiles(writer), shape=(16, 32), dtype="u1", **options)
+    path.write_bytes(left[0])
+    with pytest.raises(ValueError, match="its writer was killed"):
+        gl.open(path)
+
+
+def test_an_empty_header_at_the_very_end_loses_nothing(path):
+    tifffile.imwrite(path, IMAGE, metadata=None)
+    with tifffile.TiffFile(path) as file:
+        link = file.pages.next_page_offset
+    data = bytearray(path.read_bytes())
+    data[link : link + 4] = len(data).to_bytes(4, "little")
+    path.write_bytes(data + bytes(6))
+    assert_same(gl.open(path)[...], IMAGE)

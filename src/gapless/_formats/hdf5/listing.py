@@ -45,7 +45,8 @@ def _only_dataset(file: Any, path: Path, asked: str | None) -> str:
 
 def _holds_numbers(dataset: Any) -> bool:
     is_text = readable(dataset.attrs.get("MATLAB_class")) == "char"
-    return travels(dtype_of(dataset)) and not is_text and not is_bare_dimension(dataset)
+    is_empty = "MATLAB_empty" in dataset.attrs or is_bare_dimension(dataset)
+    return travels(dtype_of(dataset)) and not is_text and not is_empty
 
 
 def link_out(group: Any, name: str, depth: int = 16) -> tuple[str, str] | None:

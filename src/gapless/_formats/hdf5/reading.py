@@ -75,6 +75,12 @@ def _dataset(location: Location, file: Any) -> StoredArray:
     dataset, is_remote = file[location.name], isinstance(location.path, Url)
     if dataset.shape is None or dataset.dtype.hasobject:
         raise ValueError(f"{location} holds no array of numbers. Name another dataset.")
+    # guard: empty-matlab-array-is-not-its-lengths
+    if "MATLAB_empty" in dataset.attrs:
+        raise ValueError(
+            f"{location} is an empty MATLAB array, of which the file holds only the lengths. "
+            "Name another dataset."
+        )
     array = (hdf5_remote.stored if is_remote else hdf5_datasets.stored)(location, dataset)
     array.location, array.identity = location, None if is_remote else identity(dataset)
     if (shape := shape_of(dataset)) != array.shape:

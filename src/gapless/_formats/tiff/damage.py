@@ -14,6 +14,7 @@ from gapless._formats.tiff.metadata import parse_ome
 # Without one of these the pixels are misread: their type, place and coding, and the descriptions
 # that give a stack its shape. Other tags are often broken in files that are otherwise sound.
 _NEEDED_TAGS = {258, 270, 273, 279, 324, 325, 338, 339, 347, 33628, 33629, 34412}
+_SHORTEST_HEADER = 64  # bytes
 _WRAPS = 2**31  # ScanImage's offsets do, from here on, and tifffile mends them
 
 
@@ -38,6 +39,9 @@ def damage(tiff: Any) -> Iterator[str]:
     """Yield what is wrong. Each check may rely on those before it."""
     if not tiff.series or not _chain_ends(tiff):
         yield "its chain of pages breaks off"
+    # guard: unfinished-tiff-page-is-noticed
+    if _ends_in_unfinished_page(tiff):
+        yield "its last page has no header, as if its writer was killed; tifffile reads any others"
     for series in tiff.series:
         if series.keyframe.parent is tiff and (lost := _lost_tags(series.keyframe)):
             yield f"the value of its tag {min(lost)} is missing"
@@ -53,6 +57,22 @@ def _chain_ends(tiff: Any) -> bool:
         return True
     file.seek(tiff.pages.next_page_offset)
     return bool(file.read(tiff.tiff.offsetsize) == bytes(tiff.tiff.offsetsize))
+
+
+def _ends_in_unfinished_page(tiff: Any) -> bool:
+    """tifffile leaves room for a header, writes the pixels, and then goes back to fill it in.
+
+    An empty header that no pixels of its own follow is only a needless end of the chain.
+    """
+    pages, file = tiff.pages, tiff.filehandle
+    if tiff.is_scanimage and not tiff.is_bigtiff:
+        return False
+    with contextlib.suppress(IndexError, RuntimeError, ValueError):  # other checks tell of those
+        last = pages[len(pages) - 1]
+        if entries(last) or file.size - last.offset <= _SHORTEST_HEADER:
+            return False
+        return len(pages) == 1 or bool(max(pages[len(pages) - 2].dataoffsets) < last.offset)
+    return False
 
 
 def _lost_tags(page: Any) -> set[int]:
