@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import zlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from gapless._formats.request import spacing_attributes
 # Comments on datasets. Unlike attributes, they do not mix with the user's own.
 RESULT, SCALE = b"written by gapless", b"a scale written by gapless"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
+HIDDEN = {
+    "CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "_Netcdf4Dimid",
+    "_Netcdf4Coordinates", "_nc3_strict",
+}  # fmt: skip
 
 
 def mark(dataset: Any, comment: bytes) -> None:
@@ -24,7 +29,33 @@ def mark(dataset: Any, comment: bytes) -> None:
 
 def is_marked(group: Any, name: str, comment: bytes) -> bool:
     own = isinstance(group.get(name, getlink=True), library().HardLink)
-    return own and bool(group.id.get_comment(name.encode()) == comment)
+    return own and bool(group.id.get_comment(name.encode()).startswith(comment))
+
+
+def mark_scale(scale: Any) -> None:
+    mark(scale, _scale_comment(scale))
+
+
+def came_with(dataset: Any, group: Any, name: str | bytes) -> bool:
+    """Tell whether this is a scale of the dataset that is still as gapless wrote it."""
+    if not isinstance(name, str) or not is_marked(group, name, SCALE):
+        return False
+    scale = group[name]
+    with contextlib.suppress(AttributeError, RuntimeError, LookupError, OSError, TypeError):
+        # guard: scale-of-other-axes-stays
+        is_attached = any(scale in axis.values() for axis in dataset.dims)
+        # guard: scale-that-was-edited-stays
+        return is_attached and group.id.get_comment(name.encode()) == _scale_comment(scale)
+    return False
+
+
+def _scale_comment(scale: Any) -> bytes:
+    """Another program may edit a scale, and leave its comment."""
+    attrs = {key: np.asarray(scale.attrs[key]).tolist() for key in scale.attrs.keys() - HIDDEN}
+    values = np.empty(0) if is_bare_dimension(scale) else scale[...]
+    content = ascii(values.tolist()).encode() if values.dtype.hasobject else values.data
+    checksum = zlib.crc32(content, zlib.crc32(ascii(sorted(attrs.items())).encode()))
+    return SCALE + f", CRC-32 {checksum:08x}".encode()
 
 
 def label(dataset: Any, metadata: Metadata) -> None:
@@ -109,4 +140,4 @@ def _make_scale(group: Any, name: str, axis: str, coordinate: Coordinate) -> Non
         # An input's attribute that HDF5 cannot hold is no reason to refuse the result.
         with contextlib.suppress(TypeError):
             write_attributes(scale.attrs, {key: value})
-    mark(scale, SCALE)
+    mark_scale(scale)

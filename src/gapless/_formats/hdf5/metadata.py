@@ -13,11 +13,6 @@ from gapless._formats.hdf5.files import library
 from gapless._formats.labels import labelled, readable
 from gapless._formats.metadata import Coordinate, Metadata
 
-_HIDDEN = {
-    "CLASS", "NAME", "DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "_Netcdf4Dimid",
-    "_Netcdf4Coordinates", "_nc3_strict",
-}  # fmt: skip
-
 
 def describe(dataset: Any, group: Any, shape: Shape | None = None) -> Metadata:
     """`group` is the one through which it was reached, which may be in another file."""
@@ -69,6 +64,8 @@ def attributes(node: Any) -> dict[str, Any]:
     found = {}
     for key in node.attrs:
         with contextlib.suppress(OSError, TypeError):  # h5py lacks some of HDF5's types
-            if key not in _HIDDEN and not isinstance(value := node.attrs[key], library().Empty):
+            if key in hdf5_labels.HIDDEN:
+                continue
+            if not isinstance(value := node.attrs[key], library().Empty):
                 found[key] = readable(value)
     return found

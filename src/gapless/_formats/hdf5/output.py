@@ -282,19 +282,17 @@ def _open_alone(path: Path) -> Any:
 
 def _holds_only(file: Any, name: str) -> bool:
     """Tell whether a file has nothing but this dataset, and the scales that came with it."""
-    node = file
+    node, dataset = file, file.get(name)
     for part in name.split("/"):
         if not isinstance(node, library().Group) or set(node.attrs) - {"_NCProperties"}:
             return False
         others = (one for one in node if one != part)
-        if part not in list(node) or not all(_is_own_scale(node, one) for one in others):
+        if part not in list(node) or not all(
+            hdf5_labels.came_with(dataset, node, one) for one in others
+        ):
             return False
         node = node.get(part)
     return not file.userblock_size
-
-
-def _is_own_scale(group: Any, name: str | bytes) -> bool:
-    return isinstance(name, str) and hdf5_labels.is_marked(group, name, hdf5_labels.SCALE)
 
 
 def _add_nothing(file: Any, name: str) -> None:

@@ -120,7 +120,7 @@ class Netcdf(Hdf5):
                 if _dimension(file, posixpath.dirname(name), axis) is None:
                     coordinate = _coordinate(metadata, axis, length)
                     _make_dimension(group, axis, length, coordinate, "_nc3_strict" in file.attrs)
-                    hdf5_labels.mark(file[posixpath.join(*parents, axis)], hdf5_labels.SCALE)
+                    hdf5_labels.mark_scale(file[posixpath.join(*parents, axis)])
             # Only such a variable can have parts that nobody wrote. Filling another takes time.
             # guard: variable-that-can-grow-is-filled
             if any(_is_unlimited(group, axis) for axis in metadata.axes or ()):
@@ -169,10 +169,10 @@ def _h5netcdf() -> Any:
 
 def _as_stored(dtype: DType) -> tuple[DType, dict[str, str]]:
     """netCDF has no booleans. xarray stores the same bytes as integers, with this attribute."""
+    if dtype.kind != "b":
+        return _WIDER.get(dtype, dtype), {}
     # guard: booleans-in-netcdf-are-marked
-    return (
-        (np.dtype("i1"), {"dtype": "bool"}) if dtype.kind == "b" else (_WIDER.get(dtype, dtype), {})
-    )
+    return np.dtype("i1"), {"dtype": "bool"}
 
 
 def _write_attributes(variable: Any, attrs: Mapping[str, Any]) -> None:
