@@ -12,7 +12,7 @@ from gapless._core.dtypes import DType, Layout, Shape, opaque_name
 from gapless._core.spelling import option
 from gapless._formats.appender import Appender
 from gapless._formats.locations import Location, starts_with
-from gapless._formats.plain import FileArray
+from gapless._formats.plain import FileArray, open_shared
 from gapless._formats.request import Request
 from gapless._formats.stored import StoredArray, Wrapped
 
@@ -204,7 +204,8 @@ class FileFormat(abc.ABC):
 
     def attach(self, address: Address, shared: bool) -> StoredArray:
         assert address.offset is not None
-        file = address.path.open("r+b", buffering=0)
+        # guard: hosts-write-only-their-own-bytes
+        file = open_shared(address.path) if shared else address.path.open("r+b", buffering=0)
         array = FileArray(Location(address.path), file, address.offset, address.layout)
         array.shared = shared
         return array

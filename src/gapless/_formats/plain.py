@@ -18,6 +18,7 @@ import numpy as np
 from gapless._core.dtypes import Array, Layout, Shape
 from gapless._core.sizes import MIB
 from gapless._devices.views import FileSpan, byte_range
+from gapless._formats import byte_locks
 from gapless._formats.locations import Location, inode
 from gapless._formats.stored import Box, StoredArray, changed
 from gapless._formats.versions import version
@@ -108,6 +109,20 @@ class FileArray(StoredArray):
                 f"{self.location.path} is truncated: it has {size} bytes, and an array of "
                 f"{self.dtype} {self.shape} from byte {span.offset} needs {end}. Copy it again."
             )
+
+
+def open_shared(path: Path) -> IO[bytes]:
+    """Open a file of which other hosts write other bytes, perhaps in the same page.
+
+    Linux's NFS client sends the whole page that it has cached, with its stale bytes, unless a
+    range of the file is locked or its writes are synchronous.
+    """
+    file = path.open("r+b", buffering=0)
+    answer = byte_locks.ask(file.fileno(), fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte_locks.SHARING)
+    if answer != errno.ENOLCK:  # which is NFS's, without a lock manager
+        return file
+    file.close()
+    return open(os.open(path, os.O_RDWR | os.O_DSYNC), "r+b", buffering=0)
 
 
 def _starts_with(span: FileSpan, part: FileSpan) -> bool:

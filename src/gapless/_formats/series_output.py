@@ -132,6 +132,8 @@ class Series(FileFormat):
         layout = Layout(array.shape, array.dtype)
         slices = Slices(_folder(array), layout, self._writer(array.shape))
         slices.location.path.mkdir(exist_ok=True)
+        # NFS drops the pages that other hosts have outdated when a file is opened.
+        array.location.path.open("rb").close()
         threads.each(lambda number: slices.write(number, array[number]), range(len(array)))
         slices.sync()
 
