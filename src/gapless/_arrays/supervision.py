@@ -197,10 +197,10 @@ class Supervisor:
         if state is not None and self._may_shrink:
             compute = functools.partial(self._noting_lack, compute, state)
         assert running.item is not None
-        for lasting in self._lasting:
-            compute = functools.partial(lasting.observe, compute) if lasting.active else compute
-        if check is None or not check.wants(running.item._index):
+        if check is None:
             return compute(chunks)
+        if not check.wants(running.item._index):
+            return check.watched(compute)(chunks)
         observe = functools.partial(check.observe, chunks=chunks, state=state)
         return check.subject.observed(observe, compute)
 

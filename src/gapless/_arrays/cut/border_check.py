@@ -55,6 +55,7 @@ class BorderCheck(GapCheck):
         self._shelves = Shelves(kit.trials, kit.borders, kit.memory)
         self._on_host: list[tuple[int, Any]] = []  # borders' inputs, by the chunk behind them
         self._suspects: list[Border] = []
+        self._lone: list[Border] = []  # excused as a period, which no other border has shown
 
     def begin(self, run: range, sink: Sink) -> None:
         self._last_index, borders, back = run.stop - 1, self._borders, self._back
@@ -101,12 +102,6 @@ class BorderCheck(GapCheck):
     def nbytes(self) -> int:
         """For the open shelves, those that wait, as many that are judged, and their calls."""
         return self._shelves.nbytes * (self._borders.stride + 3 * self._most_full)
-
-    @property
-    def takes_one_call(self) -> bool:
-        """Whether one shelf has room for all the cuts, and their results."""
-        borders = self._borders
-        return borders.plan.count == borders.cut.count <= borders.room + 1
 
     @property
     def has_work(self) -> bool:
@@ -191,6 +186,9 @@ class BorderCheck(GapCheck):
                     if self._has_patience and (found := self._examine(keeper, border, doubt)):
                         return found
                 self._doubts += 1
+            # guard: lone-difference-is-no-period
+            if ended:
+                self._suspects, self._lone = self._suspects + self._lone, []
             is_time = ended or (rereading and rereading.at_any_time and not self._selects)
             while self._suspects and rereading and is_time:
                 if found := self._examine_real_rows(keeper, self._suspects.pop(), rereading):
@@ -216,10 +214,11 @@ class BorderCheck(GapCheck):
             # guard: maximum-is-tried-on-real-rows
             if fault and not self._selects:
                 # guard: border-is-tried-in-a-chunk
-                if examiner.stays(staged, borders, seen, state):
+                if stays := examiner.stays(staged, borders, seen, state):
                     if not self._lacks_what_chunks_had(border, doubt, seen):
                         return self._offence(sample, fault, border)
                     self._suspects.append(border)
+                self._lone = [border] if doubt.is_gross and not (stays or self._tried) else []
                 self._tried += 1
                 self._meets_rounding |= doubt.is_slight
             # guard: far-reach-is-examined

@@ -43,6 +43,8 @@ class Borders:
         """So many share a call. They are no longer than half a chunk."""
         self.stride = math.prod(later.count for later in plan.cuts[number + 1 :])
         """From a tile's index to that of the next in its lane, which runs along this axis."""
+        self.last = max(0, cut.length - cut.high - 2 * width) // cut.step
+        """The number, along this axis, of the last chunk that has room for a piece."""
 
     def position(self, index: int) -> int:
         """Return where the cut in front of a chunk lies, which is 0 if it has none."""
@@ -113,15 +115,28 @@ class Borders:
         return [trials.join(ax, *(take(x, ax, core) for core in cores)) for x, ax in pairs]
 
     def piece_in(self, chunk: Chunk) -> Window:
-        """Return rows near the front of a full chunk that are shaped as a border."""
-        start = round_up(self.cut.low, self.width)
-        span = Span(self.cut, chunk.extents[self.number], self.plan.crop)
-        return span.window(start, start + 2 * self.width)
+        """Return rows that are shaped as a border: near its front, or near the array's end."""
+        extent = chunk.extents[self.number]
+        start = self._piece_from(extent.start)
+        return Span(self.cut, extent, self.plan.crop).window(start, start + 2 * self.width)
 
     def piece(self, index: int) -> Chunk:
         """Return those of this chunk, as a chunk of their own."""
-        start = self.position(index) + round_up(self.cut.low, self.width)
+        start = self.position(index) + self._piece_from(self.position(index))
         return self._with(index, Extent(start, start + 2 * self.width, *self._halos, 0))
+
+    def _piece_from(self, position: int) -> int:
+        cut, width = self.cut, self.width
+        # guard: overview-reaches-the-arrays-end
+        if position < self.last * cut.step:
+            return round_up(cut.low, width)
+        return (min(cut.step, cut.length - cut.high - position) // width - 2) * width
+
+    def full(self, index: int) -> Chunk:
+        """Return this chunk. A short one begins so much earlier that it has the usual shape."""
+        position = self.position(index)
+        lack = max(0, position + self.cut.step - self.cut.length)
+        return self.from_row(index, position - round_up(lack, self.width))
 
     def in_a_row(self, count: int) -> Chunk:
         low, high = self._halos
@@ -201,19 +216,18 @@ def _takes_little_time(rows: int, row: int, step: int) -> bool:
 
 
 def picks_for(borders: Borders, row: int, reach: int, most: int = MOST_PICKS) -> list[int]:
-    """Return as many full chunks as an overview can afford pieces, spread over the last `reach`.
+    """Return as many chunks as an overview can afford pieces, spread over the last `reach`.
 
     Of tiles, they lie in the lane through the middle.
     """
-    cut, rows = borders.cut, borders.length
-    last = cut.length // cut.step - 1
-    full = min(last + 1, reach)
+    cut, rows, last = borders.cut, borders.length, borders.last
+    among = min(last + 1, reach)
     share = most if rows * row <= _SLIGHT else 2 * cut.length // _SHARE // rows
-    count = min(most, full, share, cut.step // rows)
+    count = min(most, among, share, cut.step // rows)
     if count < 2 or round_up(cut.low, borders.width) + rows > cut.step:
         return []
     lane = 0
     for number, other in enumerate(borders.plan.cuts):
         lane = lane * other.count + (number != borders.number) * (other.count - 1) // 2
-    numbers = (last - (full - 1) * n // (count - 1) for n in reversed(range(count)))
+    numbers = (last - (among - 1) * n // (count - 1) for n in reversed(range(count)))
     return [lane + number * borders.stride for number in numbers]

@@ -67,6 +67,13 @@ class CutCheck:
         self._index = index
         return self.is_due_within(0)
 
+    def watched(self, compute: Any, copies: Any = None) -> Any:
+        """Return `compute` with the lasting checks around it."""
+        for check in self._lasting:
+            if check.active:
+                compute = functools.partial(check.observe, compute, copies=copies)
+        return compute
+
     def observe(self, compute: Any, chunks: Any, state: Snapshot | None) -> Any:
         """Make the real call. The first comes with the `state` from before it."""
         if self._kept is None and state is not None:
@@ -75,6 +82,7 @@ class CutCheck:
         assert current is not None
         assert isinstance(current._place, Chunk)
         inputs = self._keep(chunks)
+        compute = self.watched(compute, inputs)
         if inputs is None:
             return compute(chunks)
         # A kernel on another stream may write to the chunks, and must wait for their copies.

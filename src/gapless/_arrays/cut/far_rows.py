@@ -114,8 +114,10 @@ class FarRows:
             place = borders.cuts_in(two)[self._in_front]
             if self._is_felt(two.sample(self._trials.call(inputs)), [place]):
                 early, late = borders.position(picks[a]), borders.position(picks[b])
-                # A piece lies at the front of its chunk.
-                ending = late + self._eighth if b + 1 < len(picks) else cut.length
+                # A piece lies at the front of its chunk, but for the last.
+                ending = late + self._eighth
+                if b + 1 == len(picks):
+                    late, ending = cut.length - cut.step, cut.length
                 yield (early, late) if self._in_front else (ending - cut.step, early)
 
     def _steps(self, far: int, near: int) -> tuple[int, ...]:

@@ -112,7 +112,7 @@ class FarTotals:
         if faded.loss < _LEFT_BY_A_FADE * found[place].loss:
             return None
         for item in (early, late):
-            sample = self._rereading.sample(item, self._borders.plan.chunk(item))
+            sample = self._rereading.sample(item, self._borders.full(item))
             near = [place, *sample.span(number).like(place)]
             usual = max(self._split(sample, at)[leaf].loss for at in near)
             # guard: loss-must-grow-with-the-distance
@@ -137,9 +137,9 @@ class FarTotals:
 
     def _mixed(self, early: int, late: int, shares: Array) -> Sample:
         """Return the late chunk with such a share of the early one in each row."""
-        read, trials, plan = self._rereading.read, self._rereading.trials, self._borders.plan
-        arrays, axis = read(chunk := plan.chunk(late)), self._borders.cut.axis
-        for both in zip(arrays, read(plan.chunk(early)), strict=True):
+        read, trials, full = self._rereading.read, self._rereading.trials, self._borders.full
+        arrays, axis = read(chunk := full(late)), self._borders.cut.axis
+        for both in zip(arrays, read(full(early)), strict=True):
             ours, theirs = (np.moveaxis(array, axis, -1) for array in both)
             # `fn` may count on from the first of its times or indexes.
             # guard: times-in-a-total-stay-in-step

@@ -46,8 +46,8 @@ class Lasting(abc.ABC):
         """Prepare for a run, which may be a part of the call."""
 
     @abc.abstractmethod
-    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
-        """Make the real call."""
+    def observe(self, compute: Callable[[Any], Any], chunks: Any, copies: Any = None) -> Any:
+        """Make the real call. Any `copies` of the chunks will stay as they are."""
 
     def take_result(self, state: Snapshot) -> None:
         """Before `fn` is called again. Any sooner, this would hold up the result's download."""
@@ -80,30 +80,34 @@ class GapCheck(Lasting):
         self._axes: list[int] = []  # along which the leaves of a result of `map` are joined
         self._selects = combine is not None and combine.selects
         self._index = -1
-        self._fresh: tuple[Chunk, Any] | None = None
+        self._fresh: tuple[Chunk, Any, Any] | None = None
 
-    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
+    def observe(self, compute: Callable[[Any], Any], chunks: Any, copies: Any = None) -> Any:
         current = running.item
         assert current is not None
         chunk, self._index = current._place, current._index
         assert isinstance(chunk, Chunk)
         if not self._wants(self._index):
             return compute(chunks)
-        with self._or_stop():
-            self._put_inputs(chunk, chunks)
+        if copies is None:
+            with self._or_stop():
+                self._put_inputs(chunk, chunks)
         # A kernel on another stream may write to the chunks, and must wait for their copies.
         result = self._trials.link.compute(compute, chunks)
         if current._asked:
             self.stop()
-        self._fresh = chunk, result
+        self._fresh = chunk, copies, result
         return result
 
     def take_result(self, state: Snapshot) -> None:
         fresh, self._fresh = self._fresh, None
         if fresh is not None and self.active:
+            chunk, copies, result = fresh
             with self._or_stop():
                 self._shape.compiled = state.compiled
-                if not self._put_result(*fresh):
+                if copies is not None:
+                    self._put_inputs(chunk, copies)
+                if not self._put_result(chunk, result):
                     self.stop()
 
     def _wants(self, index: int) -> bool:

@@ -14,6 +14,7 @@ from gapless._arrays.cut.borders import Border
 from gapless._arrays.cut.comparisons import has_few_values
 from gapless._arrays.cut.far_totals import FarTotals
 from gapless._arrays.cut.gap_check import GapCheck, Kit
+from gapless._arrays.cut.odd_total import OddTotal
 from gapless._arrays.cut.probes import Doubt, Probes
 from gapless._arrays.cut.rereading import Offence, Rereading
 from gapless._arrays.cut.trials import nbytes_of, take
@@ -41,7 +42,7 @@ class Overview(GapCheck):
         super().__init__(kit)
         self._rereading = rereading
         self._picks, self._near, self._beside = picks, near, beside
-        self._collects = self._only_on_doubt = self._is_aligned = False
+        self._collects = self._is_aligned = False
         self._last, self._has_seen_the_last = picks[-1], False
         self._inputs: list[list[Any]] = []
         self._results: list[list[Any]] = []
@@ -49,6 +50,7 @@ class Overview(GapCheck):
         self._compares_bytes, self._has_floats = True, False
         self._started: tuple[Border, Probes] | None = None
         self._totals: FarTotals | None = None
+        self._odd = OddTotal(kit.trials)
 
     def begin(self, run: range, sink: Sink) -> None:
         """A run that lacks some of the picks reads them all again, if it has the last chunk."""
@@ -69,9 +71,8 @@ class Overview(GapCheck):
             return None
         settle()
         with self._or_stop():
-            is_needed = ended and (self._borders_have_doubted or not self._only_on_doubt)
             # guard: overview-reads-what-other-runs-compute
-            if is_needed and not self._collects:
+            if ended and not self._collects:
                 pieces = map(self._borders.piece, self._picks)
                 self._inputs = [self._trials.put(self._rereading.read(piece)) for piece in pieces]
             if self._inputs and not self._start(keeper):
@@ -95,25 +96,27 @@ class Overview(GapCheck):
         if self._totals is not None:
             self._totals.cancel()
         self.active, self._started, self._totals, self._kept = False, None, None, 0
-        self._inputs, self._results = [], []
+        self._inputs, self._results, self._odd = [], [], OddTotal(self._trials)
 
     def _wants(self, index: int) -> bool:
+        return self._has_floats or self._is_picked(index)
+
+    def _is_picked(self, index: int) -> bool:
         return index in self._picks if self._collects else index == self._last
 
     def _put_inputs(self, chunk: Chunk, chunks: Any) -> None:
-        if self._collects:
+        if self._collects and self._is_picked(self._index):
             axis, rows = self._borders.cut.axis, self._borders.piece_in(chunk).rows
             blocks = map(self._trials.block, nests.leaves(chunks))
             self._inputs.append(self._keep([take(block, axis, rows) for block in blocks]))
 
     def _put_result(self, chunk: Chunk, result: Any) -> bool:
         borders = self._borders
-        self._has_seen_the_last = self._index == self._last
-        if not self._takes(chunk, result):
+        self._has_seen_the_last = self._index >= self._last
+        if self._is_picked(self._index) and not self._takes(chunk, result):
             return False
-        # guard: short-run-has-its-overview-on-a-shelf
-        if self._collects and self._is_aligned and self._beside and self._beside.takes_one_call:
-            self._collects, self._only_on_doubt, self._inputs, self._results = False, True, [], []
+        if self._has_floats and chunk.size == borders.plan.chunk(0).size:
+            self._odd.note(self._index, result)
         if self._collects and self._is_aligned:
             kept = chunk.trim(self.number).kept
             pairs = zip(map(self._trials.block, nests.leaves(result)), self._axes, strict=True)
@@ -165,11 +168,15 @@ class Overview(GapCheck):
 
     def _conclude(self, keeper: Keeper) -> Offence | None:
         started, totals, self._started, self._totals = self._started, self._totals, None, None
+        odd, full = self._odd, self._borders.full
         self.stop()
         doubts = list(started[1].doubted()) if started else []
         if totals and totals.is_in_doubt():
             with self._extra_calls(keeper, totals.overview) as state:
                 if offence := totals.offence(self._picks, state):
+                    return offence
+                # guard: odd-total-is-examined
+                if offence := self._rereading.examine(((i, full(i)) for i in odd.indexes()), state):
                     return offence
         return started and self._judge(keeper, started[0], doubts)
 
@@ -211,11 +218,12 @@ class Overview(GapCheck):
         return [half * self._borders.width for half in halves]
 
     def _in_real_chunks(self, border: Border, places: list[int], state: Snapshot) -> Offence | None:
-        sample, plan = border.sample(self._trials.call(border.inputs)), self._borders.plan
+        sample, full = border.sample(self._trials.call(border.inputs)), self._borders.full
         # guard: flips-in-an-overview-read-nothing
         if not any(map(self._examiner.comparison(sample, self.number, state).may_mix, places)):
             return None
         # guard: fn-that-mixes-rows-is-examined-in-every-pick
         if self._selects:
-            return self._rereading.examine(((i, plan.chunk(i)) for i in self._picks), state)
-        return self._rereading.examine_while_it_mixes(self._picks, state)
+            return self._rereading.examine(((i, full(i)) for i in self._picks), state)
+        # It gives up after a few, and the first chunks have had their turn.
+        return self._rereading.examine_while_it_mixes(self._picks[::-1], state)

@@ -57,7 +57,7 @@ class Rereading:
         """The test for that stays on the device, and costs a right function little."""
         number, unmixed = self.borders.number, 0
         for item in items:
-            sample = self.sample(item, self.borders.plan.chunk(item))
+            sample = self.sample(item, self.borders.full(item))
             comparison = self.examiner.comparison(sample, number, state)
             if not all(map(comparison.may_mix, sample.span(number).places())):
                 unmixed += 1

@@ -48,7 +48,7 @@ class Review(Lasting):
         is_shared = not self._is_local and call.plan is call.tiles
         self._items = run if is_shared else range(call.tiles.count * self._has_the_end)
 
-    def observe(self, compute: Callable[[Any], Any], chunks: Any) -> Any:
+    def observe(self, compute: Callable[[Any], Any], chunks: Any, copies: Any = None) -> Any:
         self._calls += 1
         return compute(chunks)
 
