@@ -447,3 +447,35 @@ def test_the_groups_of_a_groupby_keep_their_members(device, options, form):
     results = map(unwrap, gl.stream(lambda item: item, groups, device=device, **options))
     got = [(key, [frame[0] for frame in group]) for key, group in results]
     assert got == [(0, [0, 1, 2]), (1, [3, 4, 5]), (2, [6])]
+
+
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"before": lambda item: item}], ids=str)
+def test_a_group_may_first_come_in_a_later_item(device, options):
+    groups = (group for _, group in itertools.groupby(range(7), lambda n: n // 3))
+    source = itertools.chain([()] * 20, groups)
+    results = list(gl.stream(lambda item: item, source, device=device, **options))
+    assert list(map(list, results[20:])) == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+HIDDEN = {
+    "map": lambda group: map(int, group),
+    "generator": lambda group: (n for n in group),
+    "chain": lambda group: itertools.chain([], group),
+}
+
+
+def hidden_groups(form):
+    return (HIDDEN[form](group) for _, group in itertools.groupby(range(60), lambda n: n // 3))
+
+
+@pytest.mark.parametrize("form", HIDDEN)
+@pytest.mark.parametrize("options", [{}, {"before": lambda g: np.array([*g]), "batch": 2}])
+def test_a_group_inside_another_iterator_keeps_its_members(device, form, options):
+    results = gl.stream(lambda item: item, hidden_groups(form), device=device, **options)
+    assert list(map(list, results)) == list(map(list, hidden_groups(form)))
+
+
+@pytest.mark.parametrize("options", [{}, {"before": lambda item: item, "workers": 2}], ids=str)
+def test_such_a_group_is_refused_in_a_batch(device, options):
+    with pytest.raises(ValueError, match=r"groupby.*list\(group\)"):
+        next(gl.stream(lambda item: item, hidden_groups("map"), batch=2, device=device, **options))

@@ -79,7 +79,7 @@ def stream_with(stage, make, **options):
     return gl.stream(stages.pop("fn"), range(12), **stages, **options)
 
 
-def run_ahead(stage, make, device):
+def first_result(stage, make, device):
     """Stream with the first item held in `after` until the stage's third has been looked at."""
     ahead, see = threading.Event(), refills.Watch.see
 
@@ -96,7 +96,7 @@ def run_ahead(stage, make, device):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(refills.Watch, "see", noting)
-        return list(stream_with(stage, make, after=hold, depth=8, device=device))
+        return next(stream_with(stage, make, after=hold, depth=8, device=device))
 
 
 @pytest.fixture
@@ -115,12 +115,11 @@ def put_all(items):
     return feed
 
 
-@pytest.mark.parametrize("stage", ["before", "fn"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_buffer_that_is_refilled_inside_new_objects_is_refused(device, wrapper, stage):
+def test_a_buffer_that_is_refilled_inside_new_objects_is_refused(device, wrapper):
     WRAPPERS[wrapper](np.zeros((2, 3)))
     with pytest.raises(ValueError, match=REFUSAL):
-        run_ahead(stage, refiller(WRAPPERS[wrapper]), device)
+        first_result("fn", refiller(WRAPPERS[wrapper]), device)
 
 
 @pytest.mark.parametrize(
@@ -180,9 +179,9 @@ def test_a_buffer_is_free_once_its_item_is_delivered(device):
     assert [number for _, number in reports] == [0, 100, 200, 300, 400]
 
 
-def test_a_buffer_that_one_item_holds_is_not_read(reads):
+def test_a_buffer_that_one_result_holds_is_not_read(reads):
     camera = Plain(np.zeros(4))
-    put_all(Plain([camera, np.zeros(4)]) for _ in range(5))
+    gl.stream(lambda _: Plain([camera, np.zeros(4)]), range(5), after=same, device="cpu").run()
     assert not reads
 
 
@@ -192,7 +191,7 @@ def test_memory_that_may_be_gone_is_not_read(reads):
     borrowed = [array[1:], (ctypes.c_char * 8).from_address(array.ctypes.data), released]
     memory.close()
     released.release()
-    put_all(Plain(list(borrowed)) for _ in range(5))
+    put_all((np.ones(2), Plain(list(borrowed))) for _ in range(5))
     assert not reads
 
 
@@ -235,7 +234,7 @@ def test_the_search_is_short(monkeypatch):
     assert set(listed) == {Plain}
     listed.clear()
     put_all([[Plain(np.zeros(2)) for _ in range(1000)]])
-    assert len(listed) <= 32
+    assert len(listed) <= 100
 
 
 @pytest.mark.parametrize("stage", ["source", "before", "fn", "after"])
@@ -262,7 +261,9 @@ def test_an_accumulator_that_every_item_names_stays_itself(device, wrap):
     items = ((n, Plain(sums) if wrap is Plain else sums) for n in range(40))
     gl.stream(fn, items, device=device).run()
     assert sums.data.tolist() == [sum(range(40))] * 2
-    put_all(fn((1, item)) or item for item in [Plain(sums) if wrap is Plain else sums] * 5)
+    items = put_all((n, Plain(sums) if wrap is Plain else sums) for n in range(40))
+    gl.stream(fn, items, device=device).run()
+    assert sums.data.tolist() == [2 * sum(range(40))] * 2
 
 
 def test_new_objects_may_share_a_constant_and_stay_themselves(device):

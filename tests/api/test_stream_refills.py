@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import mmap
+import queue
 import signal
 import threading
 import types
@@ -72,6 +73,19 @@ def one_object_around_borrowed_memory():
     return refilled(lambda _: frame, frame.data)
 
 
+def ring(size, wrap=Frame, make=lambda: np.zeros(6), numbers=NUMBERS):
+    for number, buffer in zip(numbers, itertools.cycle([make() for _ in range(size)])):
+        buffer[0] = number
+        yield wrap(buffer)
+
+
+def ring_of_objects(size, replace=False, numbers=NUMBERS):
+    for number, frame in zip(numbers, itertools.cycle([Frame(np.zeros(6)) for _ in range(size)])):
+        frame.data = np.zeros(6) if replace else frame.data
+        frame.data[0] = number
+        yield frame
+
+
 def data_arrays():
     return refilled(pytest.importorskip("xarray").DataArray)
 
@@ -84,6 +98,11 @@ SOURCES = {
     "one object with new arrays": one_object_with_new_arrays,
     "borrowed": lambda: refilled(lambda b: Frame(b[:]), borrowed()),
     "one object around borrowed": one_object_around_borrowed_memory,
+    "two buffers": lambda: ring(2),
+    "five buffers": lambda: ring(5),
+    "five borrowed buffers": lambda: ring(5, lambda b: Frame(b[:]), borrowed),
+    "five objects": lambda: ring_of_objects(5),
+    "five objects with new arrays": lambda: ring_of_objects(5, replace=True),
     "after a skip each": lambda: itertools.chain.from_iterable(
         (each, gl.SKIP) for each in refilled()
     ),
@@ -122,6 +141,8 @@ def test_each_stage_sees_the_plain_loops_values(device, source, reader):
     ids=str,
 )
 def test_before_may_take_the_array_out(device, source, options):
+    if "five" in source and "on_full" in options:
+        pytest.skip("some are dropped before the ring has gone round")
     results = gl.stream(same, SOURCES[source](), before=data, device=device, **options)
     assert [int(y[0]) for y in results] == NUMBERS
 
@@ -252,7 +273,7 @@ def accumulate(item):
 SHARED = Frame(np.arange(6.0))
 MAPPED = Frame(borrowed())
 RIGHT = {
-    "new arrays": (1, lambda n: Frame(np.full(6, n)), same),
+    "new arrays": (3, lambda n: Frame(np.full(6, n)), same),
     "constant": (8, lambda n: Frame(SHARED.data), same),
     "constant beside an array": (3, lambda n: (np.ones(2), SHARED), same),
     "borrowed constant": (3, lambda n: (np.ones(2), MAPPED), same),
@@ -280,8 +301,8 @@ def test_a_configuration_may_hold_what_a_tensor_shares_with_numpy(make):
         assert source.reached.wait(PATIENCE)
 
 
-@pytest.mark.parametrize("options", [{"batch": 1}, {"batch": 4, "wait": 0}], ids=str)
-def test_a_buffer_that_fn_has_let_go_may_come_again(device, options):
+def test_a_buffer_that_fn_has_let_go_may_come_again(device, monkeypatch):
+    monkeypatch.setattr(pace, "_SHORT_WAIT", -1)
     resumed, freed, seen = threading.Event(), threading.Event(), threading.Event()
 
     def frames():
@@ -301,11 +322,23 @@ def test_a_buffer_that_fn_has_let_go_may_come_again(device, options):
         assert seen.wait(PATIENCE)
         return [number]
 
-    assert list(gl.stream(fn, frames(), device=device, **options)) == [0, 1]
+    assert list(gl.stream(fn, frames(), batch=4, wait=0, device=device)) == [0, 1]
 
 
 @pytest.mark.parametrize("options", [{}, {"before": same}, {"depth": 1}], ids=["", "before", "1"])
-@pytest.mark.parametrize("source", [refilled, one_object, one_object_with_new_arrays])
+@pytest.mark.parametrize(
+    "source",
+    [
+        refilled,
+        one_object,
+        one_object_with_new_arrays,
+        SOURCES["borrowed"],
+        lambda: enumerate(one_object()),
+        lambda: ring(3),
+        lambda: ring(3, make=borrowed),
+        lambda: enumerate(ring_of_objects(3)),
+    ],
+)
 def test_objects_in_a_batch_are_refused_before_any_result(device, source, options):
     results = gl.stream(same, source(), batch=4, device=device, **options)
     with pytest.raises(ValueError, match=REFUSAL):
@@ -392,3 +425,199 @@ def test_a_trace_says_why_the_source_waits(refills, tmp_path):
     trace.save(tmp_path / "trace.json")
     for report in (trace.report(), run_rules.report_on(*files.load(tmp_path / "trace.json"))):
         assert ("refilled-source" in [each.code for each in report.findings]) == refills
+
+
+@pytest.fixture
+def resting(monkeypatch):
+    """Return a function that waits until the reader has read as far ahead as it may."""
+    changed, state = threading.Condition(), {"idle": False, "ended": False}
+    read_on, note_through = intake.Intake.read_on, intake.Intake.note_through
+
+    def reading(self):
+        through = self.pace and self.pace.through
+        more = read_on(self)
+        with changed:
+            state["idle"], state["ended"] = through == (self.pace and self.pace.through), not more
+            changed.notify_all()
+        return more
+
+    def noting(self, index):
+        with changed:
+            state["idle"] &= self.pace is None or self.pace.through == index
+            note_through(self, index)
+
+    def wait():
+        with changed:
+            assert changed.wait_for(lambda: state["idle"] or state["ended"], PATIENCE)
+
+    monkeypatch.setattr(intake.Intake, "read_on", reading)
+    monkeypatch.setattr(intake.Intake, "note_through", noting)
+    return wait
+
+
+MANY = list(range(60))
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 7, 12])
+def test_a_slow_consumer_of_a_ring_may_look_back_a_frame(device, size, resting):
+    def pairs(frames, pause):
+        return [(pause(), first(a), first(b)) for a, b in itertools.pairwise(frames)]
+
+    results = gl.stream(same, ring(size, numbers=MANY), depth=16, device=device)
+    found, plain = pairs(results, resting), pairs(ring(size, numbers=MANY), lambda: None)
+    # As a larger ring first goes round, its first frame is gone while the second is in use.
+    assert found[size > 3 :] == plain[size > 3 :]
+
+
+def test_a_large_ring_is_still_read_ahead(device):
+    source = Counted(ring(12, numbers=MANY), 35)
+    with gl.stream(first, source, device=device) as results:
+        assert list(itertools.islice(results, 31)) == MANY[:31]
+        assert source.reached.wait(PATIENCE)
+
+
+def test_the_first_rounds_of_a_ring_may_be_blank(device, resting):
+    numbers = [0] * 12 + MANY
+    results = gl.stream(same, ring(5, numbers=numbers), device=device)
+    assert [resting() or first(y) for y in results] == numbers
+
+
+def test_a_ring_may_go_with_tables_that_take_turns(device, resting):
+    tables = itertools.cycle([Frame(np.zeros(2)), Frame(np.ones(2))])
+    source = zip(ring(30, numbers=MANY), tables, strict=False)
+    results = gl.stream(same, source, depth=40, device=device)
+    assert [resting() or first(y) for y, _ in results] == MANY
+
+
+def test_a_ring_may_skip_frames(device, resting):
+    source = (each if first(each) % 7 < 3 else gl.SKIP for each in ring(4, numbers=MANY))
+    found = [resting() or first(y) for y in gl.stream(same, source, depth=16, device=device)]
+    assert found == [n for n in MANY if n % 7 < 3]
+
+
+def test_accumulators_may_take_turns(device):
+    sums = [Frame(np.zeros(2)), Frame(np.zeros(2))]
+    source = zip(NUMBERS, itertools.cycle(sums))
+    gl.stream(lambda b: [accumulate(x) for x in zip(*b, strict=True)], source, batch=4).run()
+    gl.stream(accumulate, zip(NUMBERS, itertools.cycle(sums)), device=device).run()
+    assert [first(each) for each in sums] == [COUNT, COUNT]
+
+
+def test_fn_may_accumulate_while_the_second_batch_is_filled(device):
+    sums, resumed, added = Frame(np.zeros(2)), threading.Event(), threading.Event()
+
+    def source():
+        yield [1], sums
+        yield [1, 2], sums
+        resumed.set()
+        assert added.wait(PATIENCE)
+        yield [1, 2], sums
+
+    def fn(batch):
+        assert resumed.wait(PATIENCE)
+        sums.data += len(batch[1])
+        added.set()
+
+    gl.stream(fn, source(), batch=4, device=device).run()
+    assert first(sums) == 3
+
+
+def test_a_pool_gets_back_the_buffer_of_a_frame_that_is_dropped(device):
+    pool = queue.Queue()
+
+    class Pooled(Frame):
+        def __del__(self):
+            pool.put(self.data)
+
+    def source():
+        for number in NUMBERS:
+            frame = Pooled(pool.get(timeout=PATIENCE))
+            frame.data[0] = number
+            yield frame
+
+    pool.put(np.zeros(6))
+    pool.put(np.zeros(6))
+    assert list(gl.stream(first, source(), device=device)) == NUMBERS
+
+
+@pytest.mark.parametrize("size", [4, 5, 9])
+@pytest.mark.parametrize("source", [ring, ring_of_objects])
+@pytest.mark.parametrize("options", [{}, {"before": same, "workers": 2}], ids=["", "before"])
+def test_a_ring_that_holds_a_batch_waits_for_it(device, source, size, options, resting):
+    results = gl.stream(same, source(size, numbers=MANY), batch=4, device=device, **options)
+    assert [resting() or first(y) for y in results] == MANY
+
+
+def test_a_batch_that_is_soon_due_is_waited_for(device):
+    results = gl.stream(same, ring(2), batch=4, wait=0.001, device=device)
+    assert [first(y) for y in results] == NUMBERS
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"before": same}, {"batch": 2}], ids=["", "before", "batch"]
+)
+def test_a_dropping_stream_spoils_no_frame_of_a_ring(device, options):
+    source = Counted(enumerate(ring(20, numbers=MANY)), 21)
+    results = gl.stream(same, source, on_full="drop_oldest", device=device, **options)
+    found = []
+    for n, y in results:
+        assert len(found) < 4 or source.reached.wait(PATIENCE)
+        found.append((n, first(y)))
+    assert all(n == number for n, number in found)
+    assert found[-1][0] == MANY[-1]
+
+
+@pytest.mark.parametrize("options", [{"after": same}, {"batch": 4}], ids=["after", "batch"])
+def test_a_stream_of_a_stream_of_a_ring(device, options, resting):
+    inner = gl.prefetch(ring(4, numbers=MANY), device=device)
+    results = gl.stream(same, inner, device=device, **options)
+    assert [resting() or first(y) for y in results] == MANY
+
+
+@pytest.mark.parametrize("source", ["new objects", "one object", "borrowed", "five buffers"])
+@pytest.mark.parametrize("options", [{}, {"depth": 1}, {"before": same}, {"before": data}], ids=str)
+def test_an_async_source_waits_as_an_iterator_does(device, source, options):
+    async def frames():
+        for frame in SOURCES[source]():
+            yield frame
+
+    async def take():
+        found = []
+        async for y in gl.stream(same, frames(), device=device, **options):
+            await asyncio.sleep(0)
+            found.append(first(y) if isinstance(y, Frame) else int(y[0]))
+        return found
+
+    assert asyncio.run(asyncio.wait_for(take(), PATIENCE)) == NUMBERS
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_before_waits_as_a_source_does(device, source):
+    frames = (each for each in SOURCES[source]() if each is not gl.SKIP)
+    results = gl.stream(same, NUMBERS, before=lambda _: next(frames), after=same, device=device)
+    assert [first(y) for y in results] == NUMBERS
+
+
+def test_a_before_that_waits_is_ended_and_not_called_again(device, no_leaks, monkeypatch):
+    frames, waits, take_turn = Counted(refilled(), 2), threading.Event(), intake.Intake._take_turn
+
+    def noting(self, pace, item):
+        if item.index:
+            waits.set()
+        return take_turn(self, pace, item)
+
+    monkeypatch.setattr(intake.Intake, "_take_turn", noting)
+    with gl.stream(first, NUMBERS, before=lambda _: next(frames), device=device) as results:
+        assert next(results) == 0
+        assert waits.wait(PATIENCE)
+    assert not frames.reached.is_set()
+
+
+def test_a_late_refill_is_refused_ahead_of_the_items_that_it_spoilt(device, resting):
+    blank = 12
+    source = refilled(numbers=[0] * blank + NUMBERS[1:])
+    with gl.stream(same, source, depth=8, device=device) as results:
+        found = []
+        with pytest.raises(ValueError, match=REFUSAL):
+            found.extend(resting() or y for y in results)
+    assert len(found) < blank - 1

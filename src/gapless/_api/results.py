@@ -121,7 +121,7 @@ class Stream:
         return Stats(received, counts.delivered - len(self._ready), skipped, dropped)
 
     def __gapless_source__(self, link: Link, settings: Settings) -> Source:
-        return InnerStream(self)
+        return InnerStream(self, settings.batch is not None)
 
 
 class BatchStream(Stream):
@@ -144,22 +144,27 @@ class InnerStream(Source):
 
     tied = stable = True
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self.awaited = stream._line.intake.source.awaited
+    def __init__(self, stream: Stream, batched: bool) -> None:
+        self._stream, self._intake = stream, stream._line.intake
+        for pace in filter(None, (self._intake.pace, self._intake.befores_pace)):
+            # An open batch holds items that this takes to be through.
+            # guard: inner-stream-of-a-batch-is-in-step
+            pace.in_step = batched
+        self.awaited = self._intake.source.awaited
 
     @property
     def tasks(self) -> Sequence[Any]:  # type: ignore[override]
-        return self._stream._line.intake.source.tasks
+        return self._intake.source.tasks
 
     @property
     def pulled(self) -> bool:  # type: ignore[override]
         # A stream that waits for its consumer takes each `read` for the consumer's return.
         # guard: outer-stream-keeps-the-pace
-        return self._stream._line.intake.pace is not None
+        return self._intake.pace is not None or self._intake.befores_pace is not None
 
     def read(self, wakeup: Wakeup) -> Any:
         item = self._stream._line.poll(wakeup)
+        self.counts.follows_a_pace = self.pulled
         return item if item is END or item is PENDING else item.value
 
     def close(self) -> None:

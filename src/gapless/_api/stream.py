@@ -198,7 +198,7 @@ class Prefetch:
         return True
 
     def __gapless_source__(self, link: Link, settings: Settings) -> Source:
-        return InnerStream(self._start())
+        return InnerStream(self._start(), settings.batch is not None)
 
 
 def prefetch(

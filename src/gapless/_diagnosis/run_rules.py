@@ -104,8 +104,8 @@ def _refilled_source(log: RunLog, report: Report) -> Iterator[Finding]:
     if log.refills:
         yield Finding(
             "refilled-source",
-            "The source reuses a buffer inside an object that is not copied, so it waits until "
-            "each item is done with that object.",
+            "The source or `before` reuses a buffer inside an object that is not copied, so it "
+            "waits until each item is done with that object.",
             "Yield the array itself, bare or in a tuple, a dict or a dataclass, or give each "
             "object a copy.",
             max(0.0, min(log.wall, report.serial) - report.best),

@@ -112,6 +112,9 @@ class BatchByBatch(BatchIntake):
             return self._unsorted.popleft()
         source, observer, pace = self.source, self._state.observer, self.pace
         if pace is not None:
+            # guard: ring-waits-for-its-batches
+            if pace.time_to_wait():
+                return PENDING
             pace.resume()
         value = source.read(wakeup)
         if value is PENDING or value is END:

@@ -1,6 +1,7 @@
 """The start of a line: reads the source while there is room, and hands items to `before`."""
 
 import collections
+import dataclasses
 import math
 import threading
 import weakref
@@ -36,7 +37,7 @@ class Intake:
         depth, before, drops = settings.depth, settings.before, settings.drops
         self.arrived: collections.deque[Item] = collections.deque()
         self._entered = self.arrived  # where items go as they are let in
-        self.counts = source.counts = Counts()
+        self.counts = source.counts = Counts(refuse=state.refuse)
         self.turn: Turn | None = None  # set once an event loop drives the line
         self.credits = credits
         self.live = source.live
@@ -50,8 +51,9 @@ class Intake:
         self._room = waiting.new_wakeup(spin=False)
 
         alone = depth == 1
-        ahead = not alone or settings.batch is not None
-        self.pace = Pace(settings, self.counts) if source.pulled and ahead else None
+        link.reads_groups = not alone or settings.batch is not None
+        self._make_paces(settings, credits)
+        self._released = waiting.new_wakeup(spin=False) if self.befores_pace else self._room
         self.stages = []
         if source.load is not None:
             self.stages.append(Stage("read", self._load, 0 if alone else source.loaders, state))
@@ -65,6 +67,16 @@ class Intake:
         self._weak = _WeakIntake(self, self._room) if self._threaded else None
         self._reader: WorkerThread | None = None
 
+    def _make_paces(self, settings: Settings, credits: Credits) -> None:
+        ahead = settings.depth > 1 or settings.batch is not None
+        self.pace = Pace(settings, self.counts, credits) if self.source.pulled and ahead else None
+        self.befores_pace = None
+        # Several workers could share no buffer.
+        in_turn = settings.before is not None and settings.workers[0] == 1 and ahead
+        if in_turn and settings.verb != "map" and not settings.expected:
+            as_source = dataclasses.replace(settings, before=None)
+            self.befores_pace = Pace(as_source, self.counts, credits)
+
     @property
     def ended(self) -> bool:
         """Whether every item that there will be has been taken from `arrived`."""
@@ -76,8 +88,6 @@ class Intake:
 
     def admit(self, only_one: bool = False) -> None:
         """On the calling thread: let in what is ready, without blocking on another thread."""
-        if (pace := self.pace) is not None and (held := pace.held) is not None:
-            self._release_if_through(pace, held)
         if not self._threaded and not self.drops:
             for _ in range(min(1, self.credits.free) if only_one else self.credits.free):
                 if self._exhausted or (item := self._read(self.wakeup)) is None:
@@ -95,12 +105,16 @@ class Intake:
                 if (item := _pop(self._newest)) is not None:
                     self._enter(item)
 
-    def _release_if_through(self, pace: Pace, held: int) -> None:
-        # Here and not in `retire`, after which the consumer has yet to use the result.
-        if self.credits.retired + self.counts.dropped + self.counts.skipped_early > held:
-            pace.release(set())
+    def note_through(self, index: int) -> None:
+        """Note that the consumer is done with the items before `index`, unlike in `retire`."""
+        if (pace := self.pace) is not None and pace.through != index:
+            pace.through = index
             # guard: consumers-return-wakes-reader
             self._room.wake()
+        if (pace := self.befores_pace) is not None and pace.through != index:
+            pace.through = index
+            # guard: consumers-return-wakes-before
+            self._released.wake()
 
     def _catch_up(self) -> None:
         """Take what a tied source has ready, keeping the newest. It may never run dry."""
@@ -117,6 +131,8 @@ class Intake:
 
     def stop(self) -> None:
         self.source.stop()
+        # guard: closing-wakes-before
+        self._released.wake()
         if (weak := self._weak) is not None:
             weak.pull(self)
             self._weak = None  # or the two would hold each other
@@ -127,7 +143,7 @@ class Intake:
             self._close_source()
 
     def dismiss(self) -> None:
-        self._reader = self.pace = None
+        self._reader = self.pace = self.befores_pace = None
 
     def check_closed(self) -> None:
         """Raise what the source raised as the reader closed it, as a generator's `finally` may."""
@@ -177,6 +193,9 @@ class Intake:
         if item.error is None and full and (oldest := _pop(self._newest)) is not None:
             # guard: dropped-items-are-counted
             self.counts.dropped += 1
+            if self.pace is not None:
+                # guard: dropped-item-is-not-waited-for
+                self.pace.prepared(SKIP, oldest.index)
             if forget:
                 forget(oldest.index)
         self._newest.append(item)
@@ -225,12 +244,8 @@ class Intake:
         return item
 
     def _show(self, pace: Pace, value: Any, index: int) -> None:
-        try:
-            if not (self.source.pulled and pace.see(value, index)):
-                self.pace = None
-        except ValueError as error:
-            self._state.refuse(error)
-            raise
+        if not (self.source.pulled and pace.see(value, index)):
+            self.pace, self.counts.unpaced = None, True
 
     def _load(self, item: Item) -> None:
         assert self.source.load is not None
@@ -260,15 +275,30 @@ class Intake:
             host_only[id(leaf.value)] = leaf
             return leaf.value
 
+        # guard: before-waits-for-its-objects
+        if (own := self.befores_pace) is not None and not self._take_turn(own, item):
+            return
         item.value = self._before(nests.map_leaves(unwrap, item.value))
         if host_only:
             item.value = nests.map_leaves(lambda leaf: host_only.get(id(leaf), leaf), item.value)
         # `before` may refill the same buffer for the next item.
         # guard: befores-result-is-copied
         self._link.snapshot(item)
+        if own is not None and not own.see(item.value, item.index):
+            self.befores_pace = None
         if (pace := self.pace) is not None and pace.prepared(item.value, item.index):
             # guard: before-wakes-reader
             (self._room if self._threaded else self.wakeup).wake()
+
+    def _take_turn(self, pace: Pace, item: Item) -> bool:
+        """Wait until `before` may go on. Return whether the item is still wanted."""
+        while self._state.wants(item) and (left := pace.time_to_wait()):
+            if left < math.inf:
+                self._released.wait(left)
+            else:
+                waiting.wait(self._released)
+        pace.resume()
+        return self._state.wants(item)
 
     def _close_source(self) -> None:
         if not self._source_closed:

@@ -75,6 +75,13 @@ class Counts:
     """The items before this index have been delivered, skipped or dropped."""
     returned: int = 0
     """Those that the source took back as the line closed."""
+    # Between the line and a source that reads ahead by itself, through any that wraps it
+    unpaced: bool = False
+    """The line has found that the source refills nothing, so that may run ahead."""
+    follows_a_pace: bool = False
+    """The source is a stream whose own source may refill."""
+    refuse: Callable[[BaseException], None] = lambda error: None
+    """Gives up the items in flight. Any thread may call it."""
 
     def first_in_flight(self) -> int:
         # `passed` stands still while the caller takes the results of a batch.

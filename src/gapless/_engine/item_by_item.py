@@ -26,6 +26,7 @@ class ItemByItem(BatchIntake):
     ) -> None:
         singly = settings_for_items(settings)
         super().__init__(source, link, state, singly, Credits(singly))
+        self._make_paces(settings, credits)  # which count batches
         self._entered = collections.deque()
         self._most_waiting = self._size
         self._batch_credits, self._wait = credits, settings.wait

@@ -184,6 +184,8 @@ class Line:
         # line, so does its `fn`.
         intake = self.intake
         first_alone = not self._launched and (intake.live or not self._credits.admitted)
+        if intake.pace is not None or intake.befores_pace is not None:
+            intake.note_through(self._passing.passed)
         intake.admit(first_alone)
         if not self._link.decided:
             self._decide()

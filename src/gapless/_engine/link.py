@@ -23,6 +23,7 @@ from gapless._frameworks import leaves, tensors
 from gapless._frameworks.adapter import NO_SCOPE, Adapter
 from gapless._frameworks.buffers import standing_for
 from gapless._frameworks.choice import adapter_for
+from gapless._frameworks.groups import GROUP
 from gapless._frameworks.refills import UNWATCHED, Watch
 from gapless._native import Event, HostView
 
@@ -81,6 +82,8 @@ class Link:
     asynchronous = False
     checks_reads = False
     """Whether `landed` does anything."""
+    reads_groups = True
+    """Whether a copy reads a group of `itertools.groupby` whole, which the next item empties."""
     timed = False
     """Whether direct copies get timed events, for a trace."""
 
@@ -160,7 +163,7 @@ class Link:
                 return leaf
             self._taken.see(leaf, item.index)
             item.foreign = item.foreign or leaves.on_gpu(leaf)
-            return standing_for(leaf, leaves.keep(leaf))
+            return self._keep(leaf)
         item.tensors = item.tensors or (array is not leaf and tensors.is_tensor(leaf))
         # guard: item-is-staged
         return self.device.stage(array)
@@ -179,14 +182,19 @@ class Link:
             return leaf
         if not isinstance(leaf, np.ndarray):
             watch.see(leaf, index)
-            copy = leaf.clone() if tensors.is_host_tensor(leaf) else leaves.keep(leaf)
-            return standing_for(leaf, copy)
+            return leaf.clone() if tensors.is_host_tensor(leaf) else self._keep(leaf)
         plain = type(leaf) is np.ndarray and leaf.flags.c_contiguous and leaf.dtype.isnative
         if plain and leaf.nbytes > SMALL and leaf.dtype.kind in "biufc":
             # guard: large-array-is-duplicated
             return self.device.stage(leaf)
         # guard: small-array-is-duplicated
         return leaf.copy(order="K")
+
+    def _keep(self, leaf: Any) -> Any:
+        # guard: groups-are-read-whole
+        if type(leaf) is GROUP and self.reads_groups:
+            return iter(list(map(self.duplicate, leaf)))
+        return standing_for(leaf, leaves.keep(leaf))
 
     # Up
 

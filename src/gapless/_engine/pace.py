@@ -1,211 +1,151 @@
-"""Whether a source may be read ahead, when its items hold buffers inside objects.
+"""How far a source may be read ahead, when its items hold buffers inside objects.
 
-Those pass uncopied, so the source could refill them under an item in flight. It is therefore not
-resumed until its first such item is through, as in the plain loop. What changes in that item while
-the source then runs is the source's doing, and not that of an `fn` which accumulates. A source that
-changes nothing is read ahead from there on, and any other goes on waiting for each item.
+Those pass uncopied, so the source could refill them under an item in flight. It therefore waits for
+each of its first items, as in the plain loop, while a `Study` learns what it does. One that refills
+a ring of buffers goes on waiting, so that no buffer is taken again before its item is through.
+
+A `before` on one thread makes items as a source does, and has a pace of its own.
 """
 
-import itertools
+import collections
 import math
-import operator
 import time
-from collections.abc import Hashable, Sequence
 from typing import Any
-
-import numpy as np
 
 from gapless._core import nests
 from gapless._core.markers import SKIP
+from gapless._engine.credits import Credits
 from gapless._engine.item import Counts
 from gapless._engine.settings import Settings
-from gapless._frameworks import buffers, leaves, refills, tensors
+from gapless._frameworks import groups, leaves
+from gapless._frameworks.study import Study, find
 
-# Items that are looked at. A shared buffer that has not changed may be a constant, or a blank
-# frame, which is likelier where the items have no other array.
-_FEW_LOOKS, _MOST_LOOKS = 3, 8
-_MOST_PARTS = 128  # of one item
-_SAMPLED = 2**17  # values of one item
 _LONGEST_PAUSE = 1.0  # seconds, in all, for a source that should be read without one
-
-
-class _Look:
-    """One item's buffers. It holds the objects, as a loop's variable does, and not the buffers.
-
-    A further reference to an array would keep it from being resized.
-    """
-
-    def __init__(self, index: int, parts: list[Any], found: dict[int, Any]) -> None:
-        self.index, self.parts = index, parts
-        self.ids = {address: id(buffer) for address, buffer in found.items()}
-        self.exposed = set(found)  # what the item may still read once the source is resumed
-        self.loose: dict[int, Any] = {}  # buffers that a stage may take out of their objects
-        self.samples: dict[int, bytes | None] = {}  # as they were then
-
-    def sample(self) -> dict[int, bytes | None]:
-        """Borrowed memory has None."""
-        found, count = _find(self.parts) | self.loose, _SAMPLED // len(self.ids)
-        return {address: buffers.sample_of(buffer, count) for address, buffer in found.items()}
-
-
-class _Step:
-    """How an item follows the last one. Its sets are of addresses."""
-
-    def __init__(self, last: _Look, parts: list[Any], found: dict[int, Any]) -> None:
-        now, self._in_new_objects = last.sample(), _find(parts, but=last.parts).keys()
-        self.shared = found.keys() & last.ids.keys()
-        self.has_own = any(map(_is_array, parts)) or bool(self._in_new_objects - self.shared)
-        """Whether it has an array of its own, beside which a shared one is seldom the data."""
-        self.is_same = not self.has_own and all(map(operator.is_, parts, last.parts))
-        self.changed = {a for a, then in last.samples.items() if now.get(a, b"") != then}
-        # An object that every item names may be changed by a stage, or be the camera itself. And
-        # a buffer that a stage has let go leaves its address to a new one.
-        # guard: address-of-a-freed-buffer-is-no-refill
-        self.rewrapped = self.changed & self._in_new_objects & now.keys()
-        # Only if it is kept does such a buffer differ from a new one that takes its address.
-        self.loose = {a: found[a] for a in self.shared - now.keys() if buffers.place_of(found[a])}
-        unread = (a for a in self.shared & now.keys() if now[a] is None)
-        # guard: borrowed-memory-that-returns-is-waited-for
-        self.borrowed_again = {a for a in unread if self._seems_refilled(found[a], a, last)}
-
-    def _seems_refilled(self, buffer: Any, address: int, last: _Look) -> bool:
-        """Guess, for memory that cannot be read."""
-        if id(buffer) != last.ids[address]:
-            return True
-        if self.has_own or not buffers.is_writable(buffer):
-            return False
-        # A tensor in an object that goes with every item is a mean, a mask or a data set.
-        # guard: configurations-tensor-is-a-constant
-        return self.is_same or address in self._in_new_objects or not buffers.is_torchs(buffer)
+_SHORT_WAIT = 0.1  # seconds. A batch that is launched so soon can be waited for, full or not.
 
 
 class Pace:
-    """The reader holds an item, and only then may another thread release it, so it has no lock."""
+    """Other threads only set `through` and add to `_prepared`, so it has no lock."""
 
-    def __init__(self, settings: Settings, counts: Counts) -> None:
-        self.held: int | None = None
-        """The index of the item that the source waits for."""
-        self.refills = False
-        self._settings, self._counts = settings, counts
-        # A batch needs the next item before this one can go on, so only `before` is waited for.
-        self._batched = settings.batch is not None
-        self._waits = not self._batched or (settings.before is not None and not settings.drops)
+    def __init__(self, settings: Settings, counts: Counts, credits: Credits) -> None:
+        self.through = 0
+        """The consumer is done with the items before this index."""
+        self.in_step = False
+        """Whether to wait for each item, however large the ring."""
+        self._settings, self._counts, self._credits = settings, counts, credits
+        size = settings.batch or 1
+        self._room = settings.depth * size
+        self._study = Study(self._room + 2 * size, settings.drops)
+        hurried = settings.wait is not None and settings.wait <= _SHORT_WAIT
+        # guard: batch-that-is-soon-due-is-waited-for
+        self._fewest = 1 if hurried else size  # items that must be read before the first goes on
+        # The items that may read a buffer: until `before` has had them, and from then on.
+        self._unprepared: collections.OrderedDict[int, set[int]] = collections.OrderedDict()
+        self._held: collections.deque[int] = collections.deque()
+        self._prepared: dict[int, Any] = {}  # what each can read after `before`, or None for all
+        self._due: float = -1  # the last item that the source waits for
         self._deadline = math.inf
-        self._looks = 0
-        self._last: _Look | None = None
+        self._grouped = False  # whether the items hide groups of a `groupby`
 
     @property
     def protects(self) -> bool:
-        """Whether the last item was out of the source's reach when that was resumed."""
-        return self.refills or (self._last is not None and not self._last.exposed)
+        """Whether the items that the source may refill were out of its reach when it went on."""
+        study = self._study
+        return study.ring < math.inf and not any(look.exposed for look in study.looks)
 
     def time_to_wait(self) -> float:
-        """Return for how long the source must not be resumed, unless the item is released."""
-        if self.held is None:
-            return 0.0
-        if (left := self._deadline - time.monotonic()) <= 0:
-            self.held, self._waits = None, False
-        return max(0.0, left)
+        """Return for how long the source must not be resumed, unless an item is released."""
+        self._release()
+        held, unprepared = self._held, self._unprepared
+        if held and held[0] <= self._due:
+            # Only `before` can tell whether the later items fill the batch, as it may skip them.
+            # guard: open-batch-is-not-waited-for
+            waits = len(held) >= self._fewest or bool(unprepared)
+        else:
+            waits = next(iter(unprepared), math.inf) <= self._due
+        return max(0.0, self._deadline - time.monotonic()) if waits else 0.0
 
     def resume(self) -> None:
         """Call this just before the source is read."""
-        if (last := self._last) is not None and not last.samples:
-            last.samples = last.sample()
+        self._study.resume()
 
     def see(self, value: Any, index: int) -> bool:
         """Take the item that was read, and maybe hold it. Return whether to show the next too."""
-        parts = nests.leaves(value)
-        if self.refills:
-            suspect = any(map(buffers.is_wrapper, parts))
-        else:
-            self._looks += value is not SKIP
-            suspect = bool(found := _find(parts))
-            # guard: source-that-refills-nothing-is-read-ahead
-            if not (self._study(parts, found, index) if found else self._looks < _MOST_LOOKS):
-                return False
-        # guard: source-waits-for-its-objects
-        if suspect and self._waits:
-            # guard: dropping-source-pauses-briefly
-            brief = self._settings.drops and not self.refills
-            limit = min(self._deadline, time.monotonic() + _LONGEST_PAUSE)
-            self._deadline, self.held = limit if brief else math.inf, index
-        return True
+        study, settings = self._study, self._settings
+        if value is not SKIP:
+            parts, first = nests.leaves(value), self._counts.first_in_flight()
+            suspect = study.see(parts, index, first, self._is_alone)
+            # guard: source-waits-for-its-objects
+            if self._hides_group(parts) or suspect:
+                self._hold(parts, index)
+        # Another stream reads ahead, and takes each read for the end of the item before.
+        # guard: outer-stream-waits-for-each-item
+        lasts = self._grouped or self._counts.follows_a_pace
+        ring = 1 if lasts or self.in_step else study.ring
+        # The other half is for a stage that looks back at earlier frames, as the plain loop may.
+        # guard: half-a-ring-is-in-flight
+        window = max(1, ring // 2) if ring < math.inf else ring
+        self._due = max(self._due, index + 1 - window)
+        if study.refills and window < self._room:
+            settings.facts["refills"] = True
+        if study.refills or self._grouped:
+            self._deadline = math.inf
+        # guard: dropping-source-pauses-briefly
+        elif settings.drops and (self._held or self._unprepared):
+            self._deadline = min(self._deadline, time.monotonic() + _LONGEST_PAUSE)
+        # guard: source-that-refills-nothing-is-read-ahead
+        return lasts or not study.ended
 
     def prepared(self, value: Any, index: int) -> bool:
-        """Take the copy of what `before` made of an item. Return whether that releases it."""
-        if index != self.held:
+        """Take what `before` made of an item, or SKIP for a drop. Tell whether it was awaited."""
+        if (addresses := self._unprepared.get(index)) is None:
             return False
         parts = nests.leaves(value)
-        if self._batched:
-            self.release(set(_find(parts)))
-        # guard: object-that-before-passes-on-is-waited-for
-        elif all(map(_is_copied, parts)):
-            self.release(set())
+        if self._fewest > 1:
+            # guard: group-that-before-passes-to-a-batch-is-refused
+            if self._grouped and groups.hides_group(parts):
+                raise groups.refusal()
+            # To wait for a batch may be impossible, so only what is seen counts.
+            self._prepared[index] = addresses & find(parts).keys()
         else:
-            return False
+            # guard: object-that-before-passes-on-is-waited-for
+            self._prepared[index] = set() if all(map(_is_copied, parts)) else None
         return True
 
-    def release(self, exposed: set[int]) -> None:
-        if (last := self._last) is not None and last.index == self.held:
-            last.exposed &= exposed
-        self.held = None
+    def _hold(self, parts: list[Any], index: int) -> None:
+        if self._settings.before is None:
+            self._held.append(index)
+        else:
+            self._unprepared[index] = set(find(parts)) if self._fewest > 1 else set()
 
-    def _study(self, parts: list[Any], found: dict[int, Any], index: int) -> bool:
-        """Compare the item with the last one. Return False once the source may be read ahead."""
-        last, look = self._last, _Look(index, parts, found)
-        self._last = look
-        if last is None:
-            return True
-        step = _Step(last, parts, found)
-        self._refuse_if_spoilt(last, step, parts, found)
-        # To wait for each item is to drop none, so that takes more evidence.
-        # guard: camera-in-each-item-keeps-dropping
-        changed = step.rewrapped if self._settings.drops and step.has_own else step.changed
-        if self._waits and (changed | step.borrowed_again) - last.exposed:
-            self.refills = self._settings.facts["refills"] = True
-            self._last = None
-            return True
-        # guard: buffer-taken-out-of-its-object-is-followed
-        look.loose = step.loose
-        # guard: blank-frames-are-waited-out
-        return bool(step.shared) and self._looks <= (_FEW_LOOKS if step.has_own else _MOST_LOOKS)
+    def _release(self) -> None:
+        held, unprepared = self._held, self._unprepared
+        while (index := next(iter(unprepared), None)) in self._prepared:
+            assert index is not None
+            del unprepared[index]
+            if (exposed := self._prepared.pop(index)) is not None:
+                self._study.narrow(index, exposed)
+            # guard: object-that-before-passes-to-a-batch-is-waited-for
+            if exposed is None or exposed:
+                held.append(index)
+        while held and held[0] < self.through:
+            self._study.narrow(held.popleft(), set())
 
-    def _refuse_if_spoilt(
-        self, last: _Look, step: _Step, parts: list[Any], found: dict[int, Any]
-    ) -> None:
-        # guard: one-object-in-a-batch-is-refused
-        certain = step.changed if step.is_same and self._is_alone(last) else step.rewrapped
-        # guard: refill-that-cannot-wait-is-refused
-        if (spoilt := certain & last.exposed) and self._counts.first_in_flight() <= last.index:
-            address = next(iter(spoilt & found.keys() or found))
-            raise refills.refusal(found[address], next(p for p in parts if address in _find([p])))
+    def _is_alone(self) -> bool:
+        """Tell whether the first batch is still open, and `before` has been waited for."""
+        # guard: accumulator-in-an-early-batch-is-no-refill
+        is_open = self._settings.batch is not None and not self._credits.admitted
+        return is_open and time.monotonic() < self._deadline
 
-    def _is_alone(self, last: _Look) -> bool:
-        """Tell whether no stage can have been at work on the last item while the source ran."""
-        settings = self._settings
-        idle = settings.wait is None and (self._waits or settings.before is None)
-        return idle and last.index + 1 < (settings.batch or 0)
-
-
-def _find(parts: Sequence[Any], but: Sequence[Any] = ()) -> dict[int, Any]:
-    """Return by address the buffers inside objects, `but` for the objects that those parts have."""
-    names: set[Hashable] = set()
-
-    def is_new(name: Hashable) -> bool:
-        count = len(names)
-        names.add(name)
-        return len(names) > count
-
-    def search(among: Sequence[Any]) -> list[Any]:
-        wrappers = itertools.islice(filter(buffers.is_wrapper, among), _MOST_PARTS // 4)
-        return list(itertools.islice(buffers.search(wrappers, is_new), _MOST_PARTS))
-
-    search(but)
-    return {a: b for b in search(parts) if b is not None and (a := buffers.address_of(b))}
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf)
+    def _hides_group(self, parts: list[Any]) -> bool:
+        # guard: hidden-group-is-waited-for
+        if not groups.hides_group(parts):
+            return False
+        # guard: hidden-group-in-a-batch-is-refused
+        if self._fewest > 1 and self._settings.before is None:
+            raise groups.refusal()
+        self._grouped = True
+        return True
 
 
 def _is_copied(leaf: Any) -> bool:

@@ -3,14 +3,13 @@
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from gapless._core import nests
 from gapless._core.checks import show
-from gapless._core.markers import END, SKIP
+from gapless._core.markers import END
 from gapless._engine import closing
 from gapless._engine.item import Source
 from gapless._engine.link import Link
@@ -21,7 +20,6 @@ from gapless._native import Wakeup
 
 # Iterating these runs no code of the user's: it cannot block, and it refills nothing.
 _INERT = (list, tuple, range, itertools.count, itertools.repeat, np.ndarray)
-_GROUP = type(next(itertools.groupby([0]))[1])
 
 
 def source_of(iterable: Iterable[Any], link: Link, settings: Settings) -> Source:
@@ -32,8 +30,6 @@ def source_of(iterable: Iterable[Any], link: Link, settings: Settings) -> Source
         return source
     if (queued := queue_source(iterable)) is not None:
         return queued
-    if type(iterable) not in _INERT and (settings.depth > 1 or settings.batch):
-        return ReadAheadSource(iterable, link.duplicate)
     # Where nothing but the upload will see a tensor, and that need not tell the framework by it.
     unseen = link.decided and settings.before is None and settings.batch is None
     listed = unseen and type(iterable) in (list, tuple)
@@ -89,28 +85,6 @@ class IterableSource(Source):
                 RuntimeWarning,
                 stacklevel=1,
             )
-
-
-class ReadAheadSource(IterableSource):
-    """Reads the groups of an `itertools.groupby` whole, since the next item would empty them.
-
-    It looks for them only if the first item has one.
-    """
-
-    def __init__(self, iterable: Iterable[Any], duplicate: Callable[[Any], Any]) -> None:
-        super().__init__(iterable)
-        self._duplicate = duplicate
-        self._has_groups: bool | None = None
-
-    def read(self, wakeup: Wakeup) -> Any:
-        value = IterableSource.read(self, wakeup)
-        if self._has_groups is None and value is not SKIP:
-            # guard: groups-are-read-whole
-            self._has_groups = _GROUP in map(type, nests.leaves(value))
-        return nests.map_leaves(self._whole, value) if self._has_groups else value
-
-    def _whole(self, leaf: Any) -> Any:
-        return iter(list(map(self._duplicate, leaf))) if type(leaf) is _GROUP else leaf
 
 
 class TensorSource(IterableSource):

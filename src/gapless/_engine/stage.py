@@ -19,6 +19,7 @@ from gapless._core.markers import SKIP
 from gapless._devices import choice, waiting
 from gapless._engine.item import Item
 from gapless._frameworks import tensors
+from gapless._frameworks.refills import RefillError
 from gapless._native import Transfer
 
 _WHAT = {"read": " (the source)", "compute": " (fn)", "write": " (out)"}
@@ -67,6 +68,9 @@ class RunState:
         if item.error is None:
             item.error, item.value = explain(error, stage, item), None
         self._last = min(self._last, item.index)
+        # guard: refusal-comes-ahead-of-earlier-items
+        if isinstance(error, RefillError):
+            self.refuse(error)
 
     def refuse(self, error: BaseException) -> None:
         """Give up the items in flight, whose values may be wrong."""

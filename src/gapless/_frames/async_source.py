@@ -6,22 +6,33 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
 
-from gapless._core.markers import END
+from gapless._core import nests
+from gapless._core.markers import END, PENDING
 from gapless._engine.item import NEEDS_A_LOOP, Source
 from gapless._engine.link import Link
 from gapless._engine.settings import Settings
-from gapless._frames.feed import Feed
+from gapless._frames.feed import Feed, resolve_soon
+from gapless._frameworks.refills import UNWATCHED
+from gapless._frameworks.study import find
 from gapless._native import Wakeup
 
 
 class AsyncSource(Source):
-    awaited = live = True
+    """Once its items hold buffers inside objects, the task makes one only when it is asked to."""
+
+    awaited = live = pulled = True
 
     def __init__(self, iterable: AsyncIterable[Any], link: Link, settings: Settings) -> None:
         self._iterable = iterable
         # In one turn of the loop the task fills a batch, and gives the line a next item to go on.
         self._feed = Feed((settings.batch or 1) + 1)
         self._items = self._feed.__gapless_source__(link, settings)
+        # The line paces this source, and knows which items `before` has released.
+        self._feed._study = None
+        if settings.before is not None:
+            self._feed._watch = UNWATCHED
+        self._made = self._taken = 0
+        self._asked: asyncio.Future[None] | None = None
         self._loop = _running_loop()
         self._error: BaseException | None = None
         self._begun = self._stopped = False
@@ -33,6 +44,10 @@ class AsyncSource(Source):
             self._begin()
         self._items.counts = self.counts
         value = self._items.read(wakeup)
+        if value is not PENDING:
+            self._taken += 1
+        elif (asked := self._asked) is not None and not asked.done() and self._taken == self._made:
+            resolve_soon(asked)
         if value is END and self._error is not None:
             raise self._error
         self.stable = self._items.stable
@@ -78,7 +93,13 @@ class AsyncSource(Source):
     async def _put_all(self, iterator: AsyncIterator[Any]) -> None:
         try:
             while (item := await anext(iterator, END)) is not END:
+                self._made += 1
+                # guard: async-source-waits-to-be-asked
+                if not self.counts.unpaced and (self._asked or find(nests.leaves(item))):
+                    self._asked = asyncio.get_running_loop().create_future()
                 await self._feed.aput(item)
+                if self._asked is not None:
+                    await self._asked
         finally:
             if inspect.isasyncgen(iterator):
                 await iterator.aclose()

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
+
 from gapless._core import checks, h5py_lock, nests
 from gapless._core.errors import Error
 from gapless._core.markers import END, PENDING
@@ -21,7 +23,8 @@ from gapless._engine.link import Link, is_small_array
 from gapless._engine.settings import Settings
 from gapless._engine.turn import Turn
 from gapless._frameworks import leaves
-from gapless._frameworks.refills import UNWATCHED, Watch
+from gapless._frameworks.refills import UNWATCHED, RefillError, Watch
+from gapless._frameworks.study import Study
 from gapless._native import Transfer, Wakeup
 
 # A producer's thread gets the GIL from a consumer in pure Python only every 5 ms, and the device
@@ -82,6 +85,9 @@ class Feed:
         self._counts = Counts()  # of the stream that reads it
         # A cycle would keep the items of a feed that nobody holds until the next collection.
         self._watch = Watch(functools.partial(Feed._first_in_flight, weakref.proxy(self)))
+        self._study: Study | None = Study(capacity)
+        self._consumer: int | None = None  # the thread that made the stream
+        self._refusal: str | None = None
         # The collector may close a stream on a thread that holds this.
         self._lock = threading.RLock()
 
@@ -93,12 +99,14 @@ class Feed:
     def put(self, item: Any) -> None:
         """Add a copy of `item`, so its buffers are free when this returns.
 
-        Those inside an object that is no tuple, list, mapping or dataclass are not copied.
+        An item that is a DataArray, a DataFrame or a Series is copied too. Any other object that
+        is no tuple, list, mapping or dataclass passes as itself, and to refill a buffer inside
+        one is a `ValueError`, here and in the stream.
         """
         admitted = Transfer.latch()
         try:
             self._putting = self._has_thread = True
-            if not self._offer(self._copy(item), admitted):
+            if not self._offer(self._copy(item, threading.get_ident()), admitted):
                 # guard: full-feed-blocks
                 waiting.settle([admitted], waiting.new_wakeup(spin=False))
         except BaseException:
@@ -127,7 +135,7 @@ class Feed:
     def close(self) -> None:
         """Take no more items. A stream ends once it has had those that were put, blocked or not."""
         with self._lock:
-            self._closed, self._watch = True, UNWATCHED
+            self._closed, self._watch, self._study = True, UNWATCHED, None
             self._admit()
             # A stream must be able to end without those tasks, whose loop it may be blocking.
             for ticket in tuple(self._invited):
@@ -154,7 +162,7 @@ class Feed:
 
     def __gapless_source__(self, link: Link, settings: Settings) -> "FeedSource":
         # From now on the copies land in the memory that uploads fastest.
-        self._link = Link(link.device, None)
+        self._link, self._consumer = Link(link.device, None), threading.get_ident()
         return FeedSource(self, settings)
 
     def _first_in_flight(self) -> int:
@@ -164,10 +172,47 @@ class Feed:
             # guard: feeds-delivered-item-is-not-in-flight
             return self._gone - max(0, counts.received - counts.first_in_flight())
 
-    def _copy(self, item: Any) -> _Entry:
-        # guard: feed-copies
-        value = self._link.duplicate(item, self._watch, self._gone + len(self._entries))
-        return _Entry(value, any(map(_is_on_device, nests.leaves(value))))
+    def _copy(self, item: Any, thread: int | None = None) -> _Entry:
+        # As a whole item it is the data. Beside other values it may be an accumulator.
+        # guard: feed-copies-labelled-array
+        if type(item) not in _COMMONEST and leaves.is_labelled(item):
+            return _Entry(item.copy(deep=True), False)
+        try:
+            # guard: feed-copies
+            value = self._link.duplicate(item, self._watch, self._gone + len(self._entries))
+            parts = nests.leaves(value)
+            if self._study is not None:
+                self._examine(parts, thread)
+        except RefillError as error:
+            self._refuse(str(error))
+            raise
+        return _Entry(value, any(map(_is_on_device, parts)))
+
+    def _examine(self, parts: list[Any], thread: int | None) -> None:
+        """Raise if the producer has refilled a buffer, since it cannot be made to wait."""
+        with self._lock:
+            if (study := self._study) is None:
+                return
+            # An item that has been delivered by now need not have been when the refill began,
+            # unless one thread does both.
+            # guard: refill-beside-the-stream-is-always-refused
+            in_step = thread is not None and thread == self._consumer
+            first = self._first_in_flight() if in_step else 0
+            # An object that is a whole item, again and again, is no accumulator.
+            # guard: one-object-in-a-feed-is-refused
+            alone = len(parts) == 1 or not self._gone
+            study.see(parts, self._gone + len(self._entries), first, lambda: alone)
+            study.resume()
+            if study.ended:
+                self._study = None
+
+    def _refuse(self, message: str) -> None:
+        """End the feed, whose items may be wrong, and with it the stream."""
+        with self._lock:
+            self._refusal = message
+            # guard: feeds-refusal-stops-items-in-flight
+            self._counts.refuse(RefillError(message))
+            self.close()
 
     def _copy_if_small(self, item: Any) -> _Entry | None:
         """Return None for an item whose copy would hold up the event loop."""
@@ -178,6 +223,7 @@ class Feed:
         # A device array is copied here, behind the work that this thread has queued on it.
         found = nests.leaves(item)
         small = sum(getattr(leaves.host_array(leaf), "nbytes", 0) for leaf in found) <= SMALL
+        small = small and not leaves.is_labelled(item)
         return self._copy(item) if small or any(map(_is_on_device, found)) else None
 
     def _offer(self, entry: _Entry, ticket: Ticket | None) -> bool:
@@ -212,6 +258,9 @@ class Feed:
     def _take(self, wakeup: Wakeup, taken: dict[int, _Entry], index: int) -> Any:
         """Move the first entry to `taken[index]` and return it. Else return END or PENDING."""
         with self._lock:
+            # guard: spoilt-feed-gives-nothing
+            if self._refusal is not None:
+                raise RefillError(self._refusal)
             if not self._entries:
                 if self._closed:
                     return END
@@ -322,6 +371,7 @@ class FeedSource(Source):
             taken.popitem(last=False)
 
 
+_COMMONEST = (np.ndarray, tuple, dict)  # kinds of item
 _SHARED = frozenset({type(None), bool, int, float, str, bytes, asyncio.Future})
 """The commonest leaves that need no copy."""
 

@@ -142,3 +142,12 @@ def copy_other(leaf: Any) -> Any:
         return leaf.copy(deep=False)
     # guard: sparse-tensor-is-copied
     return leaf.clone() if tensors.is_tensor(leaf) and not tensors.is_plain(leaf) else leaf
+
+
+def is_labelled(leaf: Any) -> bool:
+    """Tell whether it is an array of xarray's or pandas' whose values are in memory."""
+    xarray, pandas = sys.modules.get("xarray"), sys.modules.get("pandas")
+    data_array: Any = getattr(xarray, "DataArray", ())
+    if isinstance(leaf, data_array):
+        return type(leaf.variable._data) is np.ndarray
+    return isinstance(leaf, (getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())))

@@ -20,6 +20,10 @@ from gapless._frameworks.buffers import is_wrapper, place_of, sample_of, search
 _MOST_PARTS = 32  # that are looked at in one item
 
 
+class RefillError(ValueError):
+    """Unlike other errors, it is about the items before the one on which it is raised."""
+
+
 class _Sighting(NamedTuple):
     number: int
     """The index of the item."""
@@ -92,12 +96,13 @@ def _compare(earlier: _Sighting, now: _Sighting, leaf: Any) -> _Sighting:
     return now
 
 
-def refusal(buffer: Any, wrapper: Any) -> ValueError:
+def refusal(buffer: Any, wrapper: Any) -> RefillError:
     name = type(wrapper).__name__
-    return ValueError(
+    doubt = "" if place_of(buffer) else " It is borrowed memory, so that is a guess."
+    return RefillError(
         f"A buffer ({type(buffer).__name__}) inside a {name} has changed while an earlier item "
-        f"held it too, so earlier items may have had the wrong values. What is in a {name} is "
-        "not copied, and the stream runs ahead. Give each one a copy of the buffer, or pass "
-        "the buffer itself, bare or in a tuple, a dict or a dataclass's field. If the items "
+        f"held it too, so earlier items may have had the wrong values.{doubt} What is in a "
+        f"{name} is not copied, and the stream runs ahead. Give each one a copy of the buffer, or "
+        "pass the buffer itself, bare or in a tuple, a dict or a dataclass's field. If the items "
         "are meant to share it, give them all the same object around it."
     )
