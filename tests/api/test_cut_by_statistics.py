@@ -190,10 +190,11 @@ def test_the_default_combine_takes_no_more_calls_than_a_ufunc(extra_calls):
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("chunks", [10, 20])
-def test_an_overview_takes_one_call(extra_calls, chunks):
-    x, step = steady("signal", chunks=chunks)
+def test_a_short_run_needs_only_its_ends_for_an_overview(extra_calls):
+    x, step = steady("signal")
     run(lambda x: x * 2, x, step=step, device="cpu")
+    assert [extra_calls.count((pieces * 1920,)) for pieces in (2, 8)] == [1, 0]
+    run(lambda x: x * 2, np.tile(x, 2), step=step, device="cpu")
     assert extra_calls.count((8 * 1920,)) == 1
 
 

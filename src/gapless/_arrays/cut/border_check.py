@@ -104,6 +104,12 @@ class BorderCheck(GapCheck):
         return self._shelves.nbytes * (self._borders.stride + 3 * self._most_full)
 
     @property
+    def takes_one_call(self) -> bool:
+        """Whether one shelf has room for all the cuts, and their results."""
+        borders = self._borders
+        return borders.plan.count == borders.cut.count <= borders.room + 1
+
+    @property
     def has_work(self) -> bool:
         return self._has_news or bool(self._shelves.full) or self._index == self._last_index
 

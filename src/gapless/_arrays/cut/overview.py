@@ -42,6 +42,7 @@ class Overview(GapCheck):
         super().__init__(kit)
         self._rereading = rereading
         self._picks, self._near, self._beside = picks, near, beside
+        self._on_doubt: list[int] = []  # the picks, while only the first and the last are taken
         self._collects = self._is_aligned = False
         self._last, self._has_seen_the_last = picks[-1], False
         self._inputs: list[list[Any]] = []
@@ -56,6 +57,12 @@ class Overview(GapCheck):
         """A run that lacks some of the picks reads them all again, if it has the last chunk."""
         self._collects = self._picks[0] in run and self._picks[-1] in run
         self._last = self._picks[-1] if self._collects else self._borders.plan.count - 1
+        is_short = self._beside and self._beside.takes_one_call and self._picks == self._near
+        # The borders, in one piece, are an overview of all but the array's ends.
+        # guard: short-run-has-its-overview-on-a-shelf
+        if is_short and self._collects and not self._combine:
+            self._on_doubt = self._picks
+            self._picks = self._near = [self._picks[0], self._last]
 
     @property
     def nbytes(self) -> int:
@@ -171,6 +178,11 @@ class Overview(GapCheck):
         odd, full = self._odd, self._borders.full
         self.stop()
         doubts = list(started[1].doubted()) if started else []
+        # guard: doubt-in-a-short-run-gets-all-picks
+        if self._on_doubt and (self._borders_have_doubted or not all(d.is_slight for d in doubts)):
+            self._picks = self._near = self._on_doubt
+            self._on_doubt, self._collects = [], False
+            return self.proceed(keeper, lambda: None, ended=True)
         if totals and totals.is_in_doubt():
             with self._extra_calls(keeper, totals.overview) as state:
                 if offence := totals.offence(self._picks, state):
