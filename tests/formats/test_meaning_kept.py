@@ -58,7 +58,6 @@ def test_files_on_a_turned_grid_are_refused(tmp_path):
     ("edit", "fault"),
     [
         (lambda x: x.assign_coords(lon=x.lon - 3), "other coordinates along 'lon'"),
-        (lambda x: x.assign_attrs(units="degC"), "the units 'degC'"),
         (lambda x: x.rename("rain"), "the variable 'rain'"),
     ],
 )

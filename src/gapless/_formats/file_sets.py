@@ -10,10 +10,11 @@ from pathlib import Path
 
 from gapless._formats import table
 from gapless._formats.format import FileFormat
-from gapless._formats.slice_order import in_order
+from gapless._formats.slice_order import in_order, numbering
 from gapless._formats.urls import Url
 
 _NO_PATTERN = re.compile(r"://([^/]*@)?(\[[^]]*:[^]]*\])?")  # a password, and an IPv6 address
+_PICTURES = (".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".gif", ".webp", ".pgm", ".fits", ".dcm")
 
 
 def has_magic(path: Path | Url) -> bool:
@@ -33,6 +34,8 @@ def files_of(path: Path, raw: bool) -> list[Path]:
     # Hidden files are what other systems leave beside each image.
     found = {name: file for name, file in found.items() if posixpath.basename(name)[0] != "."}
     names = _arrays(path, found, pattern, raw)
+    if not raw:
+        _require_no_stray_slice(path, found, names)
     root = posixpath.commonpath([posixpath.dirname(name) for name in names])
     short = {name[len(root) :].lstrip("/"): found[name] for name in sorted(names)}
     try:
@@ -42,6 +45,31 @@ def files_of(path: Path, raw: bool) -> list[Path]:
     if not raw:
         _require_whole_set(path, files, path.name if pattern else "*")
     return files
+
+
+def _require_no_stray_slice(path: Path, found: dict[str, Path], names: list[str]) -> None:
+    """An array that is named like the slices is one, unless it is the preview or copy of one."""
+    others = sorted(found.keys() - set(names))
+    taken = set(map(numbering, names)) if others else set()
+    series = {words for words, numbers in taken if numbers}
+    for name in others:
+        key = numbering(name)
+        # guard: slice-in-another-format-is-refused
+        if key[0] in series and key not in taken and _may_be_slice(found[name]):
+            raise ValueError(
+                f"{path} has {name}, which is named like a slice but is not in the format of "
+                f"{min(names)}, and would be left out. Pass a list of all the paths, after "
+                "converting it if gapless does not read it, or a pattern that does not match it."
+            )
+
+
+def _may_be_slice(file: Path) -> bool:
+    if table.by_suffix(file) or file.name.lower().endswith(_PICTURES):
+        return True
+    # To ask of each URL would take a request.
+    if isinstance(file, Url) or not (file.is_file() and os.access(file, os.R_OK)):
+        return False
+    return table.by_content(file) is not None
 
 
 def _require_whole_set(path: Path, files: list[Path], pattern: str) -> None:

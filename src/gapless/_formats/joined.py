@@ -14,7 +14,7 @@ import numpy as np
 from gapless._codecs.coding import Coding, Custom
 from gapless._core.dtypes import DType, Layout, native
 from gapless._core.spelling import option
-from gapless._formats import joined_grids, joined_labels
+from gapless._formats import joined_grids, joined_labels, joined_units
 from gapless._formats.boxes import Box, Region, lengths
 from gapless._formats.composite import Composite, Portion, is_plain
 from gapless._formats.locations import Location, inode
@@ -46,6 +46,10 @@ class Member:
         self.paths, self.behind, self.live_files = stored.paths, stored.behind, stored.live_files
         self.is_plain, self.is_remote = is_plain(stored), stored.is_remote
         self.grid = joined_grids.Grid.of(stored) if stored.follows_cf else None
+        # Slices have no such attribute, and each of an OME set may describe all the others.
+        is_slice = self.location.name is None and (self.is_remote or self.location.path.is_file())
+        units = stored.metadata.attrs.get("units") if self.grid or not is_slice else None
+        self.units = units.strip() if isinstance(units, str) else ""
         self.kept = None if stored.holds_files else stored
         # A later run may give its name to another slice. But a file of named arrays may gain
         # others, and a store is watched by its own array.
@@ -102,6 +106,8 @@ def join(
     dtype = _common_dtype(members, first)
     grids = [member.grid for member in members if member.grid]
     joined_grids.require_one_grid(grids, how == "stack", is_listed=not is_sorted)
+    stated = ((member.location, member.units) for member in members if member.units)
+    joined_units.require_one_unit(stated, how == "stack")
     if grids and is_sorted:
         joined_grids.require_order(grids, how == "stack")
     # Where all are packed alike, the device can unpack them.

@@ -1,7 +1,6 @@
-"""Whether netCDF files, or xarray's Zarr stores, hold one quantity on one grid, in order."""
+"""Whether netCDF files, or xarray's Zarr stores, hold one variable on one grid, in order."""
 
 import itertools
-import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from gapless._core.dtypes import Array
 from gapless._formats.joined_labels import counted_as
+from gapless._formats.joined_units import AS_THEY_ARE
 from gapless._formats.labels import unpacked_values
 from gapless._formats.locations import Location
 from gapless._formats.metadata import Coordinate
@@ -22,16 +22,15 @@ class Grid(NamedTuple):
     """What one file says of its values and their places."""
 
     location: Location
-    units: str | None
     axes: tuple[str, ...]
     labels: Sequence[Coordinate | None]  # for each axis
 
     @classmethod
     def of(cls, array: StoredArray) -> "Grid":
         metadata = array.metadata
-        axes, units = metadata.axes or (), metadata.attrs.get("units")
+        axes = metadata.axes or ()
         labels = [one and _kept_once(one) for one in map(metadata.coordinates.get, axes)]
-        return cls(array.location, units if isinstance(units, str) else None, axes, labels)
+        return cls(array.location, axes, labels)
 
 
 def _kept_once(label: Coordinate) -> Coordinate:
@@ -44,10 +43,7 @@ def require_one_grid(grids: Sequence[Grid], is_stacked: bool, is_listed: bool) -
     """Whoever lists the files may mean them to differ, but not to be one grid in two orders."""
     for grid in grids[1:]:
         fault = next(_disorders(grid, grids[0], is_stacked), None)
-        way_on = (
-            "Write it anew in the same order. To join them as they are, pass dask.array.stack or "
-            "concatenate of dask.array.from_array(gapless.open(file))."
-        )
+        way_on = f"Write it anew in the same order. {AS_THEY_ARE}"
         if fault is None and not is_listed:
             fault = next(_differences(grid, grids[0], is_stacked), None)
             way_on = "Pass a narrower pattern, or a list of the paths to join them as they are."
@@ -85,8 +81,6 @@ def comparable(label: Coordinate, wanted: Coordinate) -> tuple[Array, Array]:
 def _differences(own: Grid, first: Grid, is_stacked: bool) -> Iterator[str]:
     if own.location.name != first.location.name:
         yield f"the variable {own.location.name!r}"
-    if len({re.sub(r"[ *^.]", "", one.units.casefold()) for one in (own, first) if one.units}) > 1:
-        yield f"the units {own.units!r}"
     for axis, values, expected in _unlike(own, first, is_stacked):
         # Files are stacked because each has its own times, its own frames or its own one level.
         counts_on = axis == -len(first.axes) and _direction(np.append(expected, values)) != 0

@@ -54,6 +54,13 @@ def in_order(names: Sequence[str]) -> list[str]:
     return names
 
 
+def numbering(name: str) -> tuple[tuple[str, ...], tuple[Decimal | str, ...]]:
+    """Return the words of a name without its suffix, and the numbers between them."""
+    parts = _NUMBER.split(_stem(name))
+    numbers = (text if text.count(".") > 1 else Decimal(text) for text in parts[1::2])
+    return tuple(parts[::2]), tuple(numbers)
+
+
 def _ambiguous(one: str, other: str, cause: str) -> NoReturn:
     raise ValueError(
         f"The order of the slices is ambiguous: {one!r} and {other!r} {cause}. {_WAY_ON}"

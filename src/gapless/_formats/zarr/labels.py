@@ -1,7 +1,6 @@
 """A result's axes in Zarr, as xarray keeps them: names in each array, coordinates beside it."""
 
 import base64
-import contextlib
 import json
 import struct
 from collections.abc import Collection
@@ -16,9 +15,11 @@ from gapless._formats.labels import usable
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.plain import sync_path
 from gapless._formats.request import json_attributes, spacing_attributes
+from gapless._formats.zarr.encoding import with_checksums
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.nodes import dimensions
 from gapless._formats.zarr.reading import is_store, open_node
+from gapless._formats.zarr.times import json_part
 
 _NAMES = "_ARRAY_DIMENSIONS"  # where version 2 has them
 
@@ -103,14 +104,10 @@ def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int
     array = library().create_array(
         path, shape=values.shape, dtype=str if is_text else values.dtype, zarr_format=version,
         chunks=(max(1, len(values)),), config={"write_empty_chunks": True}, overwrite=True,
+        compressors=library().codecs.ZstdCodec(checksum=True) if version == 3 else "auto",
     )  # fmt: skip
-    array[:] = values.astype(object) if is_text else values
-    attrs: dict[str, Any] = {}
-    for key, value in coordinate.alone().attrs.items():
-        # An input's attribute that JSON cannot hold is no reason to refuse the result.
-        with contextlib.suppress(TypeError):
-            attrs |= json_attributes({key: value})
-    label(path, Metadata((name,), attrs=attrs))
+    with_checksums(array)[:] = values.astype(object) if is_text else values
+    label(path, Metadata((name,), attrs=json_part(coordinate)))
 
 
 def _member(path: Path) -> Any:

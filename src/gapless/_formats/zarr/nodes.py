@@ -19,10 +19,11 @@ from gapless._formats.locations import Location
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.stored import StoredArray
 from gapless._formats.zarr import ome as ome_zarr
+from gapless._formats.zarr import times
 
 DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 _PICKLE = re.compile(r"['\"](numcodecs\.)?pickle['\"]")
-_HIDDEN = ("_ARRAY_DIMENSIONS", "_NCZARR_ATTR", "_nczarr_attr", "_nczarr_array")
+_HIDDEN = ("_ARRAY_DIMENSIONS", "_NCZARR_ATTR", "_nczarr_attr", "_nczarr_array", times.KEY)
 
 Nodes = Callable[[str], Any]
 """Gives zarr's array or group at a key, or None. The root is "", and ".." what holds it."""
@@ -110,9 +111,10 @@ def describe(node: Any, nodes: Nodes, name: str = "", folder: str = "") -> Metad
     for group, key in _groups_above(nodes, name, folder):
         if image := ome_zarr.describe(group.attrs, key, node.ndim, attrs):
             return image
-    names, found = dimensions(node), {}
+    names = dimensions(node)
     if len(names) != node.ndim:
         return labelled([], attrs)
+    found = times.from_attributes(node.attrs, dict(zip(map(str, names), node.shape, strict=True)))
     is_member = bool(name) or nodes("..") is not None
     for axis, length in zip(names, node.shape, strict=True) if is_member else ():
         key = posixpath.join(posixpath.dirname(name) if name else "..", str(axis))

@@ -21,9 +21,10 @@ from gapless._formats.request import COMPRESSIONS, json_attributes
 from gapless._formats.storage_chunks import storage_chunks
 from gapless._formats.stored import Box, box_of, cells
 from gapless._formats.zarr import labels as zarr_labels
+from gapless._formats.zarr import times
 from gapless._formats.zarr.appender import EncodingZarrAppender, ZarrAppender
 from gapless._formats.zarr.contents import require_only_zarr
-from gapless._formats.zarr.encoding import ChunkWriter
+from gapless._formats.zarr.encoding import ChunkWriter, with_checksums
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.reading import (
     ReadableZarr,
@@ -37,7 +38,10 @@ _SHARE = MIB  # of a recorded item, for one core to compress
 _CODECS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # in versions 2 and 3
     "gzip": ({"id": "gzip", "level": 4}, {"name": "gzip", "configuration": {"level": 4}}),
     # On camera frames, level 1 is twice as fast as zarr's own level, for 7% more bytes.
-    "zstd": ({"id": "zstd", "level": 1}, {"name": "zstd", "configuration": {"level": 1}}),
+    "zstd": (
+        {"id": "zstd", "level": 1},
+        {"name": "zstd", "configuration": {"level": 1, "checksum": True}},
+    ),
     "lz4": (
         {"id": "blosc", "cname": "lz4", "shuffle": 1},
         {"name": "blosc", "configuration": {"cname": "lz4", "shuffle": "shuffle"}},
@@ -51,7 +55,7 @@ class ZarrDraft(ZarrArray):
         array = library().open_array(path / (name or ""), mode="r+")
         array = array.with_config({"write_empty_chunks": True})
         super().__init__(Location(path, name), array)
-        self._writer = ChunkWriter(array, overlaps)
+        self._writer = ChunkWriter(with_checksums(array), overlaps)
         self._written: list[Box] = []
 
     def __setitem__(self, index: Box, values: Array) -> None:
@@ -207,9 +211,10 @@ class Zarr(ReadableZarr):
         return succession
 
     def _metadata_alone(self, layout: Layout) -> Metadata:
-        """An array by itself has no place for coordinates, but keeps their spacing."""
+        """An array by itself has no place for coordinates, but keeps spacing and times."""
         metadata = self.request.metadata(layout.shape, dtype=layout.dtype)
-        return dataclasses.replace(metadata, coordinates={})
+        attrs = {**metadata.attrs, **times.as_attributes(metadata.coordinates)}
+        return dataclasses.replace(metadata, attrs=attrs, coordinates={})
 
     def _metadata_in_group(self, layout: Layout, spare: Collection[str] = ()) -> Metadata | None:
         place, request = self.place(), self.request
