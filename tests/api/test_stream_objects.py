@@ -266,6 +266,16 @@ def test_an_accumulator_that_every_item_names_stays_itself(device, wrap):
     assert sums.data.tolist() == [2 * sum(range(40))] * 2
 
 
+def test_fn_may_return_its_accumulator(device):
+    sums = Plain(np.zeros(2))
+
+    def fn(number):
+        sums.data += number
+        return sums
+
+    assert list(gl.stream(fn, range(12), after=same, device=device)) == [sums] * 12
+
+
 def test_new_objects_may_share_a_constant_and_stay_themselves(device):
     table = np.arange(5.0)
     made = [Plain(table) for _ in range(12)]

@@ -443,7 +443,8 @@ def resting(monkeypatch):
 
     def noting(self, index):
         with changed:
-            state["idle"] &= self.pace is None or self.pace.through == index
+            if self.threads and self.pace is not None and self.pace.through != index:
+                state["idle"] = False
             note_through(self, index)
 
     def wait():
@@ -568,8 +569,9 @@ def test_a_dropping_stream_spoils_no_frame_of_a_ring(device, options):
 
 
 @pytest.mark.parametrize("options", [{"after": same}, {"batch": 4}], ids=["after", "batch"])
-def test_a_stream_of_a_stream_of_a_ring(device, options, resting):
-    inner = gl.prefetch(ring(4, numbers=MANY), device=device)
+@pytest.mark.parametrize("size", [4, 12])
+def test_a_stream_of_a_stream_of_a_ring(device, options, size, resting):
+    inner = gl.prefetch(ring(size, numbers=MANY), device=device)
     results = gl.stream(same, inner, device=device, **options)
     assert [resting() or first(y) for y in results] == MANY
 

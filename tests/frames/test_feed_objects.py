@@ -101,3 +101,17 @@ def test_no_item_that_was_spoilt_is_delivered(device):
             next(results)
     with pytest.raises(ValueError, match=REFUSAL):
         next(iter(feed))
+
+
+def test_an_item_that_is_spoilt_during_fn_is_not_delivered():
+    buffer, feed = np.zeros(4), gl.Feed()
+
+    def fn(item):
+        buffer[:] = 1
+        with pytest.raises(ValueError, match=REFUSAL):
+            put_from_a_thread(feed, frame(buffer))
+        return item.data[0]
+
+    feed.put(frame(buffer))
+    with pytest.raises(ValueError, match=REFUSAL):
+        next(gl.stream(fn, feed, device="cpu"))

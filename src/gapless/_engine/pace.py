@@ -77,7 +77,7 @@ class Pace:
             suspect = study.see(parts, index, first, self._is_alone)
             # guard: source-waits-for-its-objects
             if self._hides_group(parts) or suspect:
-                self._hold(parts, index)
+                self._track(parts, index)
         # Another stream reads ahead, and takes each read for the end of the item before.
         # guard: outer-stream-waits-for-each-item
         lasts = self._grouped or self._counts.follows_a_pace
@@ -93,7 +93,6 @@ class Pace:
         # guard: dropping-source-pauses-briefly
         elif settings.drops and (self._held or self._unprepared):
             self._deadline = min(self._deadline, time.monotonic() + _LONGEST_PAUSE)
-        # guard: source-that-refills-nothing-is-read-ahead
         return lasts or not study.ended
 
     def prepared(self, value: Any, index: int) -> bool:
@@ -112,7 +111,7 @@ class Pace:
             self._prepared[index] = set() if all(map(_is_copied, parts)) else None
         return True
 
-    def _hold(self, parts: list[Any], index: int) -> None:
+    def _track(self, parts: list[Any], index: int) -> None:
         if self._settings.before is None:
             self._held.append(index)
         else:

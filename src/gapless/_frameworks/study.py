@@ -206,6 +206,7 @@ class Study:
         most = _MOST_LOOKS if step.shared and not step.has_own else _FEW_LOOKS
         # A stage may compare a frame with the one before, which is what a second buffer is for.
         # guard: double-buffer-is-found-in-step
+        # guard: source-that-refills-nothing-is-read-ahead
         self._last = look if self._seen <= most else None
 
     def _go_round(self, kept: Look, look: Look, ring: int) -> None:
