@@ -231,7 +231,6 @@ def test_zstd_that_is_plainly_unsound_does_not_reach_nvcomp():
     for stored, reason in [(sound[:-1], "not whole"), (apply(Zstd(), data[1:], 1), "wrong length")]:
         with pytest.raises(DamagedChunk, match=f"zstd frame .*{reason}"):
             decoded([one_chunk(coding, stored)], (1000,), "sim")
-    checked = numcodecs.Zstd(checksum=True).encode(data)
-    assert outcome(coding, checked, "sim") == data
-    assert outcome(coding, checked[:-1] + bytes([checked[-1] ^ 1]), "sim") is None
+    with pytest.raises(UnsupportedChunk, match="checksum"):
+        outcome(coding, numcodecs.Zstd(checksum=True).encode(data), "sim")
     assert outcome(coding, sound[:-1] + b"\0", "sim") is None

@@ -74,7 +74,6 @@ def pack(
     """Read the stored bytes of parts that cover an array, and return them as a leaf of an item.
 
     A chunk may turn out not to suit the card. The array is then decoded here, unless `asked`.
-    So it is, even if `asked`, for a zstd frame with a checksum.
     """
     assert isinstance(device, Gpu)
     layout = Layout(shape, native(dtype))
@@ -84,8 +83,7 @@ def pack(
     try:
         return _pack(parts, layout, device, asked, outlines)
     except UnsupportedChunk as error:
-        # nvCOMP would not verify the checksum that gapless itself writes, and the host does.
-        if asked and "zstd checksum" not in str(error):
+        if asked:
             raise UnsupportedChunk(f'{error} Pass decode="auto" or "host".') from None
     array = device.take(*layout)
     host.decode(parts, array, device, outlines)

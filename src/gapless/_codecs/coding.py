@@ -56,8 +56,6 @@ class Blosc:
 @dataclass(frozen=True)
 class Zstd:
     level: int = 0
-    checksum: bool = False
-    """For encoding. Each frame says whether it has one, and decoders verify it."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import numpy as np
 
 from gapless._codecs import coding as steps
 from gapless._codecs.coding import Coding, Step
-from gapless._codecs.zstd import checked_frame
 from gapless._core.dtypes import Array
 from gapless._core.extras import installed, require
 from gapless._native.codecs import crc32c
@@ -50,8 +49,8 @@ def _apply(step: Step, data: Any, item_size: int, library: Any) -> Any:
             return np.concatenate([data[:whole].reshape(-1, width).T.ravel(), data[whole:]])
         case steps.Bitshuffle(width, "lz4", 0):
             return _bitshuffle(memoryview(data), width, library)
-        case steps.Zstd(level, checksum):
-            return checked_frame(data, level) if checksum else library.zstd_encode(data, level)
+        case steps.Zstd(level):
+            return library.zstd_encode(data, level)
         case steps.Zlib(level):
             return library.deflate_encode(data, level)
         case steps.Gzip(level):

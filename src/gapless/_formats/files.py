@@ -63,7 +63,7 @@ def open(
     decode
         Where `map` and `reduce` decode compressed chunks. The results are the same. "auto" uses
         the device only with a decoder that is safe on damaged bytes, and "device" is an error
-        where it cannot be done. zstd with a checksum is always decoded on the host.
+        where it cannot be done.
     join
         Several files are stacked along a new first axis, or joined along their first by "concat".
     storage_options

@@ -34,7 +34,7 @@ def coding_for(dataset: Any, compression: str | None) -> Coding:
     steps: dict[str | None, tuple[Step, ...]] = {
         None: (),
         "gzip": (Shuffle(width), Zlib(_GZIP_LEVEL)),
-        "zstd": (Shuffle(width), Zstd(_ZSTD_LEVEL, checksum=True)),
+        "zstd": (Shuffle(width), Zstd(_ZSTD_LEVEL)),
         "lz4": (Bitshuffle(width),),
     }
     return Coding(dataset.chunks, dataset.dtype, steps[compression])

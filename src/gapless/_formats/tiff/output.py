@@ -36,11 +36,7 @@ _PAGE_HEADER, _SEGMENT_HEADER = 512, 64  # bytes, at most
 _STRIP = MIB
 _TILE_UNIT, _TILE = 16, 512
 _CODECS = {None: None, "gzip": "adobe_deflate", "zstd": "zstd"}
-_STEPS: dict[str | None, tuple[Step, ...]] = {
-    None: (),
-    "gzip": (Zlib(),),
-    "zstd": (Zstd(checksum=True),),
-}
+_STEPS: dict[str | None, tuple[Step, ...]] = {None: (), "gzip": (Zlib(),), "zstd": (Zstd(),)}
 _RATIONALS = (2.0**-31, 2.0**31)  # the range of a resolution
 
 

@@ -22,7 +22,7 @@ from gapless._formats.appender import (
 )
 from gapless._formats.boxes import whole_box
 from gapless._formats.plain import libc
-from gapless._formats.zarr.encoding import ChunkWriter, with_checksums
+from gapless._formats.zarr.encoding import ChunkWriter
 from gapless._formats.zarr.library import library
 
 _ENDLESS = 1 << 48
@@ -110,7 +110,7 @@ class EncodingZarrAppender(ZarrAppender):
         # Only this handle has the room, of which readers know nothing.
         endless = {**array.metadata.to_dict(), "shape": (_ENDLESS, *array.shape[1:])}
         array = library().Array.from_dict(array.store_path, endless)
-        self._writer = ChunkWriter(with_checksums(array).with_config({"write_empty_chunks": True}))
+        self._writer = ChunkWriter(array.with_config({"write_empty_chunks": True}))
 
     def append(self, columns: Sequence[Column]) -> None:
         count = self.count + len(columns[0])

@@ -79,20 +79,6 @@ class ChunkWriter:
         return values.astype(fill.dtype).tobytes() == fill.tobytes() * values.size
 
 
-def with_checksums(array: Any) -> Any:
-    """Return a handle that writes zstd's checksums, though version 2 does not state them.
-
-    Older readers refuse that key in its metadata, but all of them verify a frame's checksum.
-    """
-    fields = array.metadata.to_dict()
-    codec = fields.get("compressor") or {}
-    # guard: zarr-2-chunk-has-a-checksum
-    if codec.get("id") != "zstd":
-        return array
-    fields["compressor"] = {**codec, "checksum": True}
-    return library().Array.from_dict(array.store_path, fields).with_config(array.config)
-
-
 def _replace(path: Path, data: memoryview) -> None:
     """As zarr does it, so that no reader and no kill finds half a chunk."""
     fresh = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
@@ -122,8 +108,8 @@ def _coding(array: Any) -> Coding | None:
 def _step(name: str, settings: Mapping[str, Any]) -> Step | None:
     """Unlike a decoder, an encoder must follow every setting."""
     match name, settings:
-        case "zstd", {"level": level}:
-            return Zstd(level, bool(settings.get("checksum")))
+        case "zstd", {"level": level} if not settings.get("checksum"):
+            return Zstd(level)
         case "gzip", {"level": level} if level >= 0:
             return Gzip(level)
         case "zlib", {"level": level} if level >= 0:

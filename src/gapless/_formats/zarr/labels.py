@@ -15,7 +15,6 @@ from gapless._formats.labels import usable
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.plain import sync_path
 from gapless._formats.request import json_attributes, spacing_attributes
-from gapless._formats.zarr.encoding import with_checksums
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.nodes import dimensions
 from gapless._formats.zarr.reading import is_store, open_node
@@ -104,9 +103,8 @@ def write_coordinate(path: Path, name: str, coordinate: Coordinate, version: int
     array = library().create_array(
         path, shape=values.shape, dtype=str if is_text else values.dtype, zarr_format=version,
         chunks=(max(1, len(values)),), config={"write_empty_chunks": True}, overwrite=True,
-        compressors=library().codecs.ZstdCodec(checksum=True) if version == 3 else "auto",
     )  # fmt: skip
-    with_checksums(array)[:] = values.astype(object) if is_text else values
+    array[:] = values.astype(object) if is_text else values
     label(path, Metadata((name,), attrs=json_part(coordinate)))
 
 

@@ -24,7 +24,7 @@ from gapless._formats.zarr import labels as zarr_labels
 from gapless._formats.zarr import times
 from gapless._formats.zarr.appender import EncodingZarrAppender, ZarrAppender
 from gapless._formats.zarr.contents import require_only_zarr
-from gapless._formats.zarr.encoding import ChunkWriter, with_checksums
+from gapless._formats.zarr.encoding import ChunkWriter
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.reading import (
     ReadableZarr,
@@ -38,10 +38,7 @@ _SHARE = MIB  # of a recorded item, for one core to compress
 _CODECS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # in versions 2 and 3
     "gzip": ({"id": "gzip", "level": 4}, {"name": "gzip", "configuration": {"level": 4}}),
     # On camera frames, level 1 is twice as fast as zarr's own level, for 7% more bytes.
-    "zstd": (
-        {"id": "zstd", "level": 1},
-        {"name": "zstd", "configuration": {"level": 1, "checksum": True}},
-    ),
+    "zstd": ({"id": "zstd", "level": 1}, {"name": "zstd", "configuration": {"level": 1}}),
     "lz4": (
         {"id": "blosc", "cname": "lz4", "shuffle": 1},
         {"name": "blosc", "configuration": {"cname": "lz4", "shuffle": "shuffle"}},
@@ -55,7 +52,7 @@ class ZarrDraft(ZarrArray):
         array = library().open_array(path / (name or ""), mode="r+")
         array = array.with_config({"write_empty_chunks": True})
         super().__init__(Location(path, name), array)
-        self._writer = ChunkWriter(with_checksums(array), overlaps)
+        self._writer = ChunkWriter(array, overlaps)
         self._written: list[Box] = []
 
     def __setitem__(self, index: Box, values: Array) -> None:
