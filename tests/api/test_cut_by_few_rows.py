@@ -102,3 +102,13 @@ def test_a_right_total_passes_beside_a_burst(device, shape):
     x, step = with_a_burst(shape, 3)
     found = run(moments, x, verb=gl.reduce, combine=gl.whole(merge), step=step, device=device)
     np.testing.assert_allclose(found, moments(x))
+
+
+@pytest.mark.parametrize("rows", [9, 10, 12, 76])
+@pytest.mark.parametrize("blank", [0, 8, 72])
+def test_a_period_that_divides_the_chunk_passes_where_the_last_has_no_room_for_two(rows, blank):
+    x = np.random.default_rng(0).random((rows, 128, 128), "f4")
+    x[:blank] = 0
+    np.testing.assert_equal(run(lambda x: x[::4], x, step=8, device="cpu"), x[::4])
+    count = run(lambda x: (x[::4] > 0.5).sum(), x, verb=gl.reduce, step=8, device="cpu")
+    assert count == (x[::4] > 0.5).sum()

@@ -13,6 +13,7 @@ from gapless._arrays.cut.joined import Joined
 from gapless._arrays.cut.subject import Subject
 from gapless._arrays.cut.trials import Sample, Trials
 from gapless._arrays.fold import Combine
+from gapless._arrays.geometry import Chunk
 from gapless._arrays.harmless import NoTrial
 from gapless._frameworks import agreement
 from gapless._frameworks.state import Snapshot
@@ -52,6 +53,9 @@ class Examiner:
         # guard: period-as-long-as-the-chunk-is-no-fault
         if finding.fault and _is_excused(comparison):
             return Finding(frozenset(leaves))
+        # guard: short-chunk-may-lie-within-a-period
+        if finding.fault and (filled := self._filled(sample, cut)):
+            return finding if self.examine(filled, cut, leaves, state).fault else Finding()
         if finding.fault or not unproven or not isinstance(comparison, Folded):
             return finding
         # All that counts may lie in one half. With such a half of another chunk, it tells more.
@@ -102,6 +106,16 @@ class Examiner:
         if fault and (comparison.is_random() or self._after_mends(comparison)):
             raise NoTrial
         return None if _is_excused(comparison, places) else fault
+
+    def _filled(self, sample: Sample, cut: int) -> Sample | None:
+        """Return a short chunk with its last row repeated, so that it has room for any period."""
+        span, extents = sample.span(cut), list(sample.chunk.extents)
+        if span.has_halo or (lack := span.cut.step - span.length) <= 0:
+            return None
+        extents[cut] = span.extent._replace(stop=span.extent.stop + lack)
+        inputs = [self._trials.filled(block, span.cut.axis, lack) for block in sample.inputs]
+        chunk = Chunk(sample.chunk.plan, tuple(extents))
+        return Sample(sample.item, chunk, inputs, self._trials.call(inputs))
 
     def _after_mends(self, comparison: Comparison) -> bool:
         """`after` may drop or undo what differs. It is asked only if it has nothing to change."""
