@@ -1,6 +1,7 @@
 """A source may refill a buffer inside objects that pass uncopied: it then waits for each item."""
 
 import asyncio
+import gc
 import itertools
 import mmap
 import queue
@@ -15,7 +16,7 @@ from support import PATIENCE
 import gapless as gl
 from gapless._diagnosis import run_rules
 from gapless._diagnosis.readers import files
-from gapless._engine import intake, pace
+from gapless._engine import intake, pace, stage
 from gapless._frameworks import buffers
 
 COUNT = 20
@@ -600,19 +601,55 @@ def test_before_waits_as_a_source_does(device, source):
     assert [first(y) for y in results] == NUMBERS
 
 
-def test_a_before_that_waits_is_ended_and_not_called_again(device, no_leaks, monkeypatch):
-    frames, waits, take_turn = Counted(refilled(), 2), threading.Event(), intake.Intake._take_turn
+@pytest.mark.parametrize("ending", ["close", "drop", "interrupt"])
+def test_a_before_that_waits_is_ended_and_not_called_again(device, ending, no_leaks, monkeypatch):
+    frames, closed, waits = Counted(refilled(), 2), threading.Event(), threading.Event()
+    work_off = stage.PacedStage._work_off
 
-    def noting(self, pace, item):
-        if item.index:
+    def noting(self, wakeup):
+        work_off(self, wakeup)
+        if self._orders:
             waits.set()
-        return take_turn(self, pace, item)
 
-    monkeypatch.setattr(intake.Intake, "_take_turn", noting)
-    with gl.stream(first, NUMBERS, before=lambda _: next(frames), device=device) as results:
-        assert next(results) == 0
-        assert waits.wait(PATIENCE)
+    class Pipeline:
+        def __init__(self):
+            self.results = gl.stream(self.fn, self.source(), before=self.before, device=device)
+
+        def source(self):
+            try:
+                yield from itertools.count()
+            finally:
+                closed.set()
+
+        def before(self, _):
+            return next(frames)
+
+        def fn(self, frame):
+            assert waits.wait(PATIENCE)
+            if ending == "interrupt":
+                signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(stage.PacedStage, "_work_off", noting)
+    pipeline = Pipeline()
+    if ending == "drop":
+        next(pipeline.results)
+        del pipeline
+        assert any((gc.collect(), closed.wait(PATIENCE / 100))[1] for _ in range(100))
+    elif ending == "close":
+        next(pipeline.results)
+        pipeline.results.close()
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            next(pipeline.results)
+    assert closed.wait(PATIENCE)
     assert not frames.reached.is_set()
+
+
+@pytest.mark.parametrize("size", [4, 9])
+def test_before_may_have_a_ring_with_a_depth_of_one(device, size):
+    frames = ring(size)
+    options = {"before": lambda _: next(frames), "batch": 4, "depth": 1, "device": device}
+    assert [first(y) for y in gl.stream(same, NUMBERS, **options)] == NUMBERS
 
 
 def test_a_late_refill_is_refused_ahead_of_the_items_that_it_spoilt(device, resting):

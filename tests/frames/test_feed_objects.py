@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import mmap
+import threading
 import types
 
 import numpy as np
@@ -45,6 +46,18 @@ def test_a_labelled_array_is_copied(device, kind, put):
     assert all(y.equals(x) for y, x in zip(results, plain, strict=True))
 
 
+def test_a_data_array_keeps_its_attributes_and_has_its_coordinates_copied():
+    lock, time = threading.Lock(), np.zeros(2)
+    with gl.Feed() as feed:
+        array = pytest.importorskip("xarray").DataArray([1, 2], dims="x", attrs={"lock": lock})
+        array = array.assign_coords(time=("x", time))
+        feed.put(array)
+        array.time.values[:] = 1
+    (y,) = feed
+    assert y.attrs["lock"] is lock
+    assert y.time.values.tolist() == [0, 0]
+
+
 def test_a_labelled_array_beside_other_values_may_accumulate(device):
     total = LABELLED["DataArray"](np.zeros(2))
 
@@ -65,12 +78,11 @@ def borrowed():
 
 @pytest.mark.parametrize("size", [1, 2, 5])
 @pytest.mark.parametrize("make", [lambda: np.zeros(4), borrowed], ids=["own", "borrowed"])
-def test_a_refill_is_refused_at_once_however_quick_the_stream_is(device, size, make):
+def test_a_refill_ahead_of_the_result_is_refused_at_once(device, size, make):
     ring, feed = [make() for _ in range(size)], gl.Feed()
     with gl.stream(same, feed, device=device) as results:
         for number, buffer in enumerate(ring):
             put_from_a_thread(feed, (number, frame(buffer)))
-            next(results)
         ring[0][:] = size
         with pytest.raises(ValueError, match=REFUSAL):
             put_from_a_thread(feed, (size, frame(ring[0])))
@@ -78,11 +90,23 @@ def test_a_refill_is_refused_at_once_however_quick_the_stream_is(device, size, m
             next(results)
 
 
+@pytest.mark.parametrize("size", [1, 2, 5])
+@pytest.mark.parametrize("make", [lambda: np.zeros(4), borrowed], ids=["own", "borrowed"])
+def test_a_producer_that_waits_for_each_result_may_refill(device, size, make):
+    ring, feed = [make() for _ in range(size)], gl.Feed()
+    with gl.stream(lambda item: item.data[0], feed, device=device) as results:
+        for number in range(20):
+            ring[number % size][:] = number
+            put_from_a_thread(feed, frame(ring[number % size]))
+            assert next(results) == number
+
+
 def test_one_object_that_is_refilled_is_refused(device):
     item, feed = frame(np.zeros(4)), gl.Feed()
     with gl.stream(same, feed, device=device) as results:
-        put_from_a_thread(feed, item)
+        put_from_a_thread(feed, None)
         next(results)
+        put_from_a_thread(feed, item)
         item.data[:] = 1
         with pytest.raises(ValueError, match=REFUSAL):
             put_from_a_thread(feed, item)

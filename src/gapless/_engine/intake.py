@@ -16,7 +16,7 @@ from gapless._engine.item import Counts, Item, Source
 from gapless._engine.link import Link
 from gapless._engine.pace import Pace
 from gapless._engine.settings import Settings
-from gapless._engine.stage import RunState, Stage, WorkerThread
+from gapless._engine.stage import PacedStage, RunState, Stage, WorkerThread
 from gapless._engine.turn import Turn
 from gapless._frameworks import tensors
 from gapless._frameworks.refills import UNWATCHED
@@ -53,11 +53,16 @@ class Intake:
         alone = depth == 1
         link.reads_groups = not alone or settings.batch is not None
         self._make_paces(settings, credits)
-        self._released = waiting.new_wakeup(spin=False) if self.befores_pace else self._room
+        self._paced: PacedStage | None = None
         self.stages = []
         if source.load is not None:
             self.stages.append(Stage("read", self._load, 0 if alone else source.loaders, state))
-        if before is not None:
+        # Alone, it runs only once the batch before is through.
+        # guard: before-waits-for-its-objects
+        if self.befores_pace is not None and not alone:
+            self._paced = PacedStage("before", self._prepare, state, self._befores_wait)
+            self.stages.append(self._paced)
+        elif before is not None:
             self.stages.append(
                 Stage("before", self._prepare, 0 if alone else settings.workers[0], state)
             )
@@ -113,8 +118,9 @@ class Intake:
             self._room.wake()
         if (pace := self.befores_pace) is not None and pace.through != index:
             pace.through = index
-            # guard: consumers-return-wakes-before
-            self._released.wake()
+            if (paced := self._paced) is not None:
+                # guard: consumers-return-wakes-before
+                paced.wake()
 
     def _catch_up(self) -> None:
         """Take what a tied source has ready, keeping the newest. It may never run dry."""
@@ -131,8 +137,6 @@ class Intake:
 
     def stop(self) -> None:
         self.source.stop()
-        # guard: closing-wakes-before
-        self._released.wake()
         if (weak := self._weak) is not None:
             weak.pull(self)
             self._weak = None  # or the two would hold each other
@@ -143,7 +147,7 @@ class Intake:
             self._close_source()
 
     def dismiss(self) -> None:
-        self._reader = self.pace = self.befores_pace = None
+        self._reader = self._paced = self.pace = self.befores_pace = None
 
     def check_closed(self) -> None:
         """Raise what the source raised as the reader closed it, as a generator's `finally` may."""
@@ -275,9 +279,8 @@ class Intake:
             host_only[id(leaf.value)] = leaf
             return leaf.value
 
-        # guard: before-waits-for-its-objects
-        if (own := self.befores_pace) is not None and not self._take_turn(own, item):
-            return
+        if (own := self.befores_pace) is not None:
+            own.resume(holds_last=False)
         item.value = self._before(nests.map_leaves(unwrap, item.value))
         if host_only:
             item.value = nests.map_leaves(lambda leaf: host_only.get(id(leaf), leaf), item.value)
@@ -290,15 +293,8 @@ class Intake:
             # guard: before-wakes-reader
             (self._room if self._threaded else self.wakeup).wake()
 
-    def _take_turn(self, pace: Pace, item: Item) -> bool:
-        """Wait until `before` may go on. Return whether the item is still wanted."""
-        while self._state.wants(item) and (left := pace.time_to_wait()):
-            if left < math.inf:
-                self._released.wait(left)
-            else:
-                waiting.wait(self._released)
-        pace.resume()
-        return self._state.wants(item)
+    def _befores_wait(self) -> float:
+        return 0.0 if (pace := self.befores_pace) is None else pace.time_to_wait()
 
     def _close_source(self) -> None:
         if not self._source_closed:

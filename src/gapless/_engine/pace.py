@@ -65,9 +65,10 @@ class Pace:
             waits = next(iter(unprepared), math.inf) <= self._due
         return max(0.0, self._deadline - time.monotonic()) if waits else 0.0
 
-    def resume(self) -> None:
-        """Call this just before the source is read."""
-        self._study.resume()
+    def resume(self, holds_last: bool = True) -> None:
+        """Call this just before the source is read. See `Study.resume`."""
+        self._release()
+        self._study.resume(holds_last)
 
     def see(self, value: Any, index: int) -> bool:
         """Take the item that was read, and maybe hold it. Return whether to show the next too."""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import math
 import queue
 import sys
 import threading
@@ -20,12 +21,13 @@ from gapless._devices import choice, waiting
 from gapless._engine.item import Item
 from gapless._frameworks import tensors
 from gapless._frameworks.refills import RefillError
-from gapless._native import Transfer
+from gapless._native import Transfer, Wakeup
 
 _WHAT = {"read": " (the source)", "compute": " (fn)", "write": " (out)"}
 
 Work = Callable[[Item], None]
-Order = tuple[Work, Item, list[Transfer], Transfer]  # with what it needs, and its own end
+Order = tuple[Item, list[Transfer], Transfer]  # with what it needs, and its own end
+Task = Callable[[Wakeup], None]
 
 
 def explain(error: BaseException, stage: str, item: Item) -> BaseException:
@@ -179,7 +181,7 @@ class Stage:
     def __init__(self, name: str, work: Work, workers: int, state: RunState) -> None:
         self.threads: list[WorkerThread] = []
         self._name, self._work, self._workers, self._state = name, work, workers, state
-        self._queue: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
 
     def submit(self, item: Item) -> None:
         """Have the work done once the item's `needs` have ended. It then needs that work."""
@@ -193,7 +195,19 @@ class Stage:
             return
         done = Transfer.latch()
         needs, item.needs = item.needs, [done]
-        self._queue.put((self._perform, item, needs, done))
+        self._assign((item, needs, done))
+
+    def _assign(self, order: Order) -> None:
+        self._queue.put(functools.partial(self._carry_out, order))
+
+    def _carry_out(self, order: Order, wakeup: Wakeup) -> None:
+        item, needs, done = order
+        try:
+            # guard: worker-waits
+            waiting.settle(needs, wakeup)
+            self._perform(item)
+        finally:
+            done.open()
 
     def _start_worker(self, item: Item) -> bool:
         self.threads.append(WorkerThread(self._name, functools.partial(_serve, self._queue)))
@@ -218,17 +232,55 @@ class Stage:
         self._state.run(self._name, item, self._work)
 
 
-def _serve(orders: queue.SimpleQueue[Order | None]) -> None:
+class PacedStage(Stage):
+    """One worker, which starts no item while `time_to_wait` says so.
+
+    The items wait here and the worker is idle meanwhile, so that a dropped stream can be collected.
+    """
+
+    def __init__(
+        self, name: str, work: Work, state: RunState, time_to_wait: Callable[[], float]
+    ) -> None:
+        super().__init__(name, work, 1, state)
+        self._time_to_wait = time_to_wait
+        self._orders: collections.deque[Order] = collections.deque()
+        self._pause = waiting.new_wakeup(spin=False)
+
+    def wake(self) -> None:
+        """Have the worker ask `time_to_wait` again."""
+        if self._orders:
+            self._pause.wake()
+            self._queue.put(self._work_off)
+
+    def stop(self) -> None:
+        self.wake()
+        super().stop()
+
+    def dismiss(self) -> None:
+        super().dismiss()
+        self._time_to_wait = lambda: 0.0
+
+    def _assign(self, order: Order) -> None:
+        self._orders.append(order)
+        self._queue.put(self._work_off)
+
+    def _work_off(self, wakeup: Wakeup) -> None:
+        while self._orders:
+            left = self._time_to_wait() if self._state.wants(self._orders[0][0]) else 0.0
+            # guard: paced-worker-holds-no-stream
+            if left == math.inf:
+                return
+            if left:
+                self._pause.wait(left)
+            else:
+                self._carry_out(self._orders.popleft(), wakeup)
+
+
+def _serve(tasks: queue.SimpleQueue[Task | None]) -> None:
     wakeup = waiting.new_wakeup()
-    while (order := orders.get()) is not None:
-        perform, item, needs, done = order
-        try:
-            # guard: worker-waits
-            waiting.settle(needs, wakeup)
-            perform(item)
-        finally:
-            done.open()
+    while (task := tasks.get()) is not None:
+        task(wakeup)
         # An idle worker must keep no buffer out of its pool, and no dropped stream alive.
         # guard: idle-worker-holds-no-stream
-        del order, perform, item, needs
-    orders.put(None)  # for the next worker
+        del task
+    tasks.put(None)  # for the next worker

@@ -86,7 +86,6 @@ class Feed:
         # A cycle would keep the items of a feed that nobody holds until the next collection.
         self._watch = Watch(functools.partial(Feed._first_in_flight, weakref.proxy(self)))
         self._study: Study | None = Study(capacity)
-        self._consumer: int | None = None  # the thread that made the stream
         self._refusal: str | None = None
         # The collector may close a stream on a thread that holds this.
         self._lock = threading.RLock()
@@ -101,12 +100,12 @@ class Feed:
 
         An item that is a DataArray, a DataFrame or a Series is copied too. Any other object that
         is no tuple, list, mapping or dataclass passes as itself, and to refill a buffer inside
-        one is a `ValueError`, here and in the stream.
+        one before its result is delivered is a `ValueError`, here and in the stream.
         """
         admitted = Transfer.latch()
         try:
             self._putting = self._has_thread = True
-            if not self._offer(self._copy(item, threading.get_ident()), admitted):
+            if not self._offer(self._copy(item), admitted):
                 # guard: full-feed-blocks
                 waiting.settle([admitted], waiting.new_wakeup(spin=False))
         except BaseException:
@@ -162,7 +161,7 @@ class Feed:
 
     def __gapless_source__(self, link: Link, settings: Settings) -> "FeedSource":
         # From now on the copies land in the memory that uploads fastest.
-        self._link, self._consumer = Link(link.device, None), threading.get_ident()
+        self._link = Link(link.device, None)
         return FeedSource(self, settings)
 
     def _first_in_flight(self) -> int:
@@ -172,37 +171,36 @@ class Feed:
             # guard: feeds-delivered-item-is-not-in-flight
             return self._gone - max(0, counts.received - counts.first_in_flight())
 
-    def _copy(self, item: Any, thread: int | None = None) -> _Entry:
+    def _copy(self, item: Any) -> _Entry:
         # As a whole item it is the data. Beside other values it may be an accumulator.
         # guard: feed-copies-labelled-array
         if type(item) not in _COMMONEST and leaves.is_labelled(item):
-            return _Entry(item.copy(deep=True), False)
+            return _Entry(leaves.copy_labelled(item), False)
         try:
             # guard: feed-copies
             value = self._link.duplicate(item, self._watch, self._gone + len(self._entries))
             parts = nests.leaves(value)
             if self._study is not None:
-                self._examine(parts, thread)
+                self._examine(parts)
         except RefillError as error:
             self._refuse(str(error))
             raise
         return _Entry(value, any(map(_is_on_device, parts)))
 
-    def _examine(self, parts: list[Any], thread: int | None) -> None:
+    def _examine(self, parts: list[Any]) -> None:
         """Raise if the producer has refilled a buffer, since it cannot be made to wait."""
         with self._lock:
             if (study := self._study) is None:
                 return
-            # An item that has been delivered by now need not have been when the refill began,
-            # unless one thread does both.
-            # guard: refill-beside-the-stream-is-always-refused
-            in_step = thread is not None and thread == self._consumer
-            first = self._first_in_flight() if in_step else 0
+            # The producer may have waited for the result of an item that has been delivered.
+            # guard: producer-that-waits-for-each-answer-may-refill
+            first = self._first_in_flight()
             # An object that is a whole item, again and again, is no accumulator.
             # guard: one-object-in-a-feed-is-refused
             alone = len(parts) == 1 or not self._gone
             study.see(parts, self._gone + len(self._entries), first, lambda: alone)
-            study.resume()
+            # guard: feed-gives-the-only-slot-back
+            study.resume(holds_last=False)
             if study.ended:
                 self._study = None
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import mmap
 import sys
 import types
 import weakref
@@ -19,6 +20,7 @@ from gapless._frameworks import leaves, tensors
 _MOST_PARTS = 32  # that are listed of one object
 _MOST_LEVELS = 3  # of objects around a buffer, as a DataFrame, its manager and a block are
 _SAMPLED = 256  # values of a buffer that are compared, so that a large constant costs little
+_PROBES, _OBJECT_PROBES = 4, 256  # that are allocated to see whether a buffer has been freed
 _WIDEST = 16  # bytes of a value. A record may be a whole image, and then counts as many.
 
 _WRAPPERS: tuple[str | None, ...] = ("object", "dataset")
@@ -37,8 +39,13 @@ def is_wrapper(leaf: Any) -> bool:
     return role_of(type(leaf)) in _WRAPPERS  # type: ignore[arg-type]
 
 
-def search(wrappers: Iterable[Any], is_new: Callable[[Hashable], bool]) -> Iterator[Any]:
-    """Go through new objects alone, nearest first. Yield each buffer, and None for other parts."""
+def search(
+    wrappers: Iterable[Any], is_new: Callable[[Hashable], bool], objects: list[Any] | None = None
+) -> Iterator[Any]:
+    """Go through new objects alone, nearest first. Yield each buffer, and None for other parts.
+
+    The objects that it goes through are added to `objects`.
+    """
     waiting = collections.deque((each, 0) for each in wrappers)
     while waiting:
         part, level = waiting.popleft()
@@ -48,6 +55,8 @@ def search(wrappers: Iterable[Any], is_new: Callable[[Hashable], bool]) -> Itera
         level += role in _WRAPPERS
         if level <= _MOST_LEVELS and is_new(_lineage(part) if role == "dataset" else id(part)):
             waiting.extend((each, level) for each in _parts_of(part))
+            if objects is not None and role in _WRAPPERS:
+                objects.append(part)
         yield None
 
 
@@ -139,6 +148,57 @@ def place_of(buffer: Any) -> Hashable | None:
         return (id(owner), address) if buffer is owner or _lies_in(buffer, owner) else None
     except (RuntimeError, ValueError):
         return None  # such as a memoryview just released
+
+
+def weakly(value: Any) -> Callable[[], Any] | None:
+    return weakref.ref(value) if type(value).__weakrefoffset__ else None
+
+
+def lifetime_of(buffer: Any) -> Callable[[], bool]:
+    """Return what tells whether a buffer's memory may still be allocated, without holding it."""
+    try:
+        return _lifetime_of(buffer)
+    except (RuntimeError, ValueError):
+        return lambda: False  # such as a memoryview just released
+
+
+def _lifetime_of(buffer: Any) -> Callable[[], bool]:
+    owner = _root(buffer)
+    if tensors.is_tensor(owner):
+        owner = owner.untyped_storage()
+        # A tensor's `numpy()` pins its storage, which then looks as borrowed as `from_numpy`'s.
+        owns = owner.resizable() or owner.is_shared() or not tensors.is_tensor(buffer)
+    else:
+        owns = _has_allocated(owner) or isinstance(owner, mmap.mmap)
+    # guard: freed-buffer-is-forgotten
+    if owns and (reference := weakly(owner)):
+        return lambda: reference() is not None
+    # Arrow's arrays and capsules hold memory of its own allocator's.
+    if "arrow" in repr(owner if type(owner).__name__ == "PyCapsule" else type(owner)):
+        return lambda: False
+    if tensors.is_tensor(buffer):
+        return functools.partial(_may_be_allocated, buffer.data_ptr(), buffer.nbytes)
+    array, name = _as_array(buffer), id(owner)
+    place = array.__array_interface__["data"][0], array.nbytes
+    if type(owner) is bytearray:
+        return lambda: _may_be_a_bytearray(name) and _may_be_allocated(*place)
+    return functools.partial(_may_be_allocated, *place)
+
+
+def _may_be_a_bytearray(name: int) -> bool:
+    """It takes no weak reference, but once it is freed a new one can get its id."""
+    # guard: id-that-python-offers-is-forgotten
+    return name not in map(id, [bytearray() for _ in range(_OBJECT_PROBES)])
+
+
+def _may_be_allocated(start: int, nbytes: int) -> bool:
+    """Ask for as much, untouched. Memory that `malloc` hands out was no driver's, but free."""
+    try:
+        blocks = [np.empty(nbytes, np.uint8) for _ in range(_PROBES)]
+    except MemoryError:
+        return True
+    # guard: memory-that-malloc-offers-is-forgotten
+    return not any(0 <= start - each.__array_interface__["data"][0] < nbytes for each in blocks)
 
 
 def _root(buffer: Any) -> Any:

@@ -151,3 +151,15 @@ def is_labelled(leaf: Any) -> bool:
     if isinstance(leaf, data_array):
         return type(leaf.variable._data) is np.ndarray
     return isinstance(leaf, (getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())))
+
+
+def copy_labelled(leaf: Any) -> Any:
+    """Copy its values. A deep copy of a DataArray would fail on a lock or a file in `attrs`."""
+    data_array: Any = getattr(sys.modules.get("xarray"), "DataArray", ())
+    if not isinstance(leaf, data_array):
+        return leaf.copy(deep=True)
+    copy = leaf.copy(deep=False)
+    for variable in (copy.variable, *copy.coords.variables.values()):
+        if type(variable._data) is np.ndarray:
+            variable.data = variable._data.copy(order="K")
+    return copy

@@ -2,14 +2,14 @@
 
 What changes in an item between `resume` and `see` is the source's doing, if no stage had the item
 meanwhile. Each of the first items is compared with the one before, which shows a ring of one
-buffer. The very first is kept for longer: in a larger ring, its buffer comes back before any other.
+buffer. The very first is remembered: in a larger ring, its buffer comes back before any other.
+
+No item is held that the plain loop would have dropped, since a pool may be waiting for its slot.
 """
 
-import copy
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -40,44 +40,104 @@ class Look:
         self.loose: dict[int, Any] = {}  # buffers that a stage may take out of their objects
         self.samples: dict[int, bytes | None] = {}  # as they were then
         self.names = {*found, *map(id, _wrappers(parts))}
-        """The addresses of its buffers and its objects, but for those that are `ignored`."""
-        self.ignored: set[int] = set()
-        self.ring: float = 1  # after how many items its buffers are expected back
-        self.ends = 0
+        """The addresses of its buffers and its objects."""
 
     def sample(self) -> dict[int, bytes | None]:
         """Borrowed memory has None."""
-        found, count = find(self.parts) | self.loose, _SAMPLED // len(self.ids)
-        return {a: buffers.sample_of(found[a], count) for a in found.keys() - self.ignored}
+        return _sample(find(self.parts) | self.loose, len(self.ids))
 
-    def kept(self, ignored: set[int], ring: float, ends: int) -> "Look":
-        """Return a look to keep while other items pass, until the study has seen `ends` in all."""
-        kept = copy.copy(self)
-        kept.ring, kept.ends = ring, ends
-        kept.parts = [None if _is_array(part) else part for part in self.parts]
-        wrappers = [part for part in _wrappers(self.parts) if find([part])]
-        # guard: pool-gets-its-object-back
-        if any(map(_has_finalizer, wrappers)):
-            kept.parts, kept.loose, wrappers = [], find(self.parts) | self.loose, []
-        kept.names = {*self.ids, *map(id, wrappers)}
-        kept.ignore(ignored)
-        return kept
+    def resume(self) -> None:
+        self.samples = self.samples or self.sample()
+
+    def narrow(self, exposed: set[int]) -> None:
+        self.exposed, self.samples = self.exposed & exposed, {}
+
+
+class Memo:
+    """What is remembered of a look, to know its buffers and objects again. It holds neither."""
+
+    def __init__(self, look: Look, ignored: set[int], ring: float, ends: int) -> None:
+        self.index, self.number, self.exposed = look.index, look.number, look.exposed
+        self.ring = ring  # after how many items its buffers are expected back
+        self.ends = ends  # how many items the study has seen when it gives that up
+        self.ignored = look.names & ignored
+        objects: list[Any] = []
+        inside = {id(each): find([each], objects=objects) for each in _wrappers(look.parts)}
+        found = {a: b for own in (*inside.values(), look.loose) for a, b in own.items()}
+        found = {a: found[a] for a in (found.keys() & look.ids.keys()) - ignored}
+        self._ids, self._is_stale = look.ids, False
+        self._samples = look.samples or _sample(found, len(look.ids))
+        self._memory = {address: buffers.lifetime_of(b) for address, b in found.items()}
+        self._views = {address: buffers.weakly(b) for address, b in found.items()}
+        self._inside = {
+            name: addresses
+            for name, own in inside.items()
+            if name not in ignored and (addresses := own.keys() & found.keys())
+        }
+        self._objects = {id(each): weak for each in objects if (weak := buffers.weakly(each))}
+        self._unseen = self._inside.keys() - self._objects.keys()  # they take no weak reference
+
+    @property
+    def names(self) -> set[int]:
+        """The addresses of its buffers and its objects, but for those that are gone or ignored."""
+        living = (n for n in self._inside if n in self._unseen or self._objects[n]() is not None)
+        return {*self._memory, *living}
 
     def ignore(self, names: set[int]) -> None:
         """Leave out what other items have too, since a stage may change it through those."""
         self.ignored = self.ignored | (self.names & names)
-        self.names = self.names - names
-        self.samples = {a: sample for a, sample in self.samples.items() if a not in self.ignored}
+        self._memory = {a: lives for a, lives in self._memory.items() if a not in names}
+        self._views = {a: view for a, view in self._views.items() if a not in names}
+        self._inside = {n: own for n, own in self._inside.items() if n not in names}
+
+    def narrow(self, exposed: set[int]) -> None:
+        self.exposed, self._is_stale = self.exposed & exposed, True
+
+    def resume(self) -> None:
+        self._forget_freed()
+        # Such an object shows its end only by that of its buffers.
+        # guard: id-of-a-freed-object-is-no-ring
+        self.ignore(
+            {n for n, own in self._inside.items() if n in self._unseen and own - self.names}
+        )
+        if self._is_stale:
+            self._is_stale = False
+            views = {a: b for a, view in self._views.items() if view and (b := view()) is not None}
+            self._samples = self._samples | _sample(views, len(self._ids))
+
+    def recall(self, look: Look, found: dict[int, Any]) -> Look | None:
+        """Return as much of the earlier look as is back in this one, if anything is."""
+        if self._memory.keys() & look.names:
+            self._forget_freed()
+        if not (back := self.names & look.names):
+            return None
+        parts = [each for weak in self._objects.values() if (each := weak()) is not None]
+        parts += [part for part in look.parts if id(part) in back & self._unseen]
+        earlier = Look(self.index, self.number, parts, {})
+        addresses = (back & found.keys()).union(*(self._inside.get(n, ()) for n in back))
+        addresses -= self.ignored
+        earlier.loose = {address: found[address] for address in back & found.keys()}
+        earlier.samples = {a: then for a, then in self._samples.items() if a in addresses}
+        # A view that is gone leaves its id to the next.
+        gone = {a for a, view in self._views.items() if view and view() is None}
+        earlier.ids = {a: 0 if a in gone else name for a, name in self._ids.items()}
+        # guard: slot-that-was-given-back-is-not-refused
+        is_held = self._unseen or not self._inside or self.names & self._inside.keys()
+        earlier.exposed = self.exposed if is_held else set()
+        return earlier
+
+    def _forget_freed(self) -> None:
+        self._memory = {address: lives for address, lives in self._memory.items() if lives()}
 
 
 class _Step:
     """How an item follows an earlier one. Its sets are of addresses."""
 
-    def __init__(self, last: Look, look: Look, found: dict[int, Any]) -> None:
+    def __init__(self, last: Look, look: Look, found: dict[int, Any], ignored: set[int]) -> None:
         self.ring, parts = look.number - last.number, look.parts
         self._exposed, self._parts, self._found = last.exposed, parts, found
         now, self._in_new_objects = last.sample(), find(parts, but=last.parts).keys()
-        self.shared = (found.keys() & last.ids.keys()) - last.ignored
+        self.shared = (found.keys() & last.ids.keys()) - ignored
         fresh = self._in_new_objects - last.ids.keys()
         self.has_own = any(map(_is_array, parts)) or bool(fresh)
         """Whether it has an array of its own, beside which a shared one is seldom the data."""
@@ -124,8 +184,8 @@ class Study:
     def __init__(self, most_in_flight: int, drops: bool = False) -> None:
         self._drops, self._longest = drops, max(_LONGEST_RING, 2 * most_in_flight)
         self._seen = self._numbered = self._rounds = 0
-        self._last: Look | None = None
-        self._kept: list[Look] = []
+        self._last: Look | Memo | None = None
+        self._kept: list[Memo] = []
         self._found: int | None = None  # the ring
 
     @property
@@ -135,10 +195,12 @@ class Study:
     @property
     def ring(self) -> float:
         """How many buffers the source takes in turn. Until it `refills`, the fewest it may."""
-        return self._found or min((look.ring for look in self.looks), default=math.inf)
+        if self._found or self._last is not None:
+            return self._found or 1
+        return min((memo.ring for memo in self._kept), default=math.inf)
 
     @property
-    def looks(self) -> list[Look]:
+    def looks(self) -> Sequence[Look | Memo]:
         """The items that the next will be compared with."""
         return self._kept if self._last is None else [self._last, *self._kept]
 
@@ -152,12 +214,15 @@ class Study:
         """Note that an item can now read no other addresses than these."""
         for look in self.looks:
             if look.index == index and not look.exposed <= exposed:
-                look.exposed, look.samples = look.exposed & exposed, {}
+                look.narrow(exposed)
 
-    def resume(self) -> None:
-        """Call this just before the source goes on."""
+    def resume(self, holds_last: bool = True) -> None:
+        """Call this just before the source goes on, saying if a loop's variable has its item."""
+        # guard: before-gets-its-only-slot-back
+        if not holds_last:
+            self._let_go()
         for look in self.looks:
-            look.samples = look.samples or look.sample()
+            look.resume()
 
     def see(
         self, parts: list[Any], index: int, first_in_flight: int, is_alone: Callable[[], bool]
@@ -171,20 +236,47 @@ class Study:
         self._seen += 1
         if found := find(parts):
             self._numbered += 1
-            look, last = Look(index, self._numbered, parts, found), self._last
-            # guard: first-buffer-that-returns-shows-a-ring
-            back = [kept for kept in self._kept if kept.names & look.names]
-            for earlier in [last, *back] if last else back:
-                step = _Step(earlier, look, found)
-                if first_in_flight <= earlier.index:
-                    step.refuse_if_spoilt(is_alone())
-                self._learn(earlier, look, step)
+            look = Look(index, self._numbered, parts, found)
+            for known in list(self.looks):
+                step = self._compare(known, look, found, first_in_flight, is_alone)
+                if known is self._last:
+                    self._go_on(known, look, step)
+                elif step is not None and isinstance(known, Memo):
+                    self._go_round(known, look, step.ring)
             if look.number == 1:
                 self._last = look
+        else:
+            # guard: item-is-not-held-past-the-next
+            self._let_go()
         if self.refills or self._seen > self._longest:
             self._last = None
         self._kept = [k for k in self._kept if k.names and self._seen < k.ends and not self.refills]
         return bool(found)
+
+    def _compare(
+        self,
+        known: Look | Memo,
+        look: Look,
+        found: dict[int, Any],
+        first_in_flight: int,
+        is_alone: Callable[[], bool],
+    ) -> _Step | None:
+        # guard: first-buffer-that-returns-shows-a-ring
+        earlier = known.recall(look, found) if isinstance(known, Memo) else known
+        if earlier is None:
+            return None
+        step = _Step(earlier, look, found, known.ignored if isinstance(known, Memo) else set())
+        if first_in_flight <= earlier.index:
+            step.refuse_if_spoilt(is_alone())
+        self._learn(earlier, look, step)
+        return step
+
+    def _let_go(self) -> None:
+        if self._last is not None:
+            self._last = self._memo_of(self._last)
+
+    def _memo_of(self, last: Look | Memo) -> Memo:
+        return last if isinstance(last, Memo) else Memo(last, set(), math.inf, self._longest)
 
     def _learn(self, earlier: Look, look: Look, step: _Step) -> None:
         # To wait for each item is to drop none, so that takes more evidence.
@@ -194,32 +286,32 @@ class Study:
             self._found = min(step.ring, self._found or step.ring)
         # guard: buffer-taken-out-of-its-object-is-followed
         look.loose |= step.loose
-        if earlier is self._last:
-            self._go_on(earlier, look, step)
-        else:
-            self._go_round(earlier, look, step.ring)
 
-    def _go_on(self, last: Look, look: Look, step: _Step) -> None:
+    def _go_on(self, last: Look | Memo, look: Look, step: _Step | None) -> None:
         if last.number == 1:
-            self._kept.append(last.kept(last.names & look.names, math.inf, self._longest))
+            first = self._memo_of(last)
+            first.ignore(look.names)
+            self._kept.append(first)
         # guard: blank-frames-are-waited-out
-        most = _MOST_LOOKS if step.shared and not step.has_own else _FEW_LOOKS
+        most = _MOST_LOOKS if step and step.shared and not step.has_own else _FEW_LOOKS
         # A stage may compare a frame with the one before, which is what a second buffer is for.
         # guard: double-buffer-is-found-in-step
         # guard: source-that-refills-nothing-is-read-ahead
         self._last = look if self._seen <= most else None
 
-    def _go_round(self, kept: Look, look: Look, ring: int) -> None:
+    def _go_round(self, kept: Memo, look: Look, ring: int) -> None:
         """Something of a kept item is back, perhaps blank. See what the next round does to it."""
         self._rounds += 1
         # guard: blank-rounds-are-waited-out
         if self._rounds <= _MOST_LOOKS:
-            self._kept.append(look.kept(kept.ignored, ring, self._seen + 2 * ring + _MOST_LOOKS))
+            self._kept.append(Memo(look, kept.ignored, ring, self._seen + 2 * ring + _MOST_LOOKS))
         # guard: constant-that-returns-hides-no-ring
         kept.ignore(look.names)
 
 
-def find(parts: Sequence[Any], but: Sequence[Any] = ()) -> dict[int, Any]:
+def find(
+    parts: Sequence[Any], but: Sequence[Any] = (), objects: list[Any] | None = None
+) -> dict[int, Any]:
     """Return by address the buffers inside objects, `but` for the objects that those parts have."""
     names: set[Hashable] = set()
 
@@ -229,10 +321,16 @@ def find(parts: Sequence[Any], but: Sequence[Any] = ()) -> dict[int, Any]:
         return len(names) > count
 
     def search(among: Sequence[Any]) -> list[Any]:
-        return list(itertools.islice(buffers.search(_wrappers(among), is_new), _MOST_PARTS))
+        return list(
+            itertools.islice(buffers.search(_wrappers(among), is_new, objects), _MOST_PARTS)
+        )
 
     search(but)
     return {a: b for b in search(parts) if b is not None and (a := buffers.address_of(b))}
+
+
+def _sample(found: dict[int, Any], among: int) -> dict[int, bytes | None]:
+    return {address: buffers.sample_of(b, _SAMPLED // among) for address, b in found.items()}
 
 
 def _wrappers(parts: Sequence[Any]) -> Iterator[Any]:
@@ -241,11 +339,6 @@ def _wrappers(parts: Sequence[Any]) -> Iterator[Any]:
 
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf)
-
-
-def _has_finalizer(wrapper: Any) -> bool:
-    """Its end may be what returns its buffer to a pool, for which the source waits."""
-    return hasattr(type(wrapper), "__del__") or weakref.getweakrefcount(wrapper) > 0
 
 
 def _may_be_a_drivers(buffer: Any) -> bool:
