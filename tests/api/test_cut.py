@@ -700,6 +700,9 @@ def test_a_fault_that_one_chunk_alone_shows_is_refused(telling, count, host):
 
 
 @pytest.mark.parametrize("name", ANYWHERE)
-def test_two_chunks_are_enough_to_refuse(name, host):
+@pytest.mark.parametrize("room_for_borders", [True, False])
+def test_two_chunks_are_enough_to_refuse(name, host, room_for_borders, monkeypatch):
+    if not room_for_borders:
+        monkeypatch.setattr("gapless._arrays.supervision.gap_checks", lambda *_: ())
     with pytest.raises(gl.CutError):
         run(ANYWHERE[name], X[: 2 * STEP], device=host)

@@ -201,8 +201,9 @@ def test_nor_is_a_peak_that_was_put_first(shape, fn):
     assert run(fn, x, verb=gl.reduce, step=step, device="cpu") == fn(x) == 0
 
 
-def test_nor_a_threshold_that_two_wraps_would_cross():
-    x = np.linspace(50, 15, 148_000)
+@pytest.mark.parametrize("rows", [100_000, 148_000])
+def test_nor_a_threshold_that_two_wraps_would_cross(rows):
+    x = np.linspace(50, 15, rows)
     np.testing.assert_equal(run(lambda x: np.unwrap(x) > 30, x, step=12_000, device="cpu"), x > 30)
 
 

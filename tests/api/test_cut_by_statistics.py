@@ -67,6 +67,7 @@ def test_so_is_a_count_of_events_that_are_too_rare_to_raise_a_doubt():
             run(lambda x: outliers(x, 4).sum(), x, verb=gl.reduce, step=step, device="cpu")
 
 
+@pytest.mark.usefixtures("_review")
 def test_a_mask_of_a_signal_needs_no_more_than_the_glances():
     for seed in range(16):
         x, step = steady("signal", seed, chunks=3)
