@@ -52,7 +52,11 @@ KINDS = {
 }
 
 
-def pool(kind, size):
+def namespace(data):
+    return types.SimpleNamespace(data=data)
+
+
+def pool(kind, size, wrap=Frame):
     """Return a function that fills a slot. A slot returns when what was lent of it is freed."""
     make, lend, hold = KINDS[kind]
     free = queue.SimpleQueue()
@@ -62,7 +66,7 @@ def pool(kind, size):
     def grab(number):
         slot = free.get(timeout=PATIENCE)
         weakref.finalize(lent := lend(slot), free.put, slot)
-        frame = Frame(hold(lent))
+        frame = wrap(hold(lent))
         frame.data[0] = number
         return frame
 
@@ -136,15 +140,16 @@ def test_a_pool_may_count_references(device, make):
     assert list(gl.stream(first, frames(grab), device=device)) == NUMBERS
 
 
-def test_a_slot_of_a_frame_that_a_feed_has_dropped_may_come_again(device):
-    grab, feed = pool("mmap", 2), gl.Feed(1, on_full="drop_oldest")
-    with gl.stream(same, feed, device=device) as results:
-        for _ in range(3):
-            feed.put(None)
+@pytest.mark.parametrize("wrap", [Frame, namespace])
+def test_the_slot_of_a_frame_that_was_dropped_may_come_again(device, wrap):
+    grab, feed = pool("mmap", 2, wrap), gl.Feed()
+    with gl.stream(same, feed, on_full="drop_oldest", device=device) as results:
+        feed.put(None)
         next(results)
         for number in NUMBERS:
             feed.put(grab(number))
-        assert first(next(results)) == NUMBERS[-1]
+        feed.close()
+        assert [first(y) for y in results][-1] == NUMBERS[-1]
 
 
 @pytest.mark.parametrize("later", [lambda: Frame(np.ones(2)), lambda: None], ids=["frames", "none"])
@@ -165,7 +170,7 @@ def test_the_first_item_is_freed(device, later):
 FRESH = {
     "array": lambda n: Frame(np.full(SIZE, n)),
     "mmap": lambda n: Frame(view(mmap.mmap(-1, SIZE))),
-    "namespace": lambda n: types.SimpleNamespace(data=np.full(SIZE, n)),
+    "namespace": lambda n: namespace(np.full(SIZE, n)),
 }
 
 

@@ -198,6 +198,7 @@ class Feed:
             # An object that is a whole item, again and again, is no accumulator.
             # guard: one-object-in-a-feed-is-refused
             alone = len(parts) == 1 or not self._gone
+            study.loses = bool(self._dropped or self._counts.dropped or self._counts.skipped)
             study.see(parts, self._gone + len(self._entries), first, lambda: alone)
             # guard: feed-gives-the-only-slot-back
             study.resume(holds_last=False)

@@ -96,16 +96,15 @@ class Memo:
     def resume(self) -> None:
         self._forget_freed()
         # Such an object shows its end only by that of its buffers.
+        names = self.names
         # guard: id-of-a-freed-object-is-no-ring
-        self.ignore(
-            {n for n, own in self._inside.items() if n in self._unseen and own - self.names}
-        )
+        self.ignore({n for n, own in self._inside.items() if n in self._unseen and own - names})
         if self._is_stale:
             self._is_stale = False
             views = {a: b for a, view in self._views.items() if view and (b := view()) is not None}
             self._samples = self._samples | _sample(views, len(self._ids))
 
-    def recall(self, look: Look, found: dict[int, Any]) -> Look | None:
+    def recall(self, look: Look, found: dict[int, Any], loses: bool) -> Look | None:
         """Return as much of the earlier look as is back in this one, if anything is."""
         if self._memory.keys() & look.names:
             self._forget_freed()
@@ -121,9 +120,9 @@ class Memo:
         # A view that is gone leaves its id to the next.
         gone = {a for a, view in self._views.items() if view and view() is None}
         earlier.ids = {a: 0 if a in gone else name for a, name in self._ids.items()}
+        holders = (self.names & self._inside.keys()) - (self._unseen if loses else set())
         # guard: slot-that-was-given-back-is-not-refused
-        is_held = self._unseen or not self._inside or self.names & self._inside.keys()
-        earlier.exposed = self.exposed if is_held else set()
+        earlier.exposed = self.exposed if holders or not self._inside else set()
         return earlier
 
     def _forget_freed(self) -> None:
@@ -183,6 +182,8 @@ class _Step:
 class Study:
     def __init__(self, most_in_flight: int, drops: bool = False) -> None:
         self._drops, self._longest = drops, max(_LONGEST_RING, 2 * most_in_flight)
+        self.loses = drops
+        """Whether an item may be freed ahead of its turn, while it still counts as in flight."""
         self._seen = self._numbered = self._rounds = 0
         self._last: Look | Memo | None = None
         self._kept: list[Memo] = []
@@ -262,7 +263,7 @@ class Study:
         is_alone: Callable[[], bool],
     ) -> _Step | None:
         # guard: first-buffer-that-returns-shows-a-ring
-        earlier = known.recall(look, found) if isinstance(known, Memo) else known
+        earlier = known.recall(look, found, self.loses) if isinstance(known, Memo) else known
         if earlier is None:
             return None
         step = _Step(earlier, look, found, known.ignored if isinstance(known, Memo) else set())
