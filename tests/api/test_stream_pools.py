@@ -167,6 +167,20 @@ def test_the_first_item_is_freed(device, later):
         assert seen[0]() is None
 
 
+def test_fn_may_resize_the_array_of_an_item_that_is_remembered(device):
+    def fn(batch):
+        for frame in batch:
+            frame.data.resize(9)
+        return [first(frame) for frame in batch]
+
+    source = frames(lambda n: Frame(np.full(3, n)))
+    assert list(gl.stream(fn, source, batch=4, device=device)) == NUMBERS
+    with gl.Feed() as feed:
+        for number in NUMBERS:
+            feed.put(Frame(np.full(3, number)))
+    assert list(gl.stream(fn, feed, batch=4, device=device)) == NUMBERS
+
+
 FRESH = {
     "array": lambda n: Frame(np.full(SIZE, n)),
     "mmap": lambda n: Frame(view(mmap.mmap(-1, SIZE))),

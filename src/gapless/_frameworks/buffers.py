@@ -154,6 +154,31 @@ def weakly(value: Any) -> Callable[[], Any] | None:
     return weakref.ref(value) if type(value).__weakrefoffset__ else None
 
 
+def private_lifetimes(holder: Any) -> dict[int, Callable[[], bool]]:
+    """By address, the lifetimes of the arrays among its attributes that nothing else refers to."""
+    if (reference := weakly(holder)) is None:
+        return {}
+
+    def holds(address: int) -> bool:
+        return address in _references(reference())
+
+    (alone,) = _references(types.SimpleNamespace(array=np.empty(1))).values()
+    return {a: functools.partial(holds, a) for a, n in _references(holder).items() if n == alone}
+
+
+def _references(holder: Any) -> dict[int, int]:
+    """Count, by address, the references to the arrays that are its attributes."""
+    try:
+        attributes = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return {
+        value.__array_interface__["data"][0]: sys.getrefcount(value)
+        for value in list(itertools.islice(attributes.values(), _MOST_PARTS))
+        if type(value) is np.ndarray and value.flags.owndata
+    }
+
+
 def lifetime_of(buffer: Any) -> Callable[[], bool]:
     """Return what tells whether a buffer's memory may still be allocated, without holding it."""
     try:

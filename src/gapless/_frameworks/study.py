@@ -61,14 +61,17 @@ class Memo:
         self.ring = ring  # after how many items its buffers are expected back
         self.ends = ends  # how many items the study has seen when it gives that up
         self.ignored = look.names & ignored
+        # A stage may yet resize these, which NumPy refuses once they have a weak reference.
+        # guard: array-in-flight-can-be-resized
+        private = _private(look.parts) if look.exposed else {}
         objects: list[Any] = []
         inside = {id(each): find([each], objects=objects) for each in _wrappers(look.parts)}
         found = {a: b for own in (*inside.values(), look.loose) for a, b in own.items()}
         found = {a: found[a] for a in (found.keys() & look.ids.keys()) - ignored}
         self._ids, self._is_stale = look.ids, False
         self._samples = look.samples or _sample(found, len(look.ids))
-        self._memory = {address: buffers.lifetime_of(b) for address, b in found.items()}
-        self._views = {address: buffers.weakly(b) for address, b in found.items()}
+        self._memory = {a: private.get(a) or buffers.lifetime_of(b) for a, b in found.items()}
+        self._views = {a: buffers.weakly(b) for a, b in found.items() if a not in private}
         self._inside = {
             name: addresses
             for name, own in inside.items()
@@ -102,6 +105,7 @@ class Memo:
         if self._is_stale:
             self._is_stale = False
             views = {a: b for a, view in self._views.items() if view and (b := view()) is not None}
+            views |= find([weak() for weak in self._objects.values()])
             self._samples = self._samples | _sample(views, len(self._ids))
 
     def recall(self, look: Look, found: dict[int, Any], loses: bool) -> Look | None:
@@ -328,6 +332,11 @@ def find(
 
     search(but)
     return {a: b for b in search(parts) if b is not None and (a := buffers.address_of(b))}
+
+
+def _private(parts: Sequence[Any]) -> dict[int, Callable[[], bool]]:
+    each = map(buffers.private_lifetimes, _wrappers(parts))
+    return {address: lives for lifetimes in each for address, lives in lifetimes.items()}
 
 
 def _sample(found: dict[int, Any], among: int) -> dict[int, bytes | None]:
