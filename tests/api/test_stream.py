@@ -449,7 +449,7 @@ def test_the_groups_of_a_groupby_keep_their_members(device, options, form):
     assert got == [(0, [0, 1, 2]), (1, [3, 4, 5]), (2, [6])]
 
 
-@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"before": lambda item: item}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"batch": 2}, {"before": lambda item: item}])
 def test_a_group_may_first_come_in_a_later_item(device, options):
     groups = (group for _, group in itertools.groupby(range(7), lambda n: n // 3))
     source = itertools.chain([()] * 20, groups)
@@ -475,7 +475,7 @@ def test_a_group_inside_another_iterator_keeps_its_members(device, form, options
     assert list(map(list, results)) == list(map(list, hidden_groups(form)))
 
 
-@pytest.mark.parametrize("options", [{}, {"before": lambda item: item, "workers": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"before": lambda item: item, "workers": 2}])
 def test_such_a_group_is_refused_in_a_batch(device, options):
     with pytest.raises(ValueError, match=r"groupby.*list\(group\)"):
         next(gl.stream(lambda item: item, hidden_groups("map"), batch=2, device=device, **options))

@@ -15,7 +15,7 @@ import pytest
 from support import PATIENCE
 
 import gapless as gl
-from gapless._frameworks import buffers
+from gapless._frameworks import lifetimes
 
 NUMBERS = list(range(20))
 SIZE = 4096
@@ -198,13 +198,13 @@ def test_memory_that_an_allocator_gives_out_again_is_no_ring(kind):
 
 def test_memory_without_a_weak_reference_is_known_to_be_freed():
     held = [bytearray(4) for _ in range(1000)]
-    lives = [buffers.lifetime_of(each) for each in held]
+    lives = [lifetimes.lifetime_of(each) for each in held]
     assert all(each() for each in lives)
     del held[::2]
     assert not all(each() for each in lives)
 
     tensor = pytest.importorskip("torch").from_numpy(np.zeros(50, "u1"))
-    lives = buffers.lifetime_of(tensor)
+    lives = lifetimes.lifetime_of(tensor)
     assert lives()
     del tensor
     assert not lives()

@@ -578,7 +578,7 @@ def test_a_stream_of_a_stream_of_a_ring(device, options, size, resting):
 
 
 @pytest.mark.parametrize("source", ["new objects", "one object", "borrowed", "five buffers"])
-@pytest.mark.parametrize("options", [{}, {"depth": 1}, {"before": same}, {"before": data}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"depth": 1}, {"before": same}, {"before": data}])
 def test_an_async_source_waits_as_an_iterator_does(device, source, options):
     async def frames():
         for frame in SOURCES[source]():

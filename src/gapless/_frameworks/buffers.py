@@ -5,7 +5,6 @@ import ctypes
 import functools
 import gc
 import itertools
-import mmap
 import sys
 import types
 import weakref
@@ -17,10 +16,9 @@ import numpy as np
 from gapless._core import nests
 from gapless._frameworks import leaves, tensors
 
-_MOST_PARTS = 32  # that are listed of one object
+MOST_PARTS = 32  # that are listed of one object
 _MOST_LEVELS = 3  # of objects around a buffer, as a DataFrame, its manager and a block are
 _SAMPLED = 256  # values of a buffer that are compared, so that a large constant costs little
-_PROBES, _OBJECT_PROBES = 4, 256  # that are allocated to see whether a buffer has been freed
 _WIDEST = 16  # bytes of a value. A record may be a whole image, and then counts as many.
 
 _WRAPPERS: tuple[str | None, ...] = ("object", "dataset")
@@ -98,14 +96,14 @@ def _parts_of(holder: Any) -> list[Any]:
     """List some of what an object refers to. None of its code runs, so nothing lazy is loaded."""
     if (kind := type(holder)) in _CONTAINERS:
         try:
-            parts = list(itertools.islice(holder.values() if kind is dict else holder, _MOST_PARTS))
+            parts = list(itertools.islice(holder.values() if kind is dict else holder, MOST_PARTS))
         except RuntimeError:
             return []  # another thread is changing it
     elif role_of(kind) == "dataset":  # type: ignore[arg-type]
         # Past its variables, which are freed as it is copied, so that their ids say nothing.
         parts = gc.get_referents(*_parts_of(getattr(holder, "_variables", {})))
     else:
-        parts = gc.get_referents(holder)[:_MOST_PARTS]
+        parts = gc.get_referents(holder)[:MOST_PARTS]
     return [part for part in parts if role_of(type(part))]  # type: ignore[arg-type]
 
 
@@ -116,8 +114,8 @@ def address_of(buffer: Any) -> int | None:
     try:
         if tensors.is_tensor(buffer):
             return (buffer.data_ptr() or None) if tensors.is_host_tensor(buffer) else None
-        array = _as_array(buffer)
-        if not array.nbytes or array.dtype.hasobject or type(_root(buffer)) is bytes:
+        array = as_array(buffer)
+        if not array.nbytes or array.dtype.hasobject or type(owner_of(buffer)) is bytes:
             return None
     except (BufferError, RuntimeError, ValueError):
         return None  # such as a memoryview that is released, or a tensor with no storage
@@ -125,11 +123,11 @@ def address_of(buffer: Any) -> int | None:
 
 
 def is_writable(buffer: Any) -> bool:
-    return tensors.is_tensor(buffer) or bool(_as_array(buffer).flags.writeable)
+    return tensors.is_tensor(buffer) or bool(as_array(buffer).flags.writeable)
 
 
 def is_torchs(buffer: Any) -> bool:
-    return tensors.is_tensor(_root(buffer))
+    return tensors.is_tensor(owner_of(buffer))
 
 
 def place_of(buffer: Any) -> Hashable | None:
@@ -140,9 +138,9 @@ def place_of(buffer: Any) -> Hashable | None:
         if tensors.is_tensor(buffer):
             owns = buffer.is_contiguous() and buffer.untyped_storage().resizable()
             return address if owns else None
-        owner = _root(buffer)
+        owner = owner_of(buffer)
         # guard: borrowed-memory-is-not-read
-        if not _has_allocated(owner):
+        if not has_allocated(owner):
             return None
         # guard: view-that-a-resize-left-behind-is-not-read
         return (id(owner), address) if buffer is owner or _lies_in(buffer, owner) else None
@@ -150,83 +148,7 @@ def place_of(buffer: Any) -> Hashable | None:
         return None  # such as a memoryview just released
 
 
-def weakly(value: Any) -> Callable[[], Any] | None:
-    return weakref.ref(value) if type(value).__weakrefoffset__ else None
-
-
-def private_lifetimes(holder: Any) -> dict[int, Callable[[], bool]]:
-    """By address, the lifetimes of the arrays among its attributes that nothing else refers to."""
-    if (reference := weakly(holder)) is None:
-        return {}
-
-    def holds(address: int) -> bool:
-        return address in _references(reference())
-
-    (alone,) = _references(types.SimpleNamespace(array=np.empty(1))).values()
-    return {a: functools.partial(holds, a) for a, n in _references(holder).items() if n == alone}
-
-
-def _references(holder: Any) -> dict[int, int]:
-    """Count, by address, the references to the arrays that are its attributes."""
-    try:
-        attributes = object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return {}
-    return {
-        value.__array_interface__["data"][0]: sys.getrefcount(value)
-        for value in list(itertools.islice(attributes.values(), _MOST_PARTS))
-        if type(value) is np.ndarray and value.flags.owndata
-    }
-
-
-def lifetime_of(buffer: Any) -> Callable[[], bool]:
-    """Return what tells whether a buffer's memory may still be allocated, without holding it."""
-    try:
-        return _lifetime_of(buffer)
-    except (RuntimeError, ValueError):
-        return lambda: False  # such as a memoryview just released
-
-
-def _lifetime_of(buffer: Any) -> Callable[[], bool]:
-    owner = _root(buffer)
-    if tensors.is_tensor(owner):
-        owner = owner.untyped_storage()
-        # A tensor's `numpy()` pins its storage, which then looks as borrowed as `from_numpy`'s.
-        owns = owner.resizable() or owner.is_shared() or not tensors.is_tensor(buffer)
-    else:
-        owns = _has_allocated(owner) or isinstance(owner, mmap.mmap)
-    # guard: freed-buffer-is-forgotten
-    if owns and (reference := weakly(owner)):
-        return lambda: reference() is not None
-    # Arrow's arrays and capsules hold memory of its own allocator's.
-    if "arrow" in repr(owner if type(owner).__name__ == "PyCapsule" else type(owner)):
-        return lambda: False
-    if tensors.is_tensor(buffer):
-        return functools.partial(_may_be_allocated, buffer.data_ptr(), buffer.nbytes)
-    array, name = _as_array(buffer), id(owner)
-    place = array.__array_interface__["data"][0], array.nbytes
-    if type(owner) is bytearray:
-        return lambda: _may_be_a_bytearray(name) and _may_be_allocated(*place)
-    return functools.partial(_may_be_allocated, *place)
-
-
-def _may_be_a_bytearray(name: int) -> bool:
-    """It takes no weak reference, but once it is freed a new one can get its id."""
-    # guard: id-that-python-offers-is-forgotten
-    return name not in map(id, [bytearray() for _ in range(_OBJECT_PROBES)])
-
-
-def _may_be_allocated(start: int, nbytes: int) -> bool:
-    """Ask for as much, untouched. Memory that `malloc` hands out was no driver's, but free."""
-    try:
-        blocks = [np.empty(nbytes, np.uint8) for _ in range(_PROBES)]
-    except MemoryError:
-        return True
-    # guard: memory-that-malloc-offers-is-forgotten
-    return not any(0 <= start - each.__array_interface__["data"][0] < nbytes for each in blocks)
-
-
-def _root(buffer: Any) -> Any:
+def owner_of(buffer: Any) -> Any:
     while True:
         if type(buffer) is memoryview:
             buffer = buffer.obj
@@ -236,7 +158,7 @@ def _root(buffer: Any) -> Any:
             return buffer
 
 
-def _has_allocated(owner: Any) -> bool:
+def has_allocated(owner: Any) -> bool:
     """The memory of anything else, such as a mapping or a driver, may be gone."""
     if issubclass(type(owner), ctypes.Array):
         return bool(owner._b_needsfree_)
@@ -245,14 +167,14 @@ def _has_allocated(owner: Any) -> bool:
 
 def _lies_in(view: Any, owner: Any) -> bool:
     """`resize(refcheck=False)` frees memory that views still point to."""
-    view, owner = _as_array(view), _as_array(owner)
+    view, owner = as_array(view), as_array(owner)
     start = view.__array_interface__["data"][0] - owner.__array_interface__["data"][0]
     spans = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
     low, high = sum(min(0, span) for span in spans), sum(max(0, span) for span in spans)
     return bool(start + low >= 0 and start + high + view.itemsize <= owner.nbytes)
 
 
-def _as_array(buffer: Any) -> Any:
+def as_array(buffer: Any) -> Any:
     return buffer if type(buffer) is np.ndarray else np.frombuffer(buffer, np.uint8)
 
 
@@ -271,7 +193,7 @@ def _read(buffer: Any, count: int) -> bytes:
         return tensors.as_array(
             buffer.detach().view(-1)[:: _step(buffer.numel(), count)].clone()
         ).tobytes()
-    array = _as_array(buffer)
+    array = as_array(buffer)
     count = min(count, count * _WIDEST // array.itemsize + 1)
     # As raw bytes, since a copy of records leaves their padding unset.
     return bytes(array.view(f"V{array.itemsize}").flat[:: _step(array.size, count)].tobytes())

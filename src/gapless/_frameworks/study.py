@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gapless._frameworks import buffers, refills, tensors
+from gapless._frameworks import buffers, lifetimes, refills, tensors
 
 # Items that are looked at. A shared buffer that has not changed may be a constant, or a blank
 # frame, which is likelier where the items have no other array.
@@ -70,14 +70,14 @@ class Memo:
         found = {a: found[a] for a in (found.keys() & look.ids.keys()) - ignored}
         self._ids, self._is_stale = look.ids, False
         self._samples = look.samples or _sample(found, len(look.ids))
-        self._memory = {a: private.get(a) or buffers.lifetime_of(b) for a, b in found.items()}
-        self._views = {a: buffers.weakly(b) for a, b in found.items() if a not in private}
+        self._memory = {a: private.get(a) or lifetimes.lifetime_of(b) for a, b in found.items()}
+        self._views = {a: lifetimes.weakly(b) for a, b in found.items() if a not in private}
         self._inside = {
             name: addresses
             for name, own in inside.items()
             if name not in ignored and (addresses := own.keys() & found.keys())
         }
-        self._objects = {id(each): weak for each in objects if (weak := buffers.weakly(each))}
+        self._objects = {id(each): weak for each in objects if (weak := lifetimes.weakly(each))}
         self._unseen = self._inside.keys() - self._objects.keys()  # they take no weak reference
 
     @property
@@ -335,7 +335,7 @@ def find(
 
 
 def _private(parts: Sequence[Any]) -> dict[int, Callable[[], bool]]:
-    each = map(buffers.private_lifetimes, _wrappers(parts))
+    each = map(lifetimes.private_lifetimes, _wrappers(parts))
     return {address: lives for lifetimes in each for address, lives in lifetimes.items()}
 
 
