@@ -62,6 +62,7 @@ def test_units_that_look_alike_may_differ(tmp_path, units):
     ],
 )
 def test_spellings_of_one_unit_are_joined_with_their_times(tmp_path, units):
+    pytest.importorskip("cftime")
     paths = saved(tmp_path, units)
     gl.map(lambda x: x, gl.open(paths, join="concat"), out=tmp_path / "all.nc", device="cpu")
     expected = xr.concat(list(map(xr.load_dataarray, paths)), "time")
