@@ -170,7 +170,7 @@ def test_the_first_item_is_freed(device, later):
 def test_fn_may_resize_the_array_of_an_item_that_is_remembered(device):
     def fn(batch):
         for frame in batch:
-            frame.data.resize(9)
+            frame.data.resize(9, refcheck=False)  # a tracer holds a further reference
         return [first(frame) for frame in batch]
 
     source = frames(lambda n: Frame(np.full(3, n)))

@@ -336,7 +336,7 @@ def find(
 
 def _private(parts: Sequence[Any]) -> dict[int, Callable[[], bool]]:
     each = map(lifetimes.private_lifetimes, _wrappers(parts))
-    return {address: lives for lifetimes in each for address, lives in lifetimes.items()}
+    return {address: lives for found in each for address, lives in found.items()}
 
 
 def _sample(found: dict[int, Any], among: int) -> dict[int, bytes | None]:
