@@ -154,8 +154,9 @@ def _stack(tiff: Any, location: Location) -> tuple[Layout, list[Any]]:
 
 
 def _is_image(series: Any) -> bool:
-    """A thumbnail, an overview or a mask only goes with one."""
-    return not (series.keyframe.is_reduced or series.keyframe.is_mask)
+    """A thumbnail, an overview or a mask only goes with one. An empty header may end the file."""
+    page = series.keyframe
+    return bool(page.tags) and not (page.is_reduced or page.is_mask)
 
 
 def _interleaved(series: list[Any]) -> list[Any]:
