@@ -6,6 +6,9 @@ from api.test_cut import run
 from api.test_cut_by_far_rows import FAR
 
 import gapless as gl
+from gapless._arrays.cut.odd_total import OddTotal
+from gapless._arrays.cut.trials import Trials
+from gapless._engine.options import make_link
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -112,3 +115,12 @@ def test_a_period_that_divides_the_chunk_passes_where_the_last_has_no_room_for_t
     np.testing.assert_equal(run(lambda x: x[::4], x, step=8, device="cpu"), x[::4])
     count = run(lambda x: (x[::4] > 0.5).sum(), x, verb=gl.reduce, step=8, device="cpu")
     assert count == (x[::4] > 0.5).sum()
+
+
+@pytest.mark.parametrize("odd", [3, 700])
+def test_the_oddest_of_many_totals_is_found_with_few_of_them_kept(odd):
+    totals = OddTotal(Trials(make_link("cpu", "numpy", None, False), abs, None, 0))
+    for index in range(701):
+        totals.note(index, (np.float32(9 if index == odd else 5), np.full(2, 1.0 + (index == 300))))
+        assert len(totals._waiting) < 256
+    assert totals.indexes() == sorted([odd, 300])

@@ -5,6 +5,7 @@ A difference here is only a doubt, since the rows have gaps. Once the run has en
 are read again to settle it.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,7 +123,7 @@ class Overview(GapCheck):
         self._has_seen_the_last = self._index >= self._last
         if self._is_picked(self._index) and not self._takes(chunk, result):
             return False
-        if self._has_floats and chunk.size == borders.plan.chunk(0).size:
+        if self._has_floats and chunk.size == self._full_size:
             self._odd.note(self._index, result)
         if self._collects and self._is_aligned:
             kept = chunk.trim(self.number).kept
@@ -130,6 +131,10 @@ class Overview(GapCheck):
             core = borders.piece_in(chunk).core
             self._results.append(self._keep([take(take(x, ax, kept), ax, core) for x, ax in pairs]))
         return True
+
+    @functools.cached_property
+    def _full_size(self) -> int:
+        return self._borders.plan.chunk(0).size
 
     def _takes(self, chunk: Chunk, result: Any) -> bool:
         found = nests.leaves(result)
