@@ -18,7 +18,8 @@ from gapless._engine.credits import Credits
 from gapless._engine.item import Counts
 from gapless._engine.settings import Settings
 from gapless._frameworks import groups, leaves
-from gapless._frameworks.study import Study, find
+from gapless._frameworks.looks import find
+from gapless._frameworks.study import Study
 
 _LONGEST_PAUSE = 1.0  # seconds, in all, for a source that should be read without one
 _SHORT_WAIT = 0.1  # seconds. A batch that is launched so soon can be waited for, full or not.

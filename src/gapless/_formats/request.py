@@ -1,5 +1,6 @@
 """How a result is to be stored: what `gapless.output` was told, and what the call adds."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from gapless._core.url_text import without_credentials
 from gapless._formats import masking
 from gapless._formats.axis_names import image_axes
 from gapless._formats.carrying import Carried
-from gapless._formats.metadata import Metadata, Spacing
+from gapless._formats.metadata import Coordinate, Metadata, Spacing
 
 COMPRESSIONS = ("gzip", "zstd", "lz4")
 
@@ -115,6 +116,15 @@ def as_json(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return list(map(as_json, value))
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def json_part(coordinate: Coordinate) -> dict[str, Any]:
+    """An input's attribute that JSON cannot hold is no reason to refuse the result."""
+    attrs: dict[str, Any] = {}
+    for key, value in coordinate.alone().attrs.items():
+        with contextlib.suppress(TypeError):
+            attrs |= json_attributes({key: value})
+    return attrs
 
 
 def json_attributes(attrs: Mapping[str, Any], reserved: Sequence[str] = ()) -> dict[str, Any]:

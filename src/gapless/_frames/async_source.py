@@ -12,8 +12,8 @@ from gapless._engine.item import NEEDS_A_LOOP, Source
 from gapless._engine.link import Link
 from gapless._engine.settings import Settings
 from gapless._frames.feed import Feed, resolve_soon
+from gapless._frameworks.looks import find
 from gapless._frameworks.refills import UNWATCHED
-from gapless._frameworks.study import find
 from gapless._native import Wakeup
 
 

@@ -1,7 +1,7 @@
 """Products and fits of long vectors, without BLAS. Pure.
 
 After one call of BLAS on so many values, its threads spin on every core for a tenth of a second.
-The copies need those cores, and run at a quarter of their speed meanwhile.
+The copies need those cores, and are far slower meanwhile.
 """
 
 import math

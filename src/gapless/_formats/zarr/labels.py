@@ -14,11 +14,10 @@ from gapless._formats.axis_names import Dimension, fitted
 from gapless._formats.labels import usable
 from gapless._formats.metadata import Coordinate, Metadata
 from gapless._formats.plain import sync_path
-from gapless._formats.request import json_attributes, spacing_attributes
+from gapless._formats.request import json_attributes, json_part, spacing_attributes
 from gapless._formats.zarr.library import library
 from gapless._formats.zarr.nodes import dimensions
 from gapless._formats.zarr.reading import is_store, open_node
-from gapless._formats.zarr.times import json_part
 
 _NAMES = "_ARRAY_DIMENSIONS"  # where version 2 has them
 

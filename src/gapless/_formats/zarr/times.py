@@ -8,7 +8,7 @@ import numpy as np
 
 from gapless._core.dtypes import Array
 from gapless._formats.metadata import Coordinate
-from gapless._formats.request import json_attributes
+from gapless._formats.request import json_part
 
 KEY = "axis_times"
 _MOST_LISTED = 100_000  # every reader parses the attributes to open the array
@@ -37,15 +37,6 @@ def from_attributes(attrs: Mapping[str, Any], lengths: Mapping[str, int]) -> dic
             if entry["count"] == length and (values := _values(entry)).shape == (length,):
                 found[name] = Coordinate(values, dict(entry["attrs"]))
     return found
-
-
-def json_part(coordinate: Coordinate) -> dict[str, Any]:
-    """An input's attribute that JSON cannot hold is no reason to refuse the result."""
-    attrs: dict[str, Any] = {}
-    for key, value in coordinate.alone().attrs.items():
-        with contextlib.suppress(TypeError):
-            attrs |= json_attributes({key: value})
-    return attrs
 
 
 def _numbers(values: Array) -> dict[str, Any] | None:
